@@ -1,0 +1,1 @@
+"""What needs no torch and every layer shares: errors, options, prefix hashing."""

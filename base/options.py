@@ -1,0 +1,74 @@
+"""The options of an engine and its parallel layout."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from megaroll.base import checks
+from megaroll.base.errors import InvalidInputError
+
+POLICIES = ("fcfs", "priority", "lpm")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """The `**options` of `megaroll.load`. `None` lets the engine choose."""
+
+    max_batch_size: int | None = None
+    max_batch_tokens: int | None = None
+    max_length: int | None = None
+    kv_cache_tokens: int | None = None
+    kv_cache_memory_fraction: float = 0.5
+    block_size: int = 16
+    policy: str = "fcfs"
+    random_seed: int | None = None
+    num_threads: int | None = None
+    share_prompts: bool = True
+    softmax_over_padding: bool = False
+    config_overrides: Mapping[str, Any] | None = None
+    prefix_caching: bool | None = None
+    speculation: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_batch_size", "max_batch_tokens", "max_length", "kv_cache_tokens"):
+            if getattr(self, name) is not None:
+                checks.integer(name, getattr(self, name), 1, 2**31 - 1)
+        if self.num_threads is not None:
+            checks.integer("num_threads", self.num_threads, 1, 512)
+        if self.random_seed is not None:
+            checks.integer("random_seed", self.random_seed)
+        checks.positive("kv_cache_memory_fraction", self.kv_cache_memory_fraction, 1)
+        checks.integer("block_size", self.block_size, 1, 4096)
+        checks.one_of("policy", self.policy, POLICIES)
+        checks.flag("share_prompts", self.share_prompts)
+        checks.flag("softmax_over_padding", self.softmax_over_padding)
+        for name in ("prefix_caching", "speculation"):
+            if getattr(self, name) is not None:
+                checks.flag(name, getattr(self, name))
+        if self.config_overrides is not None and not isinstance(self.config_overrides, Mapping):
+            raise InvalidInputError("config_overrides must be a dict of settings and their values.")
+
+    @classmethod
+    def from_keywords(cls, options: Mapping[str, Any]) -> "EngineOptions":
+        checks.known_names("option", options, [field.name for field in fields(cls)])
+        return cls(**options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How one copy of a model is cut. Ranks left over become data-parallel copies."""
+
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    expert_parallel: int = 1
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            checks.integer(field.name, getattr(self, field.name), 1)
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel * self.expert_parallel
+
+    def __str__(self) -> str:
+        return f"TP {self.tensor_parallel} x PP {self.pipeline_parallel} x EP {self.expert_parallel}"

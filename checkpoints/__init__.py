@@ -1,0 +1,1 @@
+"""Files to architectures and weights, and back."""

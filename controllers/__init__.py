@@ -1,0 +1,1 @@
+"""Requests to tensors and back: parameters, tokenizing, sampling, detokenizing."""

@@ -1,0 +1,1 @@
+"""Megatron models over our kernels: layer specs, process groups and KV tensors."""

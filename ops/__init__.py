@@ -1,0 +1,1 @@
+"""Kernels behind one set of signatures. They return partial sums; `models` does the collectives."""

@@ -1,0 +1,35 @@
+"""Inference on Megatron checkpoints, as training wrote them.
+
+Names are imported on first use, so that `megaroll --help` loads no torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megaroll.base.errors import MegarollError
+    from megaroll.controllers.params import SamplingParams
+    from megaroll.controllers.text import TextGenerationController
+    from megaroll.engines.text import TextEngine
+    from megaroll.loading import load
+
+__version__ = "0.1.0"
+__all__ = ["MegarollError", "SamplingParams", "TextEngine", "TextGenerationController", "load"]
+
+_MODULES = {
+    "MegarollError": "megaroll.base.errors",
+    "SamplingParams": "megaroll.controllers.params",
+    "TextEngine": "megaroll.engines.text",
+    "TextGenerationController": "megaroll.controllers.text",
+    "load": "megaroll.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'megaroll' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
