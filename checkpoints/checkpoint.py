@@ -1,0 +1,87 @@
+"""An opened checkpoint of any format: its architecture, and its weights still on disk."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedError
+from megaroll.checkpoints.lazy import LazyTensor
+from megaroll.checkpoints.tokenizers import TokenizerSource, load_tokenizer
+from megaroll.models.architecture import Architecture, Shapes
+
+logger = logging.getLogger(__name__)
+
+WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Checkpoint:
+    """Names and layouts are those of `Architecture.tensor_shapes()`. No file is kept open."""
+
+    path: Path
+    format: str  # huggingface, torch_dist, legacy, megatron_bridge or nemo2
+    architecture: Architecture
+    tensors: Mapping[str, LazyTensor] = field(repr=False)
+    tokenizer_source: TokenizerSource
+    iteration: int | str | None = None
+    end_tokens: tuple[int, ...] = ()  # those that the settings name; a tokenizer may add its own
+    saved_layout: Mapping[str, int] | None = None
+
+    def __post_init__(self) -> None:
+        check_tensors(self.tensors, self.architecture.tensor_shapes(), self.path)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of most of the matrices' bytes."""
+        sizes: Counter[torch.dtype] = Counter()
+        for tensor in self.tensors.values():
+            if len(tensor.shape) == 2:
+                sizes[tensor.dtype] += tensor.num_bytes
+        return sizes.most_common(1)[0][0]
+
+    def read(self, name: str, rows: slice = slice(None), columns: slice = slice(None)) -> torch.Tensor:
+        """A part of one tensor, on the CPU and in its stored precision."""
+        return self.tensors[name].read(rows, columns)
+
+    def load_tokenizer(self, override: str | PathLike[str] | Any = None) -> Any:
+        """The tokenizer that `override` names or is, else the checkpoint's own, else None with a warning."""
+        if override is not None:
+            return load_tokenizer(override) if isinstance(override, str | PathLike) else override
+        try:
+            return self.tokenizer_source.load()
+        except MegarollError as error:
+            logger.warning("%s Until then, prompts must be token ids.", error)
+            return None
+
+
+def check_tensors(tensors: Mapping[str, LazyTensor], shapes: Shapes, where: Path | str) -> None:
+    """Raise unless `tensors` are exactly those of `shapes`, in a precision that we can run."""
+    for name, tensor in tensors.items():
+        if name in shapes and tensor.dtype not in WEIGHT_DTYPES:
+            raise UnsupportedError(
+                f"{name} in {where} is stored as {tensor.dtype}; use a bfloat16, float16 or float32 checkpoint."
+            )
+    faults = {
+        "missing": [name for name in shapes if name not in tensors],
+        "unused": sorted(name for name in tensors if name not in shapes),
+        "wrong shape": [
+            f"{name} is {list(tensors[name].shape)}, not {list(shape)}"
+            for name, shape in shapes.items()
+            if name in tensors and tensors[name].shape != shape
+        ],
+    }
+    if found := [f"{kind}: {_some(names)}" for kind, names in faults.items() if names]:
+        raise CheckpointError(
+            f"The tensors of {where} do not match its architecture ({'; '.join(found)}). "
+            "Copy it again, or correct a wrong setting with config_overrides."
+        )
+
+
+def _some(names: Sequence[str], limit: int = 4) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

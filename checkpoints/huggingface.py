@@ -1,0 +1,93 @@
+"""Opening a Hugging Face folder."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megaroll.base.errors import CheckpointError
+from megaroll.checkpoints import hf_config, hf_names
+from megaroll.checkpoints.checkpoint import Checkpoint, check_tensors
+from megaroll.checkpoints.files import INCOMPLETE, parsing, read_json
+from megaroll.checkpoints.lazy import LazyTensor, zeros
+from megaroll.checkpoints.pickles import load_archive
+from megaroll.checkpoints.safetensors_files import open_safetensors
+from megaroll.checkpoints.tokenizers import TokenizerSource
+from megaroll.models.architecture import Architecture
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # best first; each may be sharded under an index
+
+
+def open_huggingface(folder: Path, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
+    config, architecture = read_config(folder, overrides)
+    stored = hf_names.normalize(open_weights(folder), config.model_type)
+    if architecture.tied_embeddings and "lm_head.weight" in stored:
+        architecture = replace(architecture, tied_embeddings=_head_is_copy(stored, config.model_type, architecture))
+        if architecture.tied_embeddings:
+            del stored["lm_head.weight"]
+    rules = hf_names.name_table(architecture, config.model_type)
+    shapes = {name: shape for rule in rules for name, shape in rule.source_shapes.items()}
+    # Megatron has one switch for all biases, where transformers has one for attention and one for the MLP.
+    for name, shape in shapes.items():
+        switch = "attention_bias" if ".self_attn." in name else "mlp_bias"
+        if name.endswith(".bias") and config.model_type not in ("gpt2", "qwen2") and not getattr(config, switch, False):
+            stored.setdefault(name, zeros(shape, torch.float32))
+    check_tensors(stored, shapes, folder)
+    return Checkpoint(
+        path=folder,
+        format="huggingface",
+        architecture=architecture,
+        tensors={rule.name: rule.join(stored) for rule in rules},
+        tokenizer_source=TokenizerSource(folder=folder),
+        end_tokens=_end_tokens(folder, config, architecture.vocab_size, overrides or {}),
+    )
+
+
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[Any, Architecture]:
+    config = hf_config.parse_config(read_json(folder / "config.json"), overrides)
+    with parsing(folder / "config.json"):
+        return config, hf_config.to_architecture(config)
+
+
+def open_weights(folder: Path) -> dict[str, LazyTensor]:
+    """Every tensor of a folder's weight files, under its stored name."""
+    for name in WEIGHT_FILES:
+        if files := [name] if (folder / name).exists() else shard_names(folder, name):
+            return {key: tensor for file in files for key, tensor in _open_file(folder / file).items()}
+    raise CheckpointError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}, nor an index of shards. {INCOMPLETE}")
+
+
+def shard_names(folder: Path, weight_file: str) -> list[str]:
+    index = folder / f"{weight_file}.index.json"
+    if not index.exists():
+        return []
+    with parsing(index):
+        names = sorted(set(read_json(index)["weight_map"].values()))
+        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+            raise ValueError("it names a file outside its folder")
+        return names
+
+
+def _open_file(path: Path) -> dict[str, LazyTensor]:
+    if path.suffix == ".safetensors":
+        return open_safetensors(path)
+    with parsing(path):
+        return {name: value for name, value in load_archive(path).items() if isinstance(value, LazyTensor)}
+
+
+def _head_is_copy(stored: dict[str, LazyTensor], family: str, architecture: Architecture) -> bool:
+    """Like transformers, keep a head that was trained apart although the config says tied. A few rows tell."""
+    head = stored["lm_head.weight"]
+    table = stored.setdefault(hf_names.name_table(architecture, family)[0].sources[0], head)
+    samples = [slice(row, row + 1) for row in range(0, architecture.vocab_size, architecture.vocab_size // 16 + 1)]
+    return all(torch.equal(head.read(rows).float(), table.read(rows).float()) for rows in samples)
+
+
+def _end_tokens(folder: Path, config: Any, vocab_size: int, overrides: Mapping[str, Any]) -> tuple[int, ...]:
+    path, tokens = folder / "generation_config.json", config.eos_token_id
+    if path.exists() and "eos_token_id" not in overrides:
+        tokens = read_json(path).get("eos_token_id", tokens)
+    tokens = tokens if isinstance(tokens, list) else [tokens]
+    return tuple(token for token in tokens if isinstance(token, int) and 0 <= token < vocab_size)
