@@ -1,0 +1,53 @@
+"""The `megaroll` command. Each command has a file, and imports torch only once it runs."""
+
+import sys
+import traceback
+from typing import Annotated, NoReturn
+
+import typer
+
+from megaroll import __version__
+from megaroll.base.errors import MegarollError
+from megaroll.cli import console, launch
+from megaroll.cli.convert import convert
+from megaroll.cli.flags import with_flag_groups
+from megaroll.cli.generate import generate
+from megaroll.cli.inspect import inspect
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["--help", "-h"]})
+for command in (generate, inspect, convert):
+    app.command()(with_flag_groups(command))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"megaroll {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Fast, exact inference on Megatron checkpoints, as training wrote them."""
+
+
+def main() -> NoReturn:
+    launch.follow_launcher()
+    try:
+        with console.logging_to_stderr(quiet=launch.rank() != 0):
+            run = typer.main.get_command(app).main
+            status = run(sys.argv[1:] or ["--help"], prog_name="megaroll", standalone_mode=False)
+    except launch.RankFailure as failure:
+        launch.fail(failure.report, failure.status)
+    except typer.TyperException as error:
+        launch.fail(console.error_line(error.format_message()), error.exit_code)
+    except MegarollError as error:
+        launch.fail(console.error_line(str(error)))
+    except OSError as error:
+        launch.fail(console.error_line(f"{error.filename}: {error.strerror}." if error.filename else str(error)))
+    except Exception:
+        launch.fail(traceback.format_exc().rstrip())  # A fault of ours: keep the evidence.
+    sys.exit(status)

@@ -1,0 +1,27 @@
+"""`megaroll convert`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from megaroll.base.errors import LayoutError
+from megaroll.cli import console, launch
+from megaroll.cli.flags import Iteration, Source, parse_iteration
+
+
+def convert(
+    source: Source,
+    dest: Annotated[Path, typer.Argument(metavar="DEST", help="The folder to create.")],
+    to: Annotated[Literal["hf", "megatron"], typer.Option(help="Hugging Face, or Megatron's torch_dist.")],
+    iteration: Iteration = None,
+) -> None:
+    """Convert a checkpoint, and check it by reading it back."""
+    number = parse_iteration(iteration)
+    if launch.world_size() > 1:
+        raise LayoutError("convert runs as one process; start it without torchrun.")
+    with console.stderr.status("Converting"):
+        from megaroll.checkpoints import convert as conversion
+
+        conversion.convert(source, dest, to=to, iteration=number)
+    console.stderr.print(f"Wrote {dest}, and read it back.")

@@ -1,0 +1,203 @@
+"""Groups of flags that commands share. A command asks for a group by taking it as a parameter."""
+
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from megaroll.base import checks
+from megaroll.base.errors import InvalidInputError, LayoutError
+from megaroll.base.options import POLICIES, EngineOptions, Layout
+from megaroll.cli import launch
+
+if TYPE_CHECKING:
+    from megaroll.controllers.params import SamplingParams
+    from megaroll.engines.text import TextEngine
+
+MAX_LOCAL_RANKS = 256
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each dataclass parameter as flags, and gather them again for the call."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {n: p.annotation for n, p in parameters.items() if dataclasses.is_dataclass(p.annotation)}
+    flags = [parameter for name, parameter in parameters.items() if name not in groups]
+    for group in groups.values():
+        flags += inspect.signature(group).parameters.values()
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        command(**values)
+
+    run.__signature__ = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return run
+
+
+def option(panel: str, help: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, metavar=metavar)
+
+
+_model = functools.partial(option, "Model")
+_ranks = functools.partial(option, "Ranks")
+_engine = functools.partial(option, "Engine")
+_sampling = functools.partial(option, "Sampling")
+
+Source = Annotated[
+    str,
+    typer.Argument(metavar="SOURCE", help="A run folder, an iteration folder, a Hugging Face folder or a hub name."),
+]
+Iteration = Annotated[str | None, _model("An iteration's number, or release. Default: the newest.", metavar="N")]
+
+
+def parse_iteration(text: str | None) -> int | str | None:
+    if text is None or text == "release":
+        return text
+    if not text.isdecimal() or len(text) > 18:
+        raise InvalidInputError(f"--iteration must be a number or release, not {text!r:.60}.")
+    return int(text)
+
+
+def _parse_pairs(flag: str, pairs: list[str] | None) -> dict[str, Any]:
+    """Read KEY=VALUE pairs. A value is JSON if it can be, and text otherwise."""
+    parsed = {}
+    for pair in pairs or ():
+        key, equals, text = pair.partition("=")
+        if not key or not equals:
+            raise InvalidInputError(f"{flag} takes KEY=VALUE, not {pair!r:.60}.")
+        try:
+            parsed[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        except (ValueError, RecursionError):
+            parsed[key] = text
+    return parsed
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    """The arguments of `megaroll.load`."""
+
+    source: Source
+    iteration: Iteration = None
+    tokenizer: Annotated[str | None, _model("A tokenizer to use in place of the checkpoint's.")] = None
+    device: Annotated[str, _model("Where the model runs.")] = "auto"
+    dtype: Annotated[str, _model("The weights' precision: auto (as stored), bfloat16, float16 or float32.")] = "auto"
+    config_override: Annotated[
+        list[str] | None, _model("Change an architecture setting. Repeatable.", metavar="KEY=VALUE")
+    ] = None
+    softmax_over_padding: Annotated[
+        bool,
+        _model("Count the vocabulary's padding in the softmax, as Megatron's loss does.", "--softmax-over-padding"),
+    ] = False
+
+    tp: Annotated[int, _ranks("Tensor-parallel size.")] = 1
+    pp: Annotated[int, _ranks("Pipeline-parallel size.")] = 1
+    ep: Annotated[int, _ranks("Expert-parallel size.")] = 1
+    dp: Annotated[int | None, _ranks("Copies of the model. Default: 1, or under torchrun as many as fit.")] = None
+
+    max_length: Annotated[int | None, _engine("Most tokens in a prompt and its output together.")] = None
+    max_batch_size: Annotated[int | None, _engine("Most requests in a step.")] = None
+    max_batch_tokens: Annotated[int | None, _engine("Most tokens in a step.")] = None
+    kv_cache_tokens: Annotated[int | None, _engine("Size of the KV cache. Default: from free memory.")] = None
+    kv_cache_memory_fraction: Annotated[float, _engine("Share of free memory for the KV cache.")] = (
+        EngineOptions.kv_cache_memory_fraction
+    )
+    block_size: Annotated[int, _engine("Tokens in a block of the KV cache.")] = EngineOptions.block_size
+    policy: Annotated[str, _engine(f"Order of waiting requests: {', '.join(POLICIES)}.")] = EngineOptions.policy
+    no_prefix_caching: Annotated[bool, _engine("Never reuse the KV of a shared prefix.", "--no-prefix-caching")] = False
+    num_threads: Annotated[int | None, _engine("Threads a rank. Default: its share of the cores.")] = None
+
+    def __post_init__(self) -> None:
+        for name in ("tp", "pp", "ep", "dp"):
+            if getattr(self, name) is not None:
+                checks.integer(f"--{name}", getattr(self, name), 1)
+        parse_iteration(self.iteration)
+        EngineOptions(**self._options())
+        self._check_world()
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(tensor_parallel=self.tp, pipeline_parallel=self.pp, expert_parallel=self.ep)
+
+    @property
+    def ranks_to_start(self) -> int:
+        """How many ranks this process must start with `launch.run_ranks`; 0 if it runs the model itself."""
+        count = self._layout.num_ranks * (self.dp or 1)
+        return 0 if launch.is_rank() or count == 1 else count
+
+    def _check_world(self) -> None:
+        if self.ranks_to_start > MAX_LOCAL_RANKS:
+            raise LayoutError(
+                f"That layout has {self.ranks_to_start} ranks, and one machine starts at most {MAX_LOCAL_RANKS}; "
+                "shrink it, or use torchrun on several."
+            )
+        world, replica = launch.world_size(), self._layout.num_ranks
+        if launch.is_rank() and (world != replica * self.dp if self.dp else world % replica):
+            needs = f"x DP {self.dp} needs {replica * self.dp}" if self.dp else f"needs a multiple of {replica}"
+            raise LayoutError(
+                f"The world size is {world}, but {self._layout} {needs}; change the layout or the number of processes."
+            )
+
+    def _options(self) -> dict[str, Any]:
+        names = {field.name for field in dataclasses.fields(EngineOptions)}
+        options = {name: value for name, value in vars(self).items() if name in names}
+        options["prefix_caching"] = False if self.no_prefix_caching else None
+        return options | {"config_overrides": _parse_pairs("--config-override", self.config_override) or None}
+
+    def load(self, **changes: Any) -> "TextEngine":
+        """Every rank calls this. `changes` are further keywords of `megaroll.load`."""
+        from megaroll.loading import load
+
+        keywords = {
+            "iteration": parse_iteration(self.iteration),
+            "tokenizer": self.tokenizer,
+            "device": self.device,
+            "dtype": self.dtype,
+            **dataclasses.asdict(self._layout),
+            **self._options(),
+        }
+        return load(self.source, **keywords | changes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingFlags:
+    """The fields of `SamplingParams`."""
+
+    max_tokens: Annotated[int, _sampling("Most tokens to generate for a sample.")] = 256
+    min_tokens: Annotated[int, _sampling("Tokens to generate before an end token is allowed.")] = 0
+    n: Annotated[int, _sampling("Samples a prompt.", "--n", "-n")] = 1
+    seed: Annotated[int | None, _sampling("Equal prompts and seeds give equal samples. Default: a fresh one.")] = None
+    temperature: Annotated[float, _sampling("0 is greedy.")] = 1.0
+    top_k: Annotated[int, _sampling("Draw from this many likeliest tokens; 0 is off.")] = 0
+    top_p: Annotated[float, _sampling("Draw from the likeliest tokens with this much probability.")] = 1.0
+    min_p: Annotated[float, _sampling("Drop tokens below this share of the top probability.")] = 0.0
+    presence_penalty: Annotated[float, _sampling("Taken from the logit of a token once generated.")] = 0.0
+    frequency_penalty: Annotated[float, _sampling("Taken from a token's logit for each time generated.")] = 0.0
+    repetition_penalty: Annotated[float, _sampling("Above 1, discourages tokens already seen.")] = 1.0
+    logit_bias: Annotated[list[str] | None, _sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")] = None
+    stop: Annotated[list[str] | None, _sampling("End a sample at this text. Repeatable.", metavar="TEXT")] = None
+    stop_token_ids: Annotated[
+        list[int] | None, _sampling("End a sample at this token. Repeatable.", "--stop-token-id", metavar="ID")
+    ] = None
+    ignore_eos: Annotated[bool, _sampling("Go on past the model's end tokens.", "--ignore-eos")] = False
+    keep_special_tokens: Annotated[bool, _sampling("Keep special tokens in the text.", "--keep-special-tokens")] = False
+    logprobs_mode: Annotated[str, _sampling("raw (the model's), scaled (after temperature) or sampled.")] = "raw"
+    top_logprobs: Annotated[int, _sampling("Also report this many likeliest tokens at each position.")] = 0
+    prompt_logprobs: Annotated[bool, _sampling("Also report the prompt's log-probabilities.", "--prompt-logprobs")] = (
+        False
+    )
+
+    def params(self) -> "SamplingParams":
+        from megaroll.controllers.params import SamplingParams
+
+        fields = {name: value for name, value in vars(self).items() if value is not None}
+        fields["skip_special_tokens"] = not fields.pop("keep_special_tokens")
+        if biases := _parse_pairs("--logit-bias", self.logit_bias):
+            fields["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}
+        return SamplingParams(**fields)

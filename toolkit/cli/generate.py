@@ -1,0 +1,199 @@
+"""`megaroll generate`."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+import secrets
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from megaroll.base.errors import InvalidInputError
+from megaroll.cli import console, launch, prompts
+from megaroll.cli.flags import ModelFlags, SamplingFlags, option, parse_iteration
+from megaroll.cli.output import Printer, error_row, result_row
+from megaroll.cli.progress import Meter
+from megaroll.cli.prompts import Prompt
+from megaroll.results_file import ResultsFile
+
+if TYPE_CHECKING:
+    from megaroll.controllers.params import SamplingParams
+    from megaroll.engines.text import TextEngine
+
+logger = logging.getLogger(__name__)
+
+_Finished = tuple[list[dict[str, Any]], int]  # A prompt's rows, and its number of tokens.
+
+_MAX_ROW_WARNINGS = 10
+_input = partial(option, "Input")
+_output = partial(option, "Output")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputFlags:
+    prompt: Annotated[list[str] | None, _input("A prompt. Repeatable.", "--prompt", "-p", metavar="TEXT")] = None
+    prompt_tokens: Annotated[
+        list[str] | None, _input("A prompt as token ids, such as 5,17,3. Repeatable.", metavar="IDS")
+    ] = None
+    input: Annotated[
+        Path | None, _input("A .txt, .jsonl, .json or .csv file of prompts.", "--input", "-i", metavar="FILE")
+    ] = None
+    prompt_field: Annotated[
+        str | None, _input("The field to read. Default: prompt, messages or prompt_tokens.", metavar="NAME")
+    ] = None
+    encoding: Annotated[str | None, _input("The file's encoding. Default: UTF-8, or its byte order mark's.")] = None
+    chat: Annotated[bool, _input("Send each text as a user's message, through the chat template.", "--chat")] = False
+
+    def __post_init__(self) -> None:
+        if (self.input is None) != bool(self.prompt or self.prompt_tokens):
+            raise InvalidInputError("Give the prompts in one way: --prompt TEXT, --prompt-tokens IDS or --input FILE.")
+
+    def read(self) -> list[Prompt]:
+        if self.input is None:
+            return prompts.from_flags(self.prompt or [], self.prompt_tokens or [], chat=self.chat)
+        return prompts.from_file(self.input, chat=self.chat, field=self.prompt_field, encoding=self.encoding)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputFlags:
+    output: Annotated[
+        Path | None, _output("Write JSON lines here as they finish.", "--output", "-o", metavar="FILE")
+    ] = None
+    resume: Annotated[bool, _output("Complete the output of a run that was stopped.", "--resume")] = False
+    overwrite: Annotated[bool, _output("Replace an output that exists.", "--overwrite")] = False
+    format: Annotated[
+        Literal["jsonl", "text"] | None, _output("For standard output. Default: text on a terminal, else jsonl.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.resume and self.overwrite:
+            raise InvalidInputError("Choose one of --resume and --overwrite.")
+        if self.resume and self.output is None:
+            raise InvalidInputError("--resume needs the --output of the run to complete.")
+        if self.format == "text" and self.output is not None:
+            raise InvalidInputError("--output is always JSON lines; for text, redirect standard output.")
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What rank 0 decides and tells the others, so only its machine needs the input and output files."""
+
+    todo: dict[int, Prompt]  # By index in the input.
+    chosen: dict[str, Any]  # Keywords of `load` that a resumed run must repeat.
+    num_done: int
+
+
+def generate(model: ModelFlags, inputs: InputFlags, outputs: OutputFlags, sampling: SamplingFlags) -> None:
+    """Generate text from prompts."""
+    params = sampling.params()
+    with ExitStack() as stack:
+        file: ResultsFile | None = None
+
+        def prepare() -> _Plan:
+            nonlocal file
+            all_prompts = inputs.read()
+            if outputs.output is not None:
+                if inputs.input and outputs.output.exists() and outputs.output.samefile(inputs.input):
+                    raise InvalidInputError("--output is the input file; choose another.")
+                settings = _settings(model, sampling, inputs, all_prompts)
+                file = ResultsFile(outputs.output, settings, resume=outputs.resume, overwrite=outputs.overwrite)
+                stack.callback(file.close)
+            done = file.done if file else set()
+            todo = {index: prompt for index, prompt in enumerate(all_prompts) if index not in done}
+            return _Plan(todo, file.chosen if file else {}, len(done))
+
+        if model.ranks_to_start:
+            prepare()  # Find mistakes before any rank starts.
+            stack.close()
+            return launch.run_ranks(model.ranks_to_start)
+
+        stream = stack.enter_context(console.results_stream())
+        plan = launch.on_first_rank(prepare)
+        chosen = plan.chosen or launch.on_first_rank(lambda: _choose(model))
+        runnable = any(prompt.error is None for prompt in plan.todo.values())
+        engine = stack.enter_context(model.load(**chosen)) if runnable else None
+        finished = stack.enter_context(closing(_finished_prompts(engine, plan.todo, params)))
+
+        if launch.rank() != 0:
+            for _ in finished:
+                pass
+        elif file is not None:
+            file.start(chosen)
+            _report(finished, file, plan)
+        else:
+            as_text = outputs.format == "text" if outputs.format else stream.isatty()
+            _report(finished, Printer(stream, as_text=as_text, labelled=len(plan.todo) * params.n > 1), plan)
+
+
+def _settings(model: ModelFlags, sampling: SamplingFlags, inputs: InputFlags, rows: list[Prompt]) -> dict[str, Any]:
+    """All that shapes the rows. The layout, batching and cache do not, so a run may resume with others."""
+    digest = hashlib.sha256()
+    for prompt in rows:
+        digest.update(json.dumps([prompt.place, prompt.row, prompt.value]).encode())
+    shaping = ("iteration", "device", "dtype", "config_override", "softmax_over_padding", "max_length")
+    return {
+        "source": _absolute(model.source),
+        "tokenizer": model.tokenizer and _absolute(model.tokenizer),
+        **{name: getattr(model, name) for name in shaping},
+        **dataclasses.asdict(sampling),
+        "chat": inputs.chat,
+        "input": digest.hexdigest(),
+    }
+
+
+def _absolute(path_or_name: str) -> str:
+    return os.path.realpath(path_or_name) if os.path.exists(path_or_name) else path_or_name
+
+
+def _choose(model: ModelFlags) -> dict[str, Any]:
+    """Fix what would differ if chosen again: the seed, and the newest iteration of a run that is still training."""
+    iteration = parse_iteration(model.iteration)
+    if iteration is None and os.path.isdir(model.source):
+        from megaroll.checkpoints.source import open_checkpoint
+
+        iteration = open_checkpoint(model.source).iteration
+    return {"random_seed": secrets.randbits(53), "iteration": iteration}  # Any JSON reader keeps 53 bits.
+
+
+def _finished_prompts(
+    engine: "TextEngine | None", todo: dict[int, Prompt], params: "SamplingParams"
+) -> Generator[_Finished, None, None]:
+    malformed = [index for index, prompt in todo.items() if prompt.error]
+    for index in malformed[:_MAX_ROW_WARNINGS]:
+        logger.warning("%s: %s", todo[index].place, todo[index].error)
+    if len(malformed) > _MAX_ROW_WARNINGS:
+        logger.warning("%d more rows are malformed; the output names each.", len(malformed) - _MAX_ROW_WARNINGS)
+    for index in malformed:
+        yield [error_row(todo[index], index, sample) for sample in range(params.n)], 0
+    if engine is not None:
+        values = {index: prompt.value for index, prompt in todo.items() if prompt.value is not None}
+        for results in engine._generate_as_finished(list(values.values()), params, indexes=list(values)):
+            prompt = todo[results[0].prompt_index]
+            yield [result_row(prompt, result) for result in results], len(results[0].prompt_tokens or ())
+
+
+def _report(finished: Iterator[_Finished], sink: ResultsFile | Printer, plan: _Plan) -> None:
+    if plan.num_done:
+        console.stderr.print(f"Resuming: {plan.num_done:,} of {plan.num_done + len(plan.todo):,} prompts are done.")
+    with Meter(len(plan.todo)) as meter:
+        try:
+            for rows, num_prompt_tokens in finished:
+                sink.write(rows)
+                meter.add(rows, num_prompt_tokens)
+        except KeyboardInterrupt:
+            if isinstance(sink, Printer):
+                sink.finish()
+            else:
+                console.stderr.print("Interrupted. To complete the output, repeat the command with --resume.")
+            raise
+        sink.finish()
+    console.stderr.print(meter.summary())
+    if meter.num_failed == plan.num_done + len(plan.todo):
+        raise typer.Exit(1)

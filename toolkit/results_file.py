@@ -1,0 +1,146 @@
+"""A file of JSON lines that is written as results finish, and that a later run can complete.
+
+The rows of one prompt are appended together. `FILE.run.json` holds the format's version and the run's settings.
+"""
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from megaroll.base.errors import InvalidInputError
+
+VERSION = 1
+_START_OVER = "pass --overwrite to start over, or choose another --output."
+# JSON allows these unescaped, but many readers cut lines at them.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    return json.dumps(row, ensure_ascii=False, allow_nan=False).translate(_LINE_BREAKS) + "\n"
+
+
+class ResultsFile:
+    """Construction only checks and reads. Nothing changes on disk before `start`."""
+
+    def __init__(self, path: Path, settings: Mapping[str, Any], *, resume: bool = False, overwrite: bool = False):
+        """`settings` is all that shapes the rows, with the number of rows a prompt under "n"."""
+        self.path = path
+        self.done: set[int] = set()  # Prompts that an earlier run completed. Failed ones are tried again.
+        self.chosen: dict[str, Any] = {}  # What that run chose for itself, such as its seed.
+        self._target = Path(os.path.realpath(path))
+        self._record = self._target.with_name(self._target.name + ".run.json")
+        self._settings = json.loads(json.dumps(settings))
+        self._spans: dict[int, tuple[int, int]] = {}  # Prompt index -> offset and size of its rows.
+        self._file: BinaryIO | None = None
+
+        if path.exists() and not path.is_file():
+            raise InvalidInputError(f"{path} is not a regular file; name one, or leave out --output to print the rows.")
+        if not self._target.parent.is_dir() or not os.access(self._target.parent, os.W_OK):
+            raise InvalidInputError(f"Cannot write {path}: its folder is missing or read-only.")
+        if not path.exists():
+            return
+        self._file = self._open("r+b")
+        try:
+            if resume and path.stat().st_size:
+                self._read_record()
+                self._scan(self._file)
+            elif not overwrite and path.stat().st_size:
+                raise InvalidInputError(f"{path} exists; pass --resume to complete it, or --overwrite to replace it.")
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, chosen: Mapping[str, Any]) -> None:
+        self._file = self._file or self._open("x+b")
+        # Cut before recording, so that old rows never lie beside new settings.
+        self._file.truncate(max((offset + size for offset, size in self._spans.values()), default=0))
+        record = {"version": VERSION, "settings": self._settings, "chosen": dict(chosen)}
+        _replace(self._record, [json.dumps(record, indent=2).encode(), b"\n"])
+
+    def write(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Append all the samples of one prompt."""
+        assert self._file is not None
+        data = "".join(map(json_line, rows)).encode()
+        offset = self._file.seek(0, os.SEEK_END)
+        self._file.write(data)
+        self._file.flush()
+        self._spans[rows[0]["index"]] = offset, len(data)
+
+    def finish(self) -> None:
+        """Put the rows in the order of the input."""
+        assert self._file is not None
+        descriptor = self._file.fileno()
+        spans = (self._spans[index] for index in sorted(self._spans))
+        _replace(self._target, (os.pread(descriptor, size, offset) for offset, size in spans))
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def _open(self, mode: str) -> BinaryIO:
+        file: Any = self._target.open(mode)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno == errno.EWOULDBLOCK:  # Anything else is a file system without locks.
+                file.close()
+                raise InvalidInputError(f"Another run is writing {self.path}; wait for it, or stop it.") from None
+        return file
+
+    def _read_record(self) -> None:
+        try:
+            record = json.loads(self._record.read_bytes())
+            if (version := record["version"]) == VERSION:
+                settings, self.chosen = dict(record["settings"]), dict(record["chosen"])
+        except (OSError, ValueError, LookupError, TypeError):
+            raise self._refusal(f"{self._record.name} is missing or damaged; {_START_OVER}") from None
+        if version != VERSION:
+            raise self._refusal(f"its format is version {version}, and this megaroll writes {VERSION}; {_START_OVER}")
+        for name, now in self._settings.items():
+            if (before := settings.get(name)) != now:
+                change = "another input" if name == "input" else f"{name} {before!r}, not {now!r}"
+                raise self._refusal(f"it was started with {change}; repeat that command, {_START_OVER}")
+
+    def _scan(self, file: BinaryIO) -> None:
+        """Find the prompts that have all their rows."""
+        start = end = 0
+        expected, failed = None, False
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):
+                break  # Torn when the run was killed.
+            try:
+                row = json.loads(line)
+                index, sample, reason = int(row["index"]), int(row["sample"]), row["finish_reason"]
+            except (ValueError, LookupError, TypeError):
+                raise self._refusal(f"line {number} is not a result; delete that line, {_START_OVER}") from None
+            if sample == 0:
+                start, expected, failed = end, (index, 0), False
+            end += len(line)
+            failed = failed or reason in ("error", "abort")
+            expected = (index, sample + 1) if expected == (index, sample) else None
+            if expected == (index, self._settings["n"]) and not failed:
+                self._spans[index] = start, end - start
+        self.done = set(self._spans)
+
+    def _refusal(self, reason: str) -> InvalidInputError:
+        return InvalidInputError(f"Cannot resume {self.path}: {reason}")
+
+
+def _replace(path: Path, pieces: Iterable[bytes]) -> None:
+    """Write `path` whole or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
