@@ -1,0 +1,48 @@
+"""What this machine, or the container that we run in, has to spare."""
+
+import os
+from pathlib import Path
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def local_ranks() -> int:
+    """How many ranks share this machine, as torchrun or Slurm says."""
+    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"):
+        if os.environ.get(name, "").isdigit():
+            return max(1, int(os.environ[name]))
+    return 1
+
+
+def usable_cores() -> int:
+    """Physical cores that we may run on, within the container's quota."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores = len({_read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus})
+    quota = _read(_CGROUP / "cpu.max").split() or [
+        _read(_CGROUP / "cpu/cpu.cfs_quota_us"),
+        _read(_CGROUP / "cpu/cpu.cfs_period_us"),
+    ]
+    if quota[0].isdigit():
+        cores = min(cores, int(quota[0]) // int(quota[1]))
+    return max(1, cores)
+
+
+def free_memory() -> int:
+    """Bytes that can be had without swapping, within the container's limit."""
+    free = _field(Path("/proc/meminfo"), "MemAvailable:") * 1024
+    free = free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    for folder, limit, used in ((_CGROUP, "memory.max", "anon"), (_CGROUP / "memory", "memory.limit_in_bytes", "rss")):
+        if (text := _read(folder / limit)).isdigit():
+            free = min(free, int(text) - _field(folder / "memory.stat", used))
+    return max(0, free)
+
+
+def _field(path: Path, name: str) -> int:
+    return next((int(line.split()[1]) for line in _read(path).splitlines() if line.split()[0] == name), 0)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,67 @@
+"""One sample of one prompt: the request while it runs, and the result afterwards."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from megaroll.controllers.detokenizer import Detokenizer
+from megaroll.controllers.params import SamplingParams
+from megaroll.models.compat import InferenceRequest, Status
+
+_PER_TOKEN = ("generated_tokens", "generated_log_probs", "weight_versions", "generated_top_logprobs")
+_AT_END = ("prompt_log_probs", "prompt_top_logprobs", "num_cached_tokens", "finish_reason", "error")
+
+
+@dataclass(kw_only=True)
+class Decoding:
+    """What the controller keeps of a request until it finishes."""
+
+    seed: int = 0
+    max_tokens: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    detokenizer: Detokenizer | None = None
+    streamed: bool = False
+    continuation: list[int] | None = None  # tokens to score, in place of drawing any
+
+
+@dataclass(kw_only=True, repr=False)
+class Request(InferenceRequest):
+    sampling_params: SamplingParams
+    prompt_tokens: list[int] = field(default_factory=list)
+    generated_text: str | None = None
+    generated_tokens: list[int] = field(default_factory=list)
+    generated_log_probs: list[float] = field(default_factory=list)
+    weight_versions: list[int] = field(default_factory=list)
+    prompt_log_probs: list[float] | None = None
+    generated_top_logprobs: list[dict[int, float]] | None = None
+    prompt_top_logprobs: list[dict[int, float]] | None = None
+    prompt_index: int = 0
+    sample_index: int = 0
+    num_cached_tokens: int = 0
+    finish_reason: str | None = None
+    error: str | None = None
+    decoding: Decoding = field(default_factory=Decoding, compare=False)
+
+    def __repr__(self) -> str:
+        names = ("prompt_index", "sample_index", "generated_text", "generated_tokens", "finish_reason", "error")
+        return f"Request({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+    def close(self, reason: str, error: str | None = None) -> None:
+        self.finish_reason, self.error = reason, error
+        self.status = Status.FAILED if reason == "error" else Status.COMPLETED
+        self.generated_length = len(self.generated_tokens)
+        self.decoding = Decoding()
+
+    def news(self, known_tokens: int) -> dict[str, Any]:
+        """What another rank's copy, which has `known_tokens`, needs to catch up."""
+        news: dict[str, Any] = {name: (getattr(self, name) or [])[known_tokens:] for name in _PER_TOKEN}
+        news["generated_text"] = self.generated_text
+        return news | {name: getattr(self, name) for name in _AT_END if self.finish_reason}
+
+    def catch_up(self, news: dict[str, Any]) -> None:
+        for name, value in news.items():
+            if name not in _PER_TOKEN:
+                setattr(self, name, value)
+            elif value:
+                getattr(self, name).extend(value)
+        if self.finish_reason:
+            self.close(self.finish_reason, self.error)

@@ -1,0 +1,119 @@
+"""Prompts to requests, and drawn tokens to results."""
+
+from typing import Any
+
+from megaroll.base.errors import InvalidInputError, UnsupportedError
+from megaroll.controllers import prompts
+from megaroll.controllers.detokenizer import Detokenizer
+from megaroll.controllers.request import Decoding, Request
+from megaroll.controllers.tokenizer import Tokenizer
+from megaroll.models.language_model import LanguageModel
+
+# Text this many times longer than the context cannot fit, and is refused without the wait for tokenizing it.
+MAX_CHARACTERS_A_TOKEN = 128
+
+
+class TextGenerationController:
+    """`model` is the `engine.model` of a loaded engine; `tokenizer` is transformers', Megatron's or None."""
+
+    def __init__(self, model: LanguageModel, tokenizer: Any) -> None:
+        if not isinstance(model, LanguageModel):
+            raise UnsupportedError(f"Cannot run a {type(model).__name__}; pass the model of `megaroll.load(...)`.")
+        self.model, self.tokenizer = model, tokenizer
+        self.vocab_size = model.architecture.vocab_size
+        self._text = Tokenizer(tokenizer)
+        self._end_tokens = self._text.end_tokens | {*model.end_tokens}
+
+    def tokenize_prompt(
+        self, prompt: Any, *, add_special_tokens: bool = True, max_length: int | None = None, **chat_settings: Any
+    ) -> list[int]:
+        """A string gets the tokenizer's special tokens, a chat only its template's, and token ids none."""
+        prompt = prompts.plain(prompt)
+        if prompts.is_chat(prompt):
+            prompt, add_special_tokens = self._text.render_chat(prompt, **chat_settings), False
+        if isinstance(prompt, str):
+            if not prompt:
+                raise InvalidInputError("The prompt is empty; give it at least one token.")
+            if max_length is not None and len(prompt) > max_length * MAX_CHARACTERS_A_TOKEN:
+                raise InvalidInputError(
+                    f"The prompt has {len(prompt):,} characters but max_length is {max_length:,} tokens; shorten it."
+                )
+            prompt = self._text.encode(prompt, add_special_tokens)
+        return prompts.token_ids(prompt, self.vocab_size)
+
+    def tokenize_pair(self, prompt: Any, continuation: Any, **settings: Any) -> tuple[list[int], list[int]]:
+        """Two texts are tokenized as one and then split, as lm-eval does, so that their join is the natural one."""
+        is_text = isinstance(continuation, str)
+        if is_text and prompts.is_chat(prompt):
+            chat_settings = {k: v for k, v in settings.items() if k not in ("add_special_tokens", "max_length")}
+            prompt = self._text.render_chat(prompt, **chat_settings)
+            settings["add_special_tokens"] = False
+        if is_text and isinstance(prompt, str):
+            context = self.tokenize_prompt(prompt.rstrip() or prompt, **settings)
+            return context, self.tokenize_prompt(prompt + continuation, **settings)[len(context) :]
+        context = self.tokenize_prompt(prompt, **settings)
+        if prompts.is_chat(continuation):
+            raise InvalidInputError("A continuation is a string or token ids, not chat messages.")
+        return context, self.tokenize_prompt(continuation or [], **settings | {"add_special_tokens": False})
+
+    def detokenize(self, tokens: Any, skip_special_tokens: bool = True) -> str:
+        if not self._text:
+            raise InvalidInputError("There is no tokenizer to make text with; name one when loading.")
+        return self._text.decode(list(prompts.plain(tokens)), skip_special_tokens)
+
+    def start(
+        self, request: Request, seed: int, max_length: int, streamed: bool, continuation: list[int] | None = None
+    ) -> None:
+        """Make `request` ready to run, or raise InvalidInputError. `seed` serves if it has none of its own."""
+        params, length = request.sampling_params, len(request.prompt_tokens)
+        if length == 0:
+            raise InvalidInputError("The prompt is empty; give it at least one token.")
+        # The last token of a continuation is only predicted, so it needs no room.
+        needed = length + (1 if continuation is None else len(continuation) - 1)
+        if needed > max_length:
+            what = "leaves no room for a new one" if continuation is None else f"{len(continuation):,} follow it"
+            raise InvalidInputError(
+                f"The prompt has {length:,} tokens and {what}, as max_length is {max_length:,}; "
+                "shorten it, or raise max_length or kv_cache_tokens."
+            )
+        prompts.check_in_vocabulary(params.logit_bias or (), self.vocab_size, "logit_bias token")
+        prompts.check_in_vocabulary(params.stop_token_ids or (), self.vocab_size, "Stop token")
+        if params.stop and not self._text:
+            raise InvalidInputError("Stop strings need a tokenizer; use stop_token_ids, or name a tokenizer.")
+        request.decoding = Decoding(
+            seed=seed if params.seed is None else params.seed % 2**64,
+            max_tokens=min(params.max_tokens or max_length, max_length - length),
+            stop_tokens=frozenset(params.stop_token_ids or ()) | (set() if params.ignore_eos else self._end_tokens),
+            streamed=streamed,
+            continuation=continuation,
+        )
+        if self._text:
+            request.generated_text = ""
+            request.decoding.detokenizer = Detokenizer(
+                self._text, request.prompt_tokens, params.skip_special_tokens, params.stop or ()
+            )
+        request.prompt_log_probs = [] if params.prompt_logprobs else None
+        request.generated_top_logprobs = [] if params.top_logprobs else None
+        request.prompt_top_logprobs = [] if params.prompt_logprobs and params.top_logprobs else None
+
+    def after_token(self, request: Request) -> str | None:
+        """Take note of the request's newest token, and return the reason to finish if there is one."""
+        decoding, tokens = request.decoding, request.generated_tokens
+        if tokens[-1] in decoding.stop_tokens:
+            return "stop"
+        # Otherwise nobody needs the text before the end, when one call decodes it all.
+        if decoding.detokenizer is not None and (decoding.streamed or request.sampling_params.stop):
+            if decoding.detokenizer.update(tokens, may_stop=len(tokens) > request.sampling_params.min_tokens):
+                return "stop"
+            if decoding.streamed:
+                request.generated_text = decoding.detokenizer.settled_text
+        return "length" if len(tokens) >= decoding.max_tokens else None
+
+    def finish(self, request: Request, reason: str, error: str | None = None) -> None:
+        if (detokenizer := request.decoding.detokenizer) is not None:
+            try:
+                detokenizer.update(request.generated_tokens, final=True, may_stop=False)
+                request.generated_text = detokenizer.text
+            except Exception as failure:
+                reason, error = "error", error or f"The tokenizer cannot decode the tokens ({failure!r}); check it."
+        request.close(reason, error)

@@ -1,0 +1,97 @@
+"""A call's arguments as requests. A bad prompt becomes a failed request; a bad argument raises."""
+
+import dataclasses
+import hashlib
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from megaroll.base.errors import InvalidInputError
+from megaroll.controllers import prompts as prompt_forms
+from megaroll.controllers.params import SamplingParams, from_megatron
+from megaroll.controllers.request import Request
+from megaroll.controllers.text import TextGenerationController
+
+Samples = list[Request]  # of one prompt
+# The prompt's tokens and, when scoring, the continuation's.
+Tokenize = Callable[[], tuple[list[int], list[int] | None]]
+
+
+class Intake:
+    def __init__(self, controller: TextGenerationController, max_length: int, new_id: Callable[[], int]) -> None:
+        self._controller, self._max_length, self._new_id = controller, max_length, new_id
+
+    def for_generating(
+        self, prompt: Any, given: Any, index: int, seed: int, streamed: bool, settings: dict[str, Any]
+    ) -> Samples:
+        def tokenize() -> tuple[list[int], None]:
+            tokens = self._controller.tokenize_prompt(prompt, max_length=self._max_length, **settings)
+            begin = getattr(self._controller.tokenizer, "bos_token_id", None)
+            wants_begin = getattr(given, "add_BOS", False) and begin is not None and tokens[:1] != [begin]
+            return [begin, *tokens] if wants_begin and begin is not None else tokens, None
+
+        return self._samples(prompt, tokenize, given, index, seed, streamed)
+
+    def for_scoring(
+        self, prompt: Any, continuation: Any, params: SamplingParams, index: int, settings: dict[str, Any]
+    ) -> Samples:
+        def tokenize() -> tuple[list[int], list[int]]:
+            return self._controller.tokenize_pair(prompt, continuation, max_length=self._max_length, **settings)
+
+        return self._samples(prompt, tokenize, params, index, 0, False)
+
+    def _samples(self, prompt: Any, tokenize: Tokenize, given: Any, index: int, seed: int, streamed: bool) -> Samples:
+        params = given if isinstance(given, SamplingParams) else SamplingParams()
+        shared = {"prompt": prompt, "prompt_index": index, "arrival_time": time.time()}
+        samples = [
+            Request(request_id=self._new_id(), sampling_params=params, sample_index=sample, **shared)
+            for sample in range(params.n)
+        ]
+        try:
+            tokens, continuation = tokenize()
+            params = given if isinstance(given, SamplingParams) else from_megatron(given, len(tokens))
+            for request in samples:
+                request.prompt_tokens, request.sampling_params = list(tokens), params
+                self._controller.start(request, seed, self._max_length, streamed, continuation)
+                if continuation == []:
+                    request.close("stop")
+        except InvalidInputError as error:
+            for request in samples:
+                request.close("error", str(error))
+        return samples
+
+
+def params_for_each(given: Any, count: int) -> list[Any]:
+    each = list(given) if isinstance(given, list | tuple) else [given] * count
+    if len(each) != count:
+        raise InvalidInputError(f"There are {len(each)} sampling_params for {count} prompts; pass one, or one for each.")
+    for params in each:
+        if not (params is None or isinstance(params, SamplingParams) or hasattr(params, "num_tokens_to_generate")):
+            raise InvalidInputError(f"sampling_params must be SamplingParams, not a {type(params).__name__}.")
+    default = SamplingParams()
+    return [params or default for params in each]
+
+
+def tokenizer_settings(add_special_tokens: bool, chat_template_kwargs: Any, tools: Any) -> dict[str, Any]:
+    if not isinstance(chat_template_kwargs or {}, dict):
+        raise InvalidInputError("chat_template_kwargs must be a dict.")
+    chat = dict(chat_template_kwargs or {}) | ({"tools": tools} if tools else {})
+    return {"add_special_tokens": add_special_tokens, "chat_settings": chat}
+
+
+def pairs(prompts: Any, continuations: Any) -> list[tuple[Any, Any]]:
+    firsts, seconds = prompt_forms.as_list(prompts), prompt_forms.as_list(continuations, "continuations")
+    if len(firsts) != len(seconds):
+        raise InvalidInputError(f"There are {len(seconds)} continuations for {len(firsts)} prompts; pass one for each.")
+    return list(zip(firsts, seconds, strict=True))
+
+
+def fingerprint(groups: Iterable[Samples]) -> bytes:
+    """Equal on two ranks if they made the same call."""
+    digest = hashlib.blake2b()
+    for request, *_ in groups:
+        params = dataclasses.replace(request.sampling_params, logits_processor=None)
+        decoding = request.decoding
+        parts = (request.prompt_index, request.prompt_tokens, decoding.continuation, decoding.streamed, params)
+        digest.update(repr(parts).encode())
+    return digest.digest()

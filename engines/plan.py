@@ -1,0 +1,87 @@
+"""A scheduled step as the work that every rank is told, and the notes by which its answers are read."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from megaroll.controllers import sampling
+from megaroll.engines.scheduler import Step
+from megaroll.engines.sequence import Piece, Sequence
+from megaroll.models.stage import Batch
+
+
+class Work(NamedTuple):
+    """All that a rank needs to run a step. With no tokens, it only serves the experts of other replicas."""
+
+    batch: Batch
+    draws: np.ndarray  # by ascending row
+    held: list[int]  # draws that the leader makes, from logits that it first edits
+
+
+class Scoring(NamedTuple):
+    sequence: Sequence
+    positions: range
+    first_draw: int
+
+
+class Turn(NamedTuple):
+    """A sequence's next token is draw `first_draw`; each later draw stands if the draft was right so far."""
+
+    sequence: Sequence
+    first_draw: int
+    draft: list[int]
+
+
+@dataclass
+class Plan:
+    step: Step
+    work: Work = field(init=False)
+    scorings: list[Scoring] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._batch = Batch(block_copies=self.step.block_copies)
+        self._draws: list[sampling.Draw] = []
+        self._held: list[int] = []
+        for piece in self.step.pieces:
+            offset = self._add_tokens(piece)
+            if piece.sequence.to_score:
+                self._add_scores(piece, offset)
+            if piece.sequence.generates and piece.end == len(piece.sequence.tokens):
+                self._add_turns(piece, offset)
+        self.work = Work(self._batch, sampling.as_array(self._draws), self._held)
+
+    def _add_tokens(self, piece: Piece) -> int:
+        """Returns what to add to one of the piece's positions to get its place in the batch."""
+        batch, (sequence, start, end, draft) = self._batch, piece
+        offset, stop = len(batch.tokens) - start, end + len(draft)
+        batch.tokens.fromlist(sequence.tokens[start:end] + draft)
+        batch.positions.extend(range(start, stop))
+        batch.table_starts.fromlist([len(batch.tables)] * (stop - start))
+        batch.tables.fromlist(sequence.blocks)
+        batch.length = max(batch.length, stop)
+        return offset
+
+    def _add_scores(self, piece: Piece, offset: int) -> None:
+        sequence, outputs = piece.sequence, self._batch.outputs
+        request = sequence.request
+        positions = range(max(piece.start, sequence.to_score.start), min(piece.end, sequence.to_score.stop))
+        if not positions:
+            return
+        targets = request.prompt_tokens + (request.decoding.continuation or [])
+        self.scorings.append(Scoring(sequence, positions, len(self._draws)))
+        for position in positions:
+            self._draws.append(sampling.score(request, len(outputs), targets[position + 1]))
+            outputs.append(position + offset)
+
+    def _add_turns(self, piece: Piece, offset: int) -> None:
+        outputs, count = self._batch.outputs, 1 + len(piece.draft)
+        for sequence in (piece.sequence, *piece.sequence.forks):  # the samples of a prompt draw from one row
+            first = len(self._draws)
+            self.turns.append(Turn(sequence, first, piece.draft))
+            for index in range(count):
+                self._draws.append(sampling.draw(sequence.request, len(outputs) + index, piece.end + index))
+            if sampling.needs_edits(sequence.request):
+                self._held += range(first, first + count)
+        outputs.extend(range(piece.end - 1 + offset, piece.end - 1 + offset + count))

@@ -1,0 +1,71 @@
+"""The step: schedule, run, commit. It runs on a replica's leader."""
+
+import logging
+from collections import deque
+
+from megaroll.controllers.text import TextGenerationController
+from megaroll.engines.commit import Committer
+from megaroll.engines.plan import Plan
+from megaroll.engines.runner import Runner
+from megaroll.engines.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+
+class StepLoop:
+    def __init__(self, scheduler: Scheduler, controller: TextGenerationController, runner: Runner) -> None:
+        self.scheduler, self.runner, self._ranks = scheduler, runner, runner.model.ranks
+        self.committer = Committer(scheduler, controller, runner)
+        self._in_flight: deque[Plan] = deque()
+        self._partners = [rank for rank in self._ranks.leaders if rank in self._ranks.team]
+
+    def step(self) -> None:
+        """Fill the pipeline, and commit its oldest step. The lock is free while the model runs."""
+        try:
+            while len(self._in_flight) < self._ranks.num_stages and (plan := self._plan()):
+                self.runner.launch(plan.work)
+            self._land_oldest()
+        except BaseException as error:
+            if len(self._ranks.team) > 1:
+                raise  # the other ranks may be anywhere in a collective
+            self._fail_in_flight(error)
+            if not isinstance(error, Exception):
+                raise
+
+    def drain(self) -> None:
+        while self._in_flight:
+            self._land_oldest()
+
+    def any_partner(self, *flags: bool) -> list[bool]:
+        """Whether each flag is set on any of the replicas that share experts, and so must step together."""
+        return [any(column) for column in zip(*self._ranks.exchange(self._partners, flags), strict=True)]
+
+    def _plan(self) -> Plan | None:
+        with self.scheduler.lock:
+            plan = Plan(self.scheduler.schedule(self._ranks.num_stages))
+        if not self.any_partner(bool(plan.step.pieces))[0]:
+            return None
+        self._in_flight.append(plan)
+        return plan
+
+    def _land_oldest(self) -> None:
+        if not self._in_flight:
+            return
+        plan = self._in_flight[0]
+        outcome = self.runner.collect(plan.work)
+        with self.scheduler.lock:
+            self.committer.commit(plan, outcome)
+            self.scheduler.land(plan.step)
+            self._in_flight.popleft()
+
+    def _fail_in_flight(self, error: BaseException) -> None:
+        if not self._in_flight:
+            raise error
+        logger.debug("A step failed.", exc_info=error)
+        with self.scheduler.lock:
+            plan = self._in_flight.pop()
+            self.scheduler.pool.forget_prefixes()  # it may have published blocks that it never wrote
+            ending = ("error", f"The step failed with {error!r}.") if isinstance(error, Exception) else ("abort", None)
+            for sequence, *_ in (*plan.turns, *plan.step.pieces):
+                self.scheduler.finish(sequence, *ending)
+            self.scheduler.land(plan.step)

@@ -1,0 +1,86 @@
+"""Megatron's self-attention over the paged KV cache."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaroll.models import collectives
+from megaroll.models.compat import SelfAttention
+from megaroll.ops.backends import kernels_for
+from megaroll.ops.interface import KVCache, Places, Rotations, Softmax
+
+
+@dataclass(frozen=True)
+class AttentionContext:
+    """What attention needs to know of a step. It travels through Megatron's layers as `attention_mask`."""
+
+    cache: KVCache
+    first_layer: int  # the cache's, counted from 0
+    places: Places
+    rotations: Rotations | None
+
+
+class PagedAttention(torch.nn.Module):
+    """The `core_attention` of a layer. It also applies RoPE, since Megatron's knows no per-token positions."""
+
+    def __init__(
+        self, config: Any, layer_number: int, softmax_scale: float | None, pg_collection: Any, **_: Any
+    ) -> None:
+        super().__init__()
+        self.layer = layer_number - 1
+        self.scale = softmax_scale or config.kv_channels**-0.5
+        self.rotated = not (config.no_rope_freq and config.no_rope_freq[self.layer])
+        self.window = _window(config, layer_number)
+        self.off_by_one = config.softmax_type == "off-by-one"
+        self.heads = config.num_attention_heads // collectives.size_of(pg_collection.tp)
+        learned = config.softmax_type == "learnable"
+        self.softmax_offset = torch.nn.Parameter(torch.zeros(self.heads, dtype=config.params_dtype)) if learned else None
+
+    def softmax(self, device: torch.device) -> Softmax:
+        sinks = torch.zeros(self.heads, device=device) if self.off_by_one else self.softmax_offset
+        return Softmax(self.scale, self.window, sinks)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, context: AttentionContext, **_: Any) -> Tensor:
+        """[tokens, 1, heads, size] in; [tokens, 1, heads * size] out."""
+        out = kernels_for(query.device).attend(
+            query[:, 0],
+            key[:, 0],
+            value[:, 0],
+            context.rotations if self.rotated else None,
+            context.cache,
+            self.layer - context.first_layer,
+            context.places,
+            self.softmax(query.device),
+        )
+        return out.flatten(1)[:, None]
+
+
+class Attention(SelfAttention):
+    @property
+    def shares_groups(self) -> bool:
+        """Whether there are more ranks than query groups, so that several hold the same keys and values."""
+        return bool(self.config.num_query_groups < self.world_size)
+
+    def get_query_key_value_tensors(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self.shares_groups:
+            return super().get_query_key_value_tensors(hidden_states, *args, **kwargs)
+        # Megatron's own code for this case needs CUDA and its global groups.
+        groups, size = self.config.num_query_groups, self.config.kv_channels
+        fused = torch.cat(collectives.gather(self.linear_qkv(hidden_states)[0], self.tp_group), dim=-1)
+        group, part = divmod(collectives.rank_in(self.tp_group), self.world_size // groups)
+        heads = fused.unflatten(-1, (groups, -1, size))[:, :, group]
+        count = self.config.num_attention_heads // self.world_size
+        query, key, value = heads[:, :, part * count : (part + 1) * count], heads[:, :, -2:-1], heads[:, :, -1:]
+        if self.q_layernorm is not None:
+            query, key = self.q_layernorm(query), self.k_layernorm(key)
+        return query, key, value
+
+
+def _window(config: Any, layer_number: int) -> int | None:
+    if not config.window_size:
+        return None
+    pattern = config.window_attn_skip_freq
+    windowed = pattern is None or (layer_number % pattern if isinstance(pattern, int) else pattern[layer_number - 1])
+    return config.window_size[0] + 1 if windowed else None

@@ -1,0 +1,92 @@
+"""All that we import from megatron-core, and all that differs between 0.16 and the newest release."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class _Silence(logging.Filter):
+    def filter(self, record: logging.LogRecord) -> bool:
+        return record.levelno > logging.WARNING
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Import or build without Megatron's advice on Apex, Transformer Engine and classes that it means to retire.
+
+    Building a model also writes attention settings to the environment, and asserts against those of
+    a trainer. We use none of them, so they are hidden meanwhile and put back.
+    """
+    names = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
+    logger, silence = logging.getLogger("megatron.core.models.gpt.gpt_model"), _Silence()
+    logger.addFilter(silence)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.removeFilter(silence)
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(hidden)
+
+
+with quietly():
+    from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+    from megatron.core.inference.async_stream import AsyncStream
+    from megatron.core.inference.engines.abstract_engine import AbstractEngine
+    from megatron.core.inference.inference_request import InferenceRequest, Status
+    from megatron.core.inference.scheduler import Scheduler
+    from megatron.core.models.gpt.gpt_model import GPTModel
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+    from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+    from megatron.core.transformer.enums import AttnMaskType
+    from megatron.core.transformer.mlp import MLP, MLPSubmodules
+    from megatron.core.transformer.moe.experts import SequentialMLP
+    from megatron.core.transformer.moe.moe_layer import BaseMoELayer, MoELayer
+    from megatron.core.transformer.moe.router import Router
+    from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+    from megatron.core.transformer.spec_utils import ModuleSpec
+    from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+    from megatron.core.transformer.transformer_config import TransformerConfig
+    from megatron.core.transformer.transformer_layer import (
+        TransformerLayer,
+        TransformerLayerSubmodules,
+        get_transformer_layer_offset,
+    )
+
+__all__ = [
+    "MLP",
+    "AbstractEngine",
+    "AsyncStream",
+    "AttnMaskType",
+    "BaseMoELayer",
+    "ColumnParallelLinear",
+    "GPTModel",
+    "InferenceRequest",
+    "MLPSubmodules",
+    "MoELayer",
+    "ModuleSpec",
+    "ProcessGroupCollection",
+    "Router",
+    "RowParallelLinear",
+    "Scheduler",
+    "SelfAttention",
+    "SelfAttentionSubmodules",
+    "SequentialMLP",
+    "SharedExpertMLP",
+    "Status",
+    "TransformerBlockSubmodules",
+    "TransformerConfig",
+    "TransformerLayer",
+    "TransformerLayerSubmodules",
+    "VocabParallelEmbedding",
+    "get_bias_dropout_add",
+    "get_num_layers_to_build",
+    "get_transformer_layer_offset",
+    "quietly",
+]

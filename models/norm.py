@@ -1,0 +1,53 @@
+"""Norms and activations on our kernels: torch's own change bits with an element's place in the tensor."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaroll.ops import interface
+from megaroll.ops.backends import kernels_for
+
+
+class Norm(torch.nn.Module):
+    """The RMSNorm or LayerNorm that `config` asks for."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
+        super().__init__()
+        self.eps, self.centered = eps, config.normalization == "LayerNorm"
+        self.weight_offset = 1.0 if config.layernorm_zero_centered_gamma else 0.0
+
+        def filled(value: float) -> torch.nn.Parameter:
+            return torch.nn.Parameter(torch.full((hidden_size,), value, dtype=config.params_dtype))
+
+        self.weight = filled(1 - self.weight_offset)
+        self.bias = filled(0) if self.centered else None
+
+    @property
+    def settings(self) -> interface.Norm:
+        return interface.Norm(self.weight, self.bias, self.eps, self.centered, self.weight_offset)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels_for(x.device).normalize(x, self.settings)
+
+
+class L2Norm(torch.nn.Module):
+    """Megatron's `qk_l2_norm`: an RMSNorm with no weight."""
+
+    def __init__(self, eps: float = 1e-6, **_: Any) -> None:
+        super().__init__()
+        self.settings = interface.Norm(None, None, eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels_for(x.device).normalize(x, self.settings)
+
+
+@dataclass(frozen=True)
+class Function:
+    """An elementwise function, in the shape of Megatron's `activation_func`."""
+
+    name: str
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return kernels_for(x.device).activate(x, interface.Activation(self.name))

@@ -1,0 +1,67 @@
+"""A rank's layers with their KV cache, run through Megatron's own modules."""
+
+from array import array
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from megaroll.models import rope
+from megaroll.models.attention import AttentionContext
+from megaroll.models.language_model import LanguageModel
+from megaroll.ops.interface import Places, Rotations
+
+
+def _int32s() -> "array[int]":
+    return array("i")
+
+
+@dataclass
+class Batch:
+    """The tokens of one step, as plain integers. See `ops.interface.Places`."""
+
+    tokens: "array[int]" = field(default_factory=_int32s)
+    positions: "array[int]" = field(default_factory=_int32s)
+    table_starts: "array[int]" = field(default_factory=_int32s)
+    tables: "array[int]" = field(default_factory=_int32s)
+    outputs: "array[int]" = field(default_factory=_int32s)  # the tokens whose logits are wanted, ascending
+    block_copies: list[tuple[int, int]] = field(default_factory=list)  # made before the step
+    length: int = 0  # of the longest sequence
+
+
+class Stage:
+    def __init__(self, model: LanguageModel, num_blocks: int, block_size: int) -> None:
+        self.model = model
+        self.cache = model.kernels.kv_cache(*model.kv_shape, num_blocks, block_size, model.activation_dtype)
+        self.rotations: Rotations | None = None
+
+    def forward(self, batch: Batch, hidden: Tensor | None) -> Tensor:
+        """Run `batch`, from the previous stage's `hidden` [tokens, hidden size] if there is one.
+
+        The last stage returns the rows `batch.outputs` after the final norm, the others all rows.
+        The result is valid until the next call.
+        """
+        if batch.block_copies:
+            self.cache.copy_blocks(batch.block_copies)
+        model = self.model
+        if model.architecture.rope and (self.rotations is None or len(self.rotations.table) < batch.length):
+            # Grown on demand: a table for a million positions is large, and rarely used.
+            size = max(2048, 1 << batch.length.bit_length())
+            self.rotations = rope.rotations(model.architecture.rope, model.config.kv_channels, size, model.device)
+        return self._run(batch, hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Valid until the next call."""
+        return self.model.logits(hidden)
+
+    def _run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
+        model = self.model
+        tokens, outputs, *rest = (
+            torch.tensor(values, dtype=torch.int32, device=model.device)
+            for values in (batch.tokens, batch.outputs, batch.positions, batch.table_starts, batch.tables)
+        )
+        places = Places(*rest)
+        if hidden is None:
+            hidden = model.embed(tokens, places.positions)
+        hidden = model.run_layers(hidden, AttentionContext(self.cache, model.first_layer, places, self.rotations))
+        return hidden[outputs] if model.post_process else hidden

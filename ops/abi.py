@@ -1,0 +1,68 @@
+"""The structs of csrc/abi.h, field for field."""
+
+import ctypes
+from typing import Any
+
+import torch
+
+PRECISIONS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+FUNCTIONS = ("identity", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu", "exp", "sigmoid")
+PAGE = 16
+
+_pointer, _int, _real = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
+
+
+def _struct(name: str, *groups: tuple[Any, str]) -> Any:
+    fields = [(field, kind) for kind, names in groups for field in names.split()]
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+
+Matrix = _struct("Matrix", (_pointer, "data"), (_int, "outputs inputs precision gated"))
+Norm = _struct("Norm", (_pointer, "weight bias"), (_int, "enabled centered"), (_real, "epsilon weight_offset"))
+Activation = _struct("Activation", (_int, "function gated"), (_real, "clamp linear_offset"))
+Heads = _struct("Heads", (_pointer, "data"), (_int, "token_stride group_stride"))
+Cache = _struct("Cache", (_pointer, "data"), (_int, "page_stride groups head_size block_size"))
+Tokens = _struct("Tokens", (_pointer, "positions table_starts tables"))
+
+_rows, _out = (_pointer, "rows"), (_pointer, "out")
+Pack = _struct("Pack", _rows, (Matrix, "matrix"), (_pointer, "source"), (_int, "first_row"))
+Embed = _struct("Embed", _rows, (Matrix, "table"), (_pointer, "ids"), (_int, "first_id"), _out)
+Linear = _struct(
+    "Linear", _rows, (Matrix, "matrix"), (_pointer, "x bias residual"), (_int, "leaves"), (Activation, "activation"), _out
+)
+Normalize = _struct("Normalize", _rows, (Norm, "norm"), (_pointer, "x"), (_int, "width"), _out)
+Activate = _struct("Activate", _rows, (Activation, "activation"), (_pointer, "x"), (_int, "width"), _out)
+Gather = _struct("Gather", _rows, (_pointer, "x select"), (_int, "width"), _out)
+Store = _struct(
+    "Store",
+    _rows,
+    (Heads, "queries keys values"),
+    (_int, "heads_per_group"),
+    (Norm, "query_norm key_norm"),
+    (_pointer, "rotations"),
+    (_int, "pairs interleaved"),
+    (Cache, "cache"),
+    (Tokens, "tokens"),
+)
+Attend = _struct(
+    "Attend",
+    (_pointer, "rows select"),
+    (Heads, "queries"),
+    (_int, "heads_per_group"),
+    (Cache, "cache"),
+    (Tokens, "tokens"),
+    (_int, "window"),
+    (_real, "scale"),
+    (_pointer, "sinks out log_sums"),
+)
+Sample = _struct(
+    "Sample",
+    (_pointer, "rows draws logits edited"),
+    (_int, "logits_stride vocab_size softmax_size max_top"),
+    (_pointer, "tokens top_tokens log_probs top_log_probs"),
+)
+
+KINDS = {
+    struct: kind
+    for kind, struct in enumerate([Pack, Embed, Linear, Normalize, Activate, Gather, Store, Attend, Sample])
+}

@@ -1,0 +1,83 @@
+"""The CPU back end (see `interface.Kernels`): each call is a native program of its own."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megaroll.ops import abi
+from megaroll.ops.draws import Drawn
+from megaroll.ops.interface import Activation, Norm, Places, Rotations, Softmax
+from megaroll.ops.program import Program, Rows
+from megaroll.ops.storage import PackedMatrix, PagedCache
+
+
+def activation_dtype(weights: torch.dtype) -> torch.dtype:
+    return torch.float32
+
+
+def empty_matrix(outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> PackedMatrix:
+    return PackedMatrix(outputs, inputs, dtype, gated)
+
+
+def kv_cache(layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
+    return PagedCache(layers, groups, head_size, blocks, block_size)
+
+
+def kv_bytes_per_token(layers: int, groups: int, head_size: int, dtype: torch.dtype) -> int:
+    return PagedCache.page_floats(layers, groups, head_size) * 4 // abi.PAGE
+
+
+def embed(table: PackedMatrix, ids: Tensor, first_id: int = 0) -> Tensor:
+    return table.read(ids, first_id)
+
+
+def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None, leaves: int = 1) -> Tensor:
+    program, out = Program(matrix.instruction_set), x.new_empty(*x.shape[:-1], matrix.outputs)
+    program.linear(_rows(x), x.contiguous(), matrix, out, bias=bias, leaves=leaves)
+    program.run()
+    return out
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    program, out = Program(), x.new_empty(x.shape)
+    program.normalize(_rows(x), x.contiguous(), norm, out)
+    program.run()
+    return out
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    program, out = Program(), x.new_empty(*x.shape[:-1], x.shape[-1] // (2 if activation.gated else 1))
+    program.activate(_rows(x), x.contiguous(), activation, out)
+    program.run()
+    return out
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    rotations: Rotations | None,
+    cache: PagedCache,
+    layer: int,
+    places: Places,
+    softmax: Softmax,
+) -> Tensor:
+    qkv = torch.cat([queries.unflatten(1, (cache.groups, -1)), keys[:, :, None], values[:, :, None]], dim=2)
+    program, rows, out = Program(), Rows(len(queries)), queries.new_empty(queries.shape)
+    program.store(rows, qkv, rotations, cache, layer, places)
+    program.attend(rows, qkv, cache, layer, places, softmax, out.flatten(1))
+    program.run()
+    return out
+
+
+def sample(
+    logits: Tensor, draws: np.ndarray, vocab_size: int, softmax_size: int, edited: Tensor | None = None
+) -> Drawn:
+    program, drawn = Program(), Drawn.empty(draws)
+    program.sample(logits, draws, vocab_size, softmax_size, edited, drawn)
+    program.run()
+    return drawn
+
+
+def _rows(x: Tensor) -> Rows:
+    return Rows(x.numel() // x.shape[-1])

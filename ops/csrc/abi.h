@@ -1,0 +1,139 @@
+// The operations that Python can ask for. ops/abi.py mirrors each struct, field for field.
+//
+// `rows` is a pointer, so that one recorded program serves steps of every size.
+// Strides count elements. A null pointer leaves the optional part out.
+#pragma once
+#include <cstdint>
+
+using i64 = int64_t;
+
+enum Precision : i64 { kFloat32, kBFloat16, kFloat16 };
+enum Function : i64 { kIdentity, kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu, kSquaredRelu, kExp, kSigmoid };
+enum LogProbsMode : int32_t { kRaw, kScaled, kSampled };
+enum DrawFailure : int32_t { kNotFinite = -1, kNothingAllowed = -2 };
+enum Kind : i64 { kPack, kEmbed, kLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample };
+
+// The cache keeps this many consecutive slots together, whatever the scheduler's block size.
+constexpr int kPage = 16;
+
+struct Matrix {  // see packing.h
+  void* data;
+  i64 outputs, inputs, precision, gated;
+};
+
+struct Norm {
+  const float *weight, *bias;
+  i64 enabled, centered;
+  double epsilon, weight_offset;
+};
+
+struct Activation {
+  i64 function, gated;
+  double clamp, linear_offset;
+};
+
+struct Heads {  // head h of group g of token t starts at t * token_stride + g * group_stride + h * head_size
+  float* data;
+  i64 token_stride, group_stride;
+};
+
+struct Cache {  // one layer: for each page and group, keys [padded size][kPage], then values [kPage][padded size]
+  float* data;
+  i64 page_stride, groups, head_size, block_size;
+};
+
+struct Tokens {  // for each token: its position, and where its sequence's block table starts in `tables`
+  const int32_t *positions, *table_starts, *tables;
+};
+
+struct Pack {
+  const i64* rows;
+  Matrix matrix;
+  const void* source;
+  i64 first_row;
+};
+
+struct Embed {  // ids outside [first_id, first_id + outputs) belong to another rank and give zeros
+  const i64* rows;
+  Matrix table;
+  const int32_t* ids;
+  i64 first_id;
+  float* out;
+};
+
+struct Linear {  // out = residual + activation(x W^T + bias)
+  const i64* rows;
+  Matrix matrix;
+  const float *x, *bias, *residual;
+  i64 leaves;
+  Activation activation;
+  float* out;
+};
+
+struct Normalize {
+  const i64* rows;
+  Norm norm;
+  const float* x;
+  i64 width;
+  float* out;
+};
+
+struct Activate {
+  const i64* rows;
+  Activation activation;
+  const float* x;
+  i64 width;  // of `out`
+  float* out;
+};
+
+struct Gather {
+  const i64* rows;
+  const float* x;
+  const int32_t* select;
+  i64 width;
+  float* out;
+};
+
+struct Store {  // normalize and rotate queries and keys in place; copy keys and values to the cache
+  const i64* rows;
+  Heads queries, keys, values;
+  i64 heads_per_group;
+  Norm query_norm, key_norm;
+  const float* rotations;  // [position][cosines, sines][pairs]
+  i64 pairs, interleaved;
+  Cache cache;
+  Tokens tokens;
+};
+
+struct Attend {
+  const i64* rows;
+  const int32_t* select;  // the token of each output row
+  Heads queries;
+  i64 heads_per_group;
+  Cache cache;
+  Tokens tokens;
+  i64 window;
+  double scale;
+  const float* sinks;  // for each head, a score that joins the softmax and has no value
+  float *out, *log_sums;
+};
+
+struct Draw {
+  uint64_t seed;
+  double temperature, top_p, min_p;
+  int32_t row, edited_row, sample, position, top_k, mode, target, num_top;
+};
+
+struct Sample {
+  const i64* rows;
+  const Draw* draws;
+  const float *logits, *edited;
+  i64 logits_stride, vocab_size, softmax_size, max_top;
+  int32_t *tokens, *top_tokens;
+  float *log_probs, *top_log_probs;
+};
+
+struct Op {
+  i64 kind;
+  const void* arguments;
+};

@@ -1,0 +1,95 @@
+// Elementary functions and reductions, written out so that no library or vector width decides a bit.
+
+// e^x within 2 ulp. Gives 0 below -87, where results would be subnormal and slow.
+INLINE Vec exp(Vec x) {
+  x = smaller(splat(88), x);
+  const Vec shift = splat(12582912.f + 127);  // leaves the biased exponent in the low bits
+  const Vec shifted = fma(x, splat(1.44269504f), shift), n = shifted - shift;
+  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+  Vec sum = splat(1.f / 5040);
+  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) sum = fma(sum, r, splat(term));
+  return if_less(x, splat(-87), splat(0), sum * Vec(Bits(shifted) << 23));
+}
+
+inline double log(double x) {
+  int exponent;
+  double fraction = std::frexp(x, &exponent);
+  if (fraction < 0.7071) fraction *= 2, --exponent;
+  const double z = (fraction - 1) / (fraction + 1);
+  double series = 0;
+  for (int odd = 17; odd > 0; odd -= 2) series = series * z * z + 1.0 / odd;
+  return 2 * z * series + exponent * 0.6931471805599453;
+}
+
+INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (splat(1) + exp(-of)); }
+
+// The normal distribution's tail by Abramowitz and Stegun's 7.1.26, within 1e-7.
+INLINE Vec gelu(Vec x) {
+  const Vec z = larger(x, -x) * splat(0.70710678f), t = splat(1) / fma(z, splat(0.3275911f), splat(1));
+  Vec sum = splat(1.061405429f);
+  UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) sum = fma(sum, t, splat(term));
+  const Vec tail = splat(.5f) * sum * t * exp(-z * z);
+  return x * if_less(x, splat(0), tail, splat(1) - tail);
+}
+
+INLINE Vec apply(i64 function, Vec x) {
+  switch (function) {
+    case kSilu: return times_sigmoid(x, x);
+    case kGelu: return gelu(x);
+    case kGeluTanh: return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
+    case kQuickGelu: return times_sigmoid(x, x * splat(1.702f));
+    case kRelu: return larger(splat(0), x);
+    case kSquaredRelu: return larger(splat(0), x) * larger(splat(0), x);
+    case kExp: return exp(x);
+    case kSigmoid: return times_sigmoid(splat(1), x);
+    default: return x;
+  }
+}
+
+INLINE Vec apply_gated(const Activation& activation, Vec gate, Vec up) {
+  const Vec limit = splat(activation.clamp);
+  return apply(activation.function, smaller(limit, gate)) *
+         (larger(-limit, smaller(limit, up)) + splat(activation.linear_offset));
+}
+
+// Sums run in 16 lanes on every machine: element i goes to lane i % 16, and the lanes meet in a fixed tree.
+constexpr int kSumLanes = 16, kSumVecs = kSumLanes / kLanes;
+
+template <class Combine>
+INLINE float fold(const float* lanes, int count, Combine combine) {
+  typedef float Quad __attribute__((vector_size(16)));
+  Quad quads[4];
+  std::memcpy(quads, lanes, count * sizeof(float));
+  UNROLL for (int half = count / 8; half > 0; half /= 2)
+    UNROLL for (int i = 0; i < half; ++i) quads[i] = combine(quads[i], quads[i + half]);
+  return combine(combine(quads[0][0], quads[0][2]), combine(quads[0][1], quads[0][3]));
+}
+
+INLINE float total(const float* lanes) {
+  return fold(lanes, kSumLanes, [](auto a, auto b) { return a + b; });
+}
+
+// The sum of term(i, valid lanes) over the vectors that cover [0, count). Invalid lanes must give 0.
+template <class Term>
+INLINE float sum_of(i64 count, Term term) {
+  Vec sums[kSumVecs] = {};
+  i64 i = 0;
+  for (; i + kSumLanes <= count; i += kSumLanes)
+    UNROLL for (int v = 0; v < kSumVecs; ++v) sums[v] += term(i + v * kLanes, kLanes);
+  UNROLL for (int v = 0; v < kSumVecs; ++v)
+    if (i + v * kLanes < count) sums[v] += term(i + v * kLanes, count - i - v * kLanes);
+  float lanes[kSumLanes];
+  UNROLL for (int v = 0; v < kSumVecs; ++v) store(lanes + v * kLanes, sums[v]);
+  return total(lanes);
+}
+
+// Passes over NaNs.
+INLINE float maximum(const float* x, i64 count) {
+  Vec even = splat(-kInfinity), odd = even;
+  i64 i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) even = larger(load(x + i), even), odd = larger(load(x + i + kLanes), odd);
+  for (; i < count; i += kLanes) even = larger(load_some(x + i, count - i, -kInfinity), even);
+  float lanes[kLanes];
+  store(lanes, larger(even, odd));
+  return fold(lanes, kLanes, [](auto a, auto b) { return a > b ? a : b; });
+}

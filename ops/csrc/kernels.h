@@ -1,0 +1,32 @@
+// Every kernel, written once. Each instruction set's source file includes this inside its own namespace,
+// after the standard headers, so that no shared inline function is compiled for a CPU that may be absent.
+
+#include "simd.h"
+#include "functions.h"
+#include "packing.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "attention.h"
+#include "sampling.h"
+
+template <class Arguments>
+void run_as(const Op& op, Worker& worker) {
+  const Arguments& arguments = *static_cast<const Arguments*>(op.arguments);
+  if (*arguments.rows > 0) run(arguments, worker);
+}
+
+void execute(const Op& op, Worker& worker) {
+  switch (op.kind) {
+    case kPack: return run_as<Pack>(op, worker);
+    case kEmbed: return run_as<Embed>(op, worker);
+    case kLinear: return run_as<Linear>(op, worker);
+    case kNormalize: return run_as<Normalize>(op, worker);
+    case kActivate: return run_as<Activate>(op, worker);
+    case kGather: return run_as<Gather>(op, worker);
+    case kStore: return run_as<Store>(op, worker);
+    case kAttend: return run_as<Attend>(op, worker);
+    case kSample: return run_as<Sample>(op, worker);
+  }
+}
+
+extern const InstructionSet instruction_set{execute, kPanel, kRows};

@@ -1,0 +1,227 @@
+// Matrix products. Every output is one chain of fused multiply-adds in input order for each leaf,
+// and the leaves are added in a balanced tree. Tiles, chunks and threads only decide who runs which chain.
+
+constexpr int kQuad = 4;  // the packed activations keep this many inputs of a row together
+constexpr int kMaxPanels = 4;
+constexpr i64 kMaxChunk = 256;  // inputs: a widened chunk of one panel stays in L1
+constexpr i64 kMaxBlockRows = 264;
+constexpr int kTreeLevels = 4;  // partial sums that 8 leaves need at once
+constexpr int kStreamAhead = 1024;  // bytes
+
+struct Tile {
+  const float* x;  // [inputs / kQuad][rows][kQuad]
+  const char* weights;
+  i64 inputs, panel_bytes;
+  float* widened;  // where the first tile of a block leaves the weights for the others
+  float* sums;  // [level][panel][row][kPanel], at the level of this leaf
+  i64 panel_stride, level_stride;
+  bool resume;  // continue the chains in `sums`
+  int merges;  // finished subtrees to add, when the leaf ends here
+  const char* ahead;  // the next chunk's weights, fetched a little by each tile
+  i64 ahead_step;
+};
+
+enum Role {
+  kAlone,  // the only tile: bound by memory, so it reads several panels at once
+  kFirst,
+  kLater,
+};
+
+template <Precision precision, Role role, int rows, int panels>
+void multiply_tile(const Tile& tile) {
+  constexpr i64 step = kPanel * (precision == kFloat32 ? 4 : 2);
+  Vec sums[rows][2 * panels];
+  const auto each_sum = [&](auto visit) __attribute__((always_inline)) {
+    UNROLL for (int r = 0; r < rows; ++r)
+      UNROLL for (int v = 0; v < 2 * panels; ++v) visit(sums[r][v], v / 2 * tile.panel_stride + r * kPanel + v % 2 * kLanes);
+  };
+  float* level = tile.sums;
+  if (tile.resume) each_sum([&](Vec& sum, i64 at) __attribute__((always_inline)) { sum = load(level + at); });
+  else each_sum([](Vec& sum, i64) __attribute__((always_inline)) { sum = splat(0); });
+
+  const float* x = tile.x;
+  const char *weights = tile.weights, *ahead = tile.ahead;
+  float* widened = tile.widened;
+  const i64 panel_bytes = tile.panel_bytes, ahead_step = tile.ahead_step;
+  const auto add_input = [&](int k) __attribute__((always_inline)) {
+    UNROLL for (int p = 0; p < panels; ++p) {
+      const char* at = weights + p * panel_bytes + k * step;
+      if (role == kAlone)
+        UNROLL for (int line = 0; line < step; line += kLine)
+          if (k * step % kLine == 0) prefetch(at + line + kStreamAhead * kMaxPanels / panels);
+      Vec first, second;
+      widen<precision>(at, first, second);
+      if (role == kFirst) store(widened + k * kPanel, first), store(widened + k * kPanel + kLanes, second);
+      UNROLL for (int r = 0; r < rows; ++r) {
+        const Vec value = splat(x[r * kQuad + k]);
+        sums[r][2 * p] = fma(value, first, sums[r][2 * p]);
+        sums[r][2 * p + 1] = fma(value, second, sums[r][2 * p + 1]);
+      }
+    }
+  };
+  for (i64 quads = tile.inputs / kQuad; quads > 0; --quads) {
+    UNROLL for (int k = 0; k < kQuad; ++k) {
+      if (role != kAlone && k % 2 == 0) prefetch_to_l2(ahead), ahead += ahead_step;
+      add_input(k);
+    }
+    x += rows * kQuad, weights += kQuad * step, widened += kQuad * kPanel;
+  }
+  for (i64 left = tile.inputs % kQuad; left > 0; --left) add_input(0), ++x, weights += step, widened += kPanel;
+
+  for (int merge = 0; merge < tile.merges; ++merge) {
+    level -= tile.level_stride;
+    each_sum([&](Vec& sum, i64 at) __attribute__((always_inline)) { sum = load(level + at) + sum; });
+  }
+  each_sum([&](Vec& sum, i64 at) __attribute__((always_inline)) { store(level + at, sum); });
+}
+
+template <Precision precision, Role role, int rows = kRows, int panels = 1>
+INLINE void multiply(const Tile& tile, i64 tile_rows, i64 tile_panels) {
+  if constexpr (rows > (role == kAlone ? 1 : (kRows + 1) / 2))
+    if (tile_rows < rows) return multiply<precision, role, rows - 1>(tile, tile_rows, tile_panels);
+  if constexpr (role == kAlone && panels < kMaxPanels && rows * (panels + 1) <= kRows)
+    if (tile_panels > panels) return multiply<precision, role, rows, panels + 1>(tile, tile_rows, tile_panels);
+  multiply_tile<precision, role, rows, panels>(tile);
+}
+
+// Add the bias, apply the activation, add the residual and write `rows` of one panel.
+inline void write_outputs(const Linear& op, i64 panel, Range rows, const float* sums) {
+  const Range outputs[2] = {outputs_of(op.matrix, panel, 0), outputs_of(op.matrix, panel, 1)};
+  const Activation activation = op.activation;
+  const i64 width = op.matrix.outputs / (activation.gated ? 2 : 1);
+  const auto biased = [&](const float* row, int v) __attribute__((always_inline)) {
+    const Vec sum = load(row + v * kLanes);
+    return op.bias ? sum + load_some(op.bias + outputs[v].begin, outputs[v].size()) : sum;
+  };
+  for (i64 row = rows.begin; row < rows.end; ++row, sums += kPanel) {
+    for (int v = 0; v < (activation.gated || outputs[1].empty() ? 1 : 2); ++v) {
+      Vec y = activation.gated ? apply_gated(activation, biased(sums, 0), biased(sums, 1))
+                               : apply(activation.function, biased(sums, v));
+      const i64 at = row * width + outputs[v].begin;
+      if (op.residual) y = load_some(op.residual + at, outputs[v].size()) + y;
+      store_some(op.out + at, y, outputs[v].size());
+    }
+  }
+}
+
+// One thread's part of a product: it packs a block of rows, and multiplies it by groups of panels.
+template <Precision precision>
+class Product {
+ public:
+  Product(const Linear& op, const Worker& worker) : op_(op), matrix_(op.matrix), leaf_(op.matrix.inputs / op.leaves) {
+    const i64 rows = *op.rows;
+    blocks_ = ceil_div(rows, kMaxBlockRows);
+    // Threads that have rows of their own share no activations.
+    if (rows >= worker.count * kMaxBlockRows / 3) blocks_ = round_up(blocks_, worker.count);
+    const i64 block_rows = ceil_div(rows, blocks_);
+    chunk_ = round_up(rows <= kRows ? leaf_ : ceil_div(leaf_, ceil_div(leaf_, kMaxChunk)), kQuad);
+    chunks_per_leaf_ = ceil_div(leaf_, chunk_);
+    const i64 packed_floats = round_up(block_rows * chunk_ * chunks_per_leaf_ * op.leaves, kLine);
+    // A block that outgrows L2 is used for several panels, a chunk at a time.
+    const bool large = packed_floats * 4 > l2_cache_bytes() / 2;
+    group_ = rows <= kRows ? std::min<i64>(kMaxPanels, kRows / rows) : large ? kMaxPanels : 1;
+    panel_stride_ = block_rows * kPanel;
+    packed_ = Worker::scratch(packed_floats + (kMaxChunk + kQuad) * kPanel + kTreeLevels * group_ * panel_stride_);
+    widened_ = packed_ + packed_floats;
+    sums_ = widened_ + (kMaxChunk + kQuad) * kPanel;
+  }
+
+  void run(Worker& worker) {
+    const i64 panels = panel_count(matrix_);
+    for (Range items; !(items = worker.take(blocks_ * panels, group_)).empty();) {
+      while (!items.empty()) {
+        const i64 block = items.begin / panels, end = std::min(items.end, (block + 1) * panels);
+        if (block != packed_block_) pack_block(block);
+        multiply_group({items.begin - block * panels, end - block * panels});
+        items.begin = end;
+      }
+    }
+  }
+
+ private:
+  Range inputs_of(i64 leaf, i64 chunk) const {
+    return {leaf * leaf_ + chunk * chunk_, leaf * leaf_ + std::min(leaf_, (chunk + 1) * chunk_)};
+  }
+  float* packed_at(i64 leaf, i64 chunk, i64 row) const {
+    return packed_ + ((leaf * chunks_per_leaf_ + chunk) * rows_.size() + row) * chunk_;
+  }
+
+  void pack_block(i64 block) {
+    packed_block_ = block;
+    rows_ = part_of(*op_.rows, blocks_, block);
+    tiles_ = ceil_div(rows_.size(), kRows);
+    for (i64 t = 0; t <= tiles_; ++t) tile_starts_[t] = part_of(rows_.size(), tiles_, t).begin;
+    for (i64 t = 0; t < tiles_; ++t) {
+      const i64 first = tile_starts_[t], height = tile_starts_[t + 1] - first;
+      for (i64 leaf = 0; leaf < op_.leaves; ++leaf) {
+        for (i64 chunk = 0; chunk < chunks_per_leaf_; ++chunk) {
+          const Range inputs = inputs_of(leaf, chunk);
+          const i64 stride = matrix_.inputs;
+          const float* from = op_.x + (rows_.begin + first) * stride;
+          float* to = packed_at(leaf, chunk, first);
+          i64 k = inputs.begin;
+          for (; k + kQuad <= inputs.end; k += kQuad)
+            for (i64 r = 0; r < height; ++r, to += kQuad) std::memcpy(to, from + r * stride + k, kQuad * 4);
+          if (k < inputs.end)
+            for (i64 r = 0; r < height; ++r, to += kQuad) std::copy_n(from + r * stride + k, inputs.end - k, to);
+        }
+      }
+    }
+  }
+
+  void multiply_group(Range panels) {
+    constexpr i64 step = kPanel * (precision == kFloat32 ? 4 : 2);
+    Tile tile{};
+    tile.panel_bytes = panel_bytes(matrix_), tile.widened = widened_;
+    tile.panel_stride = panel_stride_, tile.level_stride = group_ * panel_stride_;
+    for (i64 leaf = 0; leaf < op_.leaves; ++leaf) {
+      for (i64 chunk = 0; chunk < chunks_per_leaf_; ++chunk) {
+        const Range inputs = inputs_of(leaf, chunk);
+        const bool last = inputs.end == matrix_.inputs;
+        float* level = sums_ + __builtin_popcount(leaf) * tile.level_stride;
+        tile.inputs = inputs.size(), tile.resume = chunk > 0;
+        tile.merges = chunk + 1 == chunks_per_leaf_ ? __builtin_ctz(~leaf) : 0;
+        if (tiles_ == 1) {
+          tile.x = packed_at(leaf, chunk, 0), tile.sums = level;
+          tile.weights = panel_data(matrix_, panels.begin) + inputs.begin * step;
+          multiply<precision, kAlone>(tile, rows_.size(), panels.size());
+          for (i64 p = 0; last && p < panels.size(); ++p) write_outputs(op_, panels.begin + p, rows_, sums_ + p * panel_stride_);
+          continue;
+        }
+        const i64 ahead_bytes = ceil_div(inputs.size() * step, tiles_);
+        tile.ahead_step = std::min<i64>(kLine, ceil_div(2 * ahead_bytes, inputs.size()));
+        for (i64 panel = panels.begin; panel < panels.end; ++panel) {
+          const char* weights = panel_data(matrix_, panel) + inputs.begin * step;
+          const char* next = panel + 1 < panels.end ? weights + tile.panel_bytes
+                             : last                 ? panel_data(matrix_, panels.end)
+                                                    : panel_data(matrix_, panels.begin) + inputs.end * step;
+          for (i64 t = 0; t < tiles_; ++t) {
+            const Range rows{tile_starts_[t], tile_starts_[t + 1]};
+            const i64 at = (panel - panels.begin) * panel_stride_ + rows.begin * kPanel;
+            tile.x = packed_at(leaf, chunk, rows.begin), tile.sums = level + at, tile.ahead = next + t * ahead_bytes;
+            tile.weights = t == 0 || precision == kFloat32 ? weights : reinterpret_cast<const char*>(widened_);
+            if constexpr (precision == kFloat32) multiply<kFloat32, kLater>(tile, rows.size(), 1);
+            else t == 0 ? multiply<precision, kFirst>(tile, rows.size(), 1) : multiply<kFloat32, kLater>(tile, rows.size(), 1);
+            if (last) write_outputs(op_, panel, {rows_.begin + rows.begin, rows_.begin + rows.end}, sums_ + at);
+          }
+        }
+      }
+    }
+  }
+
+  const Linear& op_;
+  const Matrix& matrix_;
+  const i64 leaf_;
+  i64 blocks_, chunk_, chunks_per_leaf_, group_, panel_stride_;
+  float *packed_, *widened_, *sums_;
+  i64 packed_block_ = -1, tiles_ = 0, tile_starts_[kMaxBlockRows / kRows + 2];
+  Range rows_{};
+};
+
+inline void run(const Linear& op, Worker& worker) {
+  switch (op.matrix.precision) {
+    case kFloat32: return Product<kFloat32>(op, worker).run(worker);
+    case kBFloat16: return Product<kBFloat16>(op, worker).run(worker);
+    default: return Product<kFloat16>(op, worker).run(worker);
+  }
+}

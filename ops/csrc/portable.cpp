@@ -1,0 +1,5 @@
+#include "instruction_set.h"
+
+namespace portable {
+#include "kernels.h"
+}

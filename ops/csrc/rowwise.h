@@ -1,0 +1,100 @@
+// Operations that treat each token alone: norms, activations, RoPE and the write to the cache.
+
+inline void normalize_row(const Norm& norm, const float* x, i64 width, float* out) {
+  const float mean = norm.centered ? sum_of(width, [&](i64 i, i64 n) { return load_some(x + i, n); }) / width : 0.f;
+  const float squares = sum_of(width, [&](i64 i, i64 n) {
+    const Vec deviation = load_some(x + i, n, mean) - splat(mean);
+    return deviation * deviation;
+  });
+  const Vec scale = splat(1.f / std::sqrt(squares / width + float(norm.epsilon)));
+  for (i64 i = 0; i < width; i += kLanes) {
+    Vec y = (load_some(x + i, width - i) - splat(mean)) * scale;
+    if (norm.weight) y *= load_some(norm.weight + i, width - i) + splat(norm.weight_offset);
+    if (norm.bias) y += load_some(norm.bias + i, width - i);
+    store_some(out + i, y, width - i);
+  }
+}
+
+inline void run(const Normalize& op, Worker& worker) {
+  const Range rows = worker.share(*op.rows);
+  for (i64 row = rows.begin; row < rows.end; ++row)
+    normalize_row(op.norm, op.x + row * op.width, op.width, op.out + row * op.width);
+}
+
+inline void run(const Activate& op, Worker& worker) {
+  const Range rows = worker.share(*op.rows);
+  for (i64 row = rows.begin; row < rows.end; ++row) {
+    const float* x = op.x + row * op.width * (op.activation.gated ? 2 : 1);
+    for (i64 i = 0; i < op.width; i += kLanes) {
+      const i64 n = op.width - i;
+      const Vec y = op.activation.gated ? apply_gated(op.activation, load_some(x + i, n), load_some(x + op.width + i, n))
+                                        : apply(op.activation.function, load_some(x + i, n));
+      store_some(op.out + row * op.width + i, y, n);
+    }
+  }
+}
+
+inline void run(const Gather& op, Worker& worker) {
+  const Range rows = worker.share(*op.rows);
+  for (i64 row = rows.begin; row < rows.end; ++row)
+    std::copy_n(op.x + op.select[row] * op.width, op.width, op.out + row * op.width);
+}
+
+// Unfused multiplies, so that torch's elementwise operations give the same bits under autograd.
+inline void rotate(const Store& op, const float* cosines, float* head) {
+  const i64 pairs = op.pairs;
+  const float* sines = cosines + pairs;
+  if (op.interleaved) {
+    for (i64 i = 0; i < pairs; ++i) {
+      // Held apart: some compilers fuse this pattern into one multiply-add-subtract despite -ffp-contract=off.
+      volatile float a = head[2 * i], b = head[2 * i + 1];
+      head[2 * i] = a * cosines[i] - b * sines[i];
+      head[2 * i + 1] = b * cosines[i] + a * sines[i];
+    }
+    return;
+  }
+  for (i64 i = 0; i < pairs; i += kLanes) {
+    const i64 n = pairs - i;
+    const Vec a = load_some(head + i, n), b = load_some(head + pairs + i, n);
+    const Vec cosine = load_some(cosines + i, n), sine = load_some(sines + i, n);
+    store_some(head + i, a * cosine - b * sine, n);
+    store_some(head + pairs + i, b * cosine + a * sine, n);
+  }
+}
+
+INLINE float* head_of(const Heads& heads, i64 token, i64 group) {
+  return heads.data + token * heads.token_stride + group * heads.group_stride;
+}
+INLINE i64 padded_size(const Cache& cache) { return round_up(cache.head_size, kPage); }
+INLINE i64 slot_of(const Cache& cache, const int32_t* table, uint32_t position) {
+  const uint32_t block_size = cache.block_size;
+  return i64(table[position / block_size]) * block_size + position % block_size;
+}
+INLINE float* page_of(const Cache& cache, i64 slot, i64 group) {
+  return cache.data + slot / kPage * cache.page_stride + group * 2 * kPage * padded_size(cache);
+}
+
+inline void run(const Store& op, Worker& worker) {
+  const i64 rows = *op.rows, size = op.cache.head_size, padded = padded_size(op.cache);
+  const auto slot_of_token = [&](i64 token) {
+    return slot_of(op.cache, op.tokens.tables + op.tokens.table_starts[token], op.tokens.positions[token]);
+  };
+  // Group by group, as attention shares its work out, so that the same core reads these pages next.
+  const Range items = worker.share(rows * op.cache.groups);
+  for (i64 item = items.begin; item < items.end; ++item) {
+    const i64 group = item / rows, token = item % rows, slot = slot_of_token(token);
+    float* page = page_of(op.cache, slot, group);
+    const float* next_page = token + 1 < rows ? page_of(op.cache, slot_of_token(token + 1), group) : page;
+    for (i64 c = 0; next_page != page && c < size; ++c) prefetch_to_l2(next_page + c * kPage);
+
+    const auto prepare = [&](const Norm& norm, float* head) {
+      if (norm.enabled) normalize_row(norm, head, size, head);
+      if (op.rotations) rotate(op, op.rotations + op.tokens.positions[token] * 2 * op.pairs, head);
+    };
+    for (i64 h = 0; h < op.heads_per_group; ++h) prepare(op.query_norm, head_of(op.queries, token, group) + h * size);
+    float* key = head_of(op.keys, token, group);
+    prepare(op.key_norm, key);
+    for (i64 c = 0; c < size; ++c) page[c * kPage + slot % kPage] = key[c];
+    std::copy_n(head_of(op.values, token, group), size, page + (kPage + slot % kPage) * padded);
+  }
+}

@@ -1,0 +1,109 @@
+// The only file with intrinsics. Each operation gives the same bits in every instruction set.
+//
+// kRows and kAttentionRows are the tile heights that fill the register file; they never change a result.
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+#if defined(KERNELS_AVX512)
+
+using Vec = __m512;
+constexpr int kLanes = 16, kRows = 12, kAttentionRows = 6;
+INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
+INLINE Vec load(const float* p) { return _mm512_loadu_ps(p); }
+INLINE void store(float* p, Vec x) { _mm512_storeu_ps(p, x); }
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+INLINE Vec smaller(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+INLINE Vec if_less(Vec a, Vec b, Vec yes, Vec no) {
+  return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), no, yes);
+}
+INLINE bool any_at_least(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+INLINE Vec load_float16(const uint16_t* p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p)); }
+
+#elif defined(KERNELS_AVX2)
+
+using Vec = __m256;
+constexpr int kLanes = 8, kRows = 6, kAttentionRows = 3;
+INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
+INLINE Vec load(const float* p) { return _mm256_loadu_ps(p); }
+INLINE void store(float* p, Vec x) { _mm256_storeu_ps(p, x); }
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+INLINE Vec if_less(Vec a, Vec b, Vec yes, Vec no) { return _mm256_blendv_ps(no, yes, _mm256_cmp_ps(a, b, _CMP_LT_OQ)); }
+INLINE bool any_at_least(Vec a, Vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)); }
+INLINE Vec load_float16(const uint16_t* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
+
+#else
+
+typedef float Vec __attribute__((vector_size(16)));
+constexpr int kLanes = 4;
+INLINE Vec splat(float x) { return Vec{x, x, x, x}; }
+INLINE Vec load(const float* p) {
+  Vec x;
+  std::memcpy(&x, p, sizeof x);
+  return x;
+}
+INLINE void store(float* p, Vec x) { std::memcpy(p, &x, sizeof x); }
+INLINE Vec if_less(Vec a, Vec b, Vec yes, Vec no) { return a < b ? yes : no; }
+// As on x86, a NaN on either side gives the second argument.
+INLINE Vec larger(Vec a, Vec b) { return if_less(b, a, a, b); }
+INLINE Vec smaller(Vec a, Vec b) { return if_less(a, b, a, b); }
+
+#if defined(KERNELS_NEON)
+
+constexpr int kRows = 12, kAttentionRows = 6;
+INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE bool any_at_least(Vec a, Vec b) { return vmaxvq_u32(vcgeq_f32(a, b)); }
+INLINE Vec load_float16(const uint16_t* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+
+#else
+
+constexpr int kRows = 2, kAttentionRows = 1;
+inline Vec fma(Vec a, Vec b, Vec c) {
+  for (int i = 0; i < kLanes; ++i) c[i] = std::fma(a[i], b[i], c[i]);
+  return c;
+}
+INLINE bool any_at_least(Vec a, Vec b) { return a[0] >= b[0] || a[1] >= b[1] || a[2] >= b[2] || a[3] >= b[3]; }
+inline Vec load_float16(const uint16_t* p) {
+  Vec x;
+  for (int i = 0; i < kLanes; ++i) {
+    const int exponent = p[i] >> 10 & 31, fraction = p[i] & 1023;
+    const float size = exponent == 31  ? (fraction ? NAN : kInfinity)
+                       : exponent == 0 ? std::ldexp(float(fraction), -24)
+                                       : std::ldexp(float(fraction + 1024), exponent - 25);
+    x[i] = p[i] >> 15 ? -size : size;
+  }
+  return x;
+}
+
+#endif
+#endif
+
+typedef uint32_t Bits __attribute__((vector_size(sizeof(Vec))));
+
+// The first `count` lanes; the others hold `fill`.
+INLINE Vec load_some(const float* p, i64 count, float fill = 0) {
+  if (count >= kLanes) return load(p);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? p[i] : fill;
+  return load(lanes);
+}
+
+INLINE void store_some(float* p, Vec x, i64 count) {
+  if (count >= kLanes) return store(p, x);
+  float lanes[kLanes];
+  store(lanes, x);
+  for (int i = 0; i < count; ++i) p[i] = lanes[i];
+}
+
+INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 3); }
+INLINE void prefetch_to_l2(const void* p) { __builtin_prefetch(p, 0, 2); }
+
+// Stops the compiler from folding one load into each of several multiply-adds.
+INLINE void keep_in_register([[maybe_unused]] Vec& x) {
+#if defined(KERNELS_AVX512) || defined(KERNELS_AVX2)
+  asm("" : "+v"(x));
+#endif
+}

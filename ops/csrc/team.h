@@ -1,0 +1,101 @@
+// The threads that run one program: their barrier, their shares of the work and their scratch memory.
+#pragma once
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <limits>
+#include <new>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "abi.h"
+
+constexpr int kLine = 64;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+inline i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+inline i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+
+inline i64 l2_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const i64 reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (reported > 0) return reported;
+#endif
+  return 512 << 10;
+}
+
+struct Range {
+  i64 begin, end;
+  i64 size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+};
+
+// Part `index` of `count` items cut into `parts` nearly equal ranges.
+inline Range part_of(i64 count, i64 parts, i64 index) { return {count * index / parts, count * (index + 1) / parts}; }
+
+struct Team {
+  struct alignas(2 * kLine) Counter {
+    std::atomic<i64> value{0};
+  };
+  explicit Team(int max_threads) : taken(2 * max_threads) {}
+
+  Counter arrivals;
+  std::vector<Counter> taken;  // two for each thread: operations alternate, so one can be reset while the other is used
+  std::atomic<bool> out_of_memory{false};
+};
+
+class Worker {
+ public:
+  Worker(Team& team, int index, int count) : index(index), count(count), team_(team) {}
+  const int index, count;
+
+  Range share(i64 items) const { return part_of(items, count, index); }
+
+  // Up to `most` items: from our own share in order, so that prefetching works, and then from slower threads'.
+  Range take(i64 items, i64 most) {
+    for (; emptied_ < count; ++emptied_) {
+      const int owner = (index + emptied_) % count;
+      const Range range = part_of(items, count, owner);
+      const i64 step = range.empty() ? 1 : ceil_div(range.size(), ceil_div(range.size(), most));
+      const i64 begin = range.begin + counter(owner, finished_).fetch_add(step, std::memory_order_relaxed);
+      if (begin < range.end) return {begin, std::min(begin + step, range.end)};
+    }
+    return {0, 0};
+  }
+
+  // Wait until every thread has finished the operation. A decode step has hundreds, so spin before yielding.
+  void finish_operation() {
+    emptied_ = 0;
+    counter(index, ++finished_).store(0, std::memory_order_relaxed);
+    team_.arrivals.value.fetch_add(1, std::memory_order_acq_rel);
+    for (int spins = 0; team_.arrivals.value.load(std::memory_order_acquire) < finished_ * count; ++spins) {
+      if (spins > 4096) std::this_thread::yield();
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#endif
+    }
+  }
+
+  // Aligned memory that this thread keeps between calls. Valid until the next request.
+  static float* scratch(i64 floats) {
+    thread_local std::vector<float> memory;
+    const size_t needed = floats + kLine / sizeof(float);
+    if (memory.size() < needed) {
+      memory = std::vector<float>();
+      memory.resize(needed);
+    }
+    return reinterpret_cast<float*>(round_up(reinterpret_cast<intptr_t>(memory.data()), kLine));
+  }
+
+ private:
+  std::atomic<i64>& counter(int thread, i64 operation) { return team_.taken[2 * thread + operation % 2].value; }
+
+  Team& team_;
+  i64 finished_ = 0;
+  int emptied_ = 0;
+};

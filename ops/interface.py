@@ -1,0 +1,119 @@
+"""The signatures that every back end implements, and the plain values that they take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megaroll.ops.draws import Drawn
+
+
+@dataclass(frozen=True)
+class Activation:
+    """`function(x)`, or when gated `function(min(gate, clamp)) * (clip(up, clamp) + linear_offset)`."""
+
+    function: str = "identity"
+    gated: bool = False
+    clamp: float | None = None
+    linear_offset: float = 0.0
+
+
+class Norm(NamedTuple):
+    """RMSNorm, or LayerNorm when `centered`. The scale is `weight + weight_offset`, or 1 with no weight."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    epsilon: float
+    centered: bool = False
+    weight_offset: float = 0.0
+
+
+class Rotations(NamedTuple):
+    """RoPE. `table` is float32 [position, (cosines, sines), pair]; channels past the pairs stay as they are."""
+
+    table: Tensor
+    interleaved: bool = False
+
+
+class Places(NamedTuple):
+    """Where a step's tokens stand. All are int32; tokens of one sequence are adjacent."""
+
+    positions: Tensor  # [tokens]
+    table_starts: Tensor  # [tokens]: where the block table of the token's sequence starts in `tables`
+    tables: Tensor  # all block tables, end to end
+
+
+class Softmax(NamedTuple):
+    """How attention weighs the positions up to a token's own."""
+
+    scale: float
+    window: int | None = None  # positions seen, the token's own included
+    sinks: Tensor | None = None  # [heads]: a score that joins the softmax and has no value
+
+
+class Matrix(Protocol):
+    """A weight [outputs, inputs] in the form that its back end multiplies fastest."""
+
+    def write(self, first_row: int, rows: Tensor) -> None: ...
+
+    def unpack(self) -> Tensor: ...
+
+
+class KVCache(Protocol):
+    """The keys and values of a stage's layers, in blocks. Memory is committed as blocks are first written."""
+
+    def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy each (source, destination) block in all layers."""
+
+
+class Kernels(Protocol):
+    """A row's result depends on that row alone: never on the batch, the threads or the vector width."""
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """The precision of activations and of the KV cache."""
+
+    def empty_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> Matrix:
+        """A matrix of zeros. `gated` says that its first half are gate rows, and its second their up rows."""
+
+    def kv_cache(
+        self, layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype
+    ) -> KVCache: ...
+
+    def kv_bytes_per_token(self, layers: int, groups: int, head_size: int, dtype: torch.dtype) -> int: ...
+
+    def embed(self, table: Any, ids: Tensor, first_id: int = 0) -> Tensor:
+        """Rows `ids - first_id` of a matrix; zeros where that is out of range."""
+
+    def linear(self, x: Tensor, matrix: Any, bias: Tensor | None = None, leaves: int = 1) -> Tensor:
+        """`x @ W.T + bias`, summed over `leaves` (1, 2, 4 or 8) equal runs of inputs that meet in a balanced tree."""
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        rotations: Rotations | None,
+        cache: Any,
+        layer: int,
+        places: Places,
+        softmax: Softmax,
+    ) -> Tensor:
+        """Rotate, write keys and values [tokens, groups, size] to the cache, and attend over it.
+
+        `queries` are [tokens, heads, size], and so is the result.
+        """
+
+    def sample(
+        self, logits: Tensor, draws: np.ndarray, vocab_size: int, softmax_size: int, edited: Tensor | None = None
+    ) -> Drawn:
+        """Make each draw (see `draws.DRAW`). Only the first `vocab_size` columns can be drawn.
+
+        The first `softmax_size` count in reported log-probabilities. `edited` is [rows, vocab_size].
+        """

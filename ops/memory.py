@@ -1,0 +1,48 @@
+"""Zeroed host memory on huge pages, committed only as it is touched."""
+
+import contextlib
+import mmap
+import sys
+import threading
+import weakref
+
+import torch
+
+_HUGE_PAGE = 2 << 20
+_ARENA_BYTES = 64 << 20
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def _map(size: int) -> mmap.mmap:
+    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return region
+
+
+class _Arena(threading.local):
+    """Small matrices share a region, as each would fill only part of a huge page. It goes with its last tensor."""
+
+    region: "weakref.ref[mmap.mmap] | None" = None
+    used = 0
+
+
+_arena = _Arena()
+
+
+def zeros(count: int, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor with a mapping of its own, which goes back to the system when it is dropped."""
+    return torch.frombuffer(_map(-(-count * dtype.itemsize // _HUGE_PAGE) * _HUGE_PAGE), dtype=dtype, count=count)
+
+
+def pooled_zeros(count: int, dtype: torch.dtype) -> torch.Tensor:
+    """Like `zeros`, for tensors that are made and dropped together."""
+    size = -(-count * dtype.itemsize // 64) * 64
+    if size > _ARENA_BYTES // 2:
+        return zeros(count, dtype)
+    region = _arena.region() if _arena.region else None
+    if region is None or _arena.used + size > _ARENA_BYTES:
+        region = _map(_ARENA_BYTES)
+        _arena.region, _arena.used = weakref.ref(region), 0
+    _arena.used += size
+    return torch.frombuffer(region, dtype=dtype, count=count, offset=_arena.used - size)

@@ -1,0 +1,79 @@
+"""The compiled kernels: loading them, choosing an instruction set, and their threads."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch  # before the library loads, so that both use torch's OpenMP threads
+
+from megaroll.base.errors import InvalidInputError, MegarollError
+from megaroll.ops import abi
+
+VARIABLE = "MEGAROLL_KERNELS"
+_FASTEST_FIRST = ("avx512", "avx2", "neon", "portable")
+_threads: ContextVar[int | None] = ContextVar("threads", default=None)
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    handle: int
+    panel_outputs: int
+    tile_rows: int  # up to this many rows cost little more than one
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    spec = importlib.util.find_spec("megaroll.ops._kernels")
+    if spec is None or spec.origin is None:
+        raise MegarollError("The native kernels are not built; run `pip install .` with a C++ compiler installed.")
+    library = ctypes.CDLL(spec.origin)
+    library.megaroll_instruction_set.restype = ctypes.c_void_p
+    library.megaroll_run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
+    library.megaroll_run.restype = ctypes.c_bool
+    if any(library.megaroll_size_of(ctypes.c_int64(kind)) != ctypes.sizeof(op) for op, kind in abi.KINDS.items()):
+        raise MegarollError("The native kernels were built from other sources; install megaroll again.")
+    return library
+
+
+@functools.cache
+def available() -> dict[str, InstructionSet]:
+    """The instruction sets that this processor has, fastest first."""
+    found = {}
+    for name in _FASTEST_FIRST:
+        if handle := _library().megaroll_instruction_set(name.encode()):
+            _, panel_outputs, tile_rows = (ctypes.c_int64 * 3).from_address(handle)
+            found[name] = InstructionSet(name, handle, panel_outputs, tile_rows)
+    return found
+
+
+def chosen() -> InstructionSet:
+    """The one that MEGAROLL_KERNELS names, or else the fastest."""
+    sets = available()
+    name = os.environ.get(VARIABLE, "").strip().lower() or next(iter(sets))
+    if name not in sets:
+        raise InvalidInputError(f"{VARIABLE} is {name!r}, but this processor runs {', '.join(sets)}; choose one.")
+    return sets[name]
+
+
+def instruction_set() -> str:
+    return chosen().name
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Run kernels on `count` threads here, without touching torch's setting."""
+    token = _threads.set(count)
+    try:
+        yield
+    finally:
+        _threads.reset(token)
+
+
+def run(kernels: InstructionSet, ops: Any, count: int) -> None:
+    if not _library().megaroll_run(kernels.handle, ops, count, _threads.get() or torch.get_num_threads()):
+        raise MemoryError("The kernels could not get scratch memory; lower max_batch_tokens or free some memory.")

@@ -1,0 +1,184 @@
+"""A recorded list of native operations, run in one call with no Python between them."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megaroll.ops import abi, native
+from megaroll.ops.draws import DRAW, Drawn
+from megaroll.ops.interface import Activation, Norm, Places, Rotations, Softmax
+from megaroll.ops.storage import PackedMatrix, PagedCache
+
+# How many rows an operation handles. It is read at each run, so one recording serves every batch size.
+Rows = ctypes.c_int64
+
+
+class Program:
+    """Each method records one operation on float32 buffers, which the program keeps alive.
+
+    Weights of another precision (norms, biases) are copied when recorded: record again after they change.
+    """
+
+    def __init__(self, instruction_set: native.InstructionSet | None = None) -> None:
+        self._instruction_set = instruction_set or native.chosen()
+        self._words: list[int] = []
+        self._ops: Any = None
+        self._kept: list[object] = []
+
+    def run(self) -> None:
+        if self._ops is None:
+            self._ops = (ctypes.c_int64 * len(self._words))(*self._words)
+        native.run(self._instruction_set, self._ops, len(self._words) // 2)
+
+    def embed(self, rows: Rows, table: PackedMatrix, ids: Tensor, first_id: int, out: Tensor) -> None:
+        self._add(abi.Embed, rows, self._matrix(table), self._ints(ids), first_id, self._floats(out, table.inputs))
+
+    def linear(
+        self,
+        rows: Rows,
+        x: Tensor,
+        matrix: PackedMatrix,
+        out: Tensor,
+        *,
+        bias: Tensor | None = None,
+        leaves: int = 1,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> None:
+        """`out = residual + activation(x @ W.T + bias)`. `out` may be `residual`."""
+        activation = activation or Activation()
+        assert leaves in (1, 2, 4, 8) and matrix.inputs % leaves == 0 and matrix.gated >= activation.gated
+        width = matrix.outputs // (2 if activation.gated else 1)
+        inputs = self._floats(x, matrix.inputs), self._weight(bias, matrix.outputs), self._floats(residual, width)
+        self._add(
+            abi.Linear, rows, self._matrix(matrix), *inputs, leaves, _activation(activation), self._floats(out, width)
+        )
+
+    def normalize(self, rows: Rows, x: Tensor, norm: Norm, out: Tensor) -> None:
+        width = x.shape[-1]
+        self._add(abi.Normalize, rows, self._norm(norm, width), self._floats(x, width), width, self._floats(out, width))
+
+    def activate(self, rows: Rows, x: Tensor, activation: Activation, out: Tensor) -> None:
+        width = out.shape[-1]
+        source = self._floats(x, width * (2 if activation.gated else 1))
+        self._add(abi.Activate, rows, _activation(activation), source, width, self._floats(out, width))
+
+    def gather(self, rows: Rows, x: Tensor, select: Tensor, out: Tensor) -> None:
+        width = x.shape[-1]
+        self._add(abi.Gather, rows, self._floats(x, width), self._ints(select), width, self._floats(out, width))
+
+    def store(
+        self,
+        rows: Rows,
+        qkv: Tensor,
+        rotations: Rotations | None,
+        cache: PagedCache,
+        layer: int,
+        places: Places,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> None:
+        """Normalize and rotate `qkv` [tokens, groups, query heads + 2, size] in place, and fill the cache."""
+        size, heads = cache.head_size, qkv.shape[2] - 2
+        parts = [self._heads(qkv, cache, first) for first in (0, heads, heads + 1)]
+        rope: tuple[int | None, int, bool] = (None, 0, False)
+        if rotations is not None:
+            pairs = rotations.table.shape[-1]
+            assert 2 * pairs <= size
+            rope = self._floats(rotations.table, pairs), pairs, rotations.interleaved
+        norms = self._norm(query_norm, size), self._norm(key_norm, size)
+        self._add(abi.Store, rows, *parts, heads, *norms, *rope, *self._cache(cache, layer, places))
+
+    def attend(
+        self,
+        rows: Rows,
+        qkv: Tensor,
+        cache: PagedCache,
+        layer: int,
+        places: Places,
+        softmax: Softmax,
+        out: Tensor,
+        *,
+        select: Tensor | None = None,
+        log_sums: Tensor | None = None,
+    ) -> None:
+        """Attend with the queries of `qkv`, after `store`. With `select`, row i of `out` is token `select[i]`."""
+        heads_per_group = qkv.shape[2] - 2
+        heads = heads_per_group * cache.groups
+        self._add(
+            abi.Attend,
+            rows,
+            self._ints(select),
+            self._heads(qkv, cache, 0),
+            heads_per_group,
+            *self._cache(cache, layer, places),
+            softmax.window or 0,
+            softmax.scale,
+            self._weight(softmax.sinks, heads),
+            self._floats(out, heads * cache.head_size),
+            self._floats(log_sums, heads),
+        )
+
+    def sample(
+        self, logits: Tensor, draws: np.ndarray, vocab_size: int, softmax_size: int, edited: Tensor | None, out: Drawn
+    ) -> None:
+        stride = logits.shape[-1]
+        assert draws.dtype == DRAW and draws.flags.c_contiguous and vocab_size <= softmax_size <= stride
+        self._kept += [draws, out]
+        inputs = draws.ctypes.data, self._floats(logits, stride), self._floats(edited, vocab_size)
+        outputs = [part.ctypes.data for part in (out.tokens, out.top_tokens, out.log_probs, out.top_log_probs)]
+        sizes = stride, vocab_size, softmax_size, out.top_tokens.shape[1]
+        self._add(abi.Sample, Rows(len(draws)), *inputs, *sizes, *outputs)
+
+    def _add(self, struct: Any, rows: Rows, *fields: Any) -> None:
+        op = struct(ctypes.addressof(rows), *fields)
+        self._kept += [rows, op]
+        self._words += [abi.KINDS[struct], ctypes.addressof(op)]
+        self._ops = None
+
+    def _address(self, tensor: Tensor | None, dtype: torch.dtype) -> int | None:
+        if tensor is None:
+            return None
+        assert tensor.dtype == dtype and tensor.is_cpu and tensor.is_contiguous()
+        self._kept.append(tensor)
+        return tensor.data_ptr()
+
+    def _ints(self, tensor: Tensor | None) -> int | None:
+        return self._address(tensor, torch.int32)
+
+    def _floats(self, tensor: Tensor | None, width: int) -> int | None:
+        assert tensor is None or tensor.shape[-1] == width
+        return self._address(tensor, torch.float32)
+
+    def _weight(self, tensor: Tensor | None, width: int) -> int | None:
+        return None if tensor is None else self._floats(tensor.detach().float().contiguous(), width)
+
+    def _matrix(self, matrix: PackedMatrix) -> Any:
+        assert matrix.instruction_set == self._instruction_set
+        self._kept.append(matrix)
+        return matrix.struct
+
+    def _norm(self, norm: Norm | None, width: int) -> Any:
+        if norm is None:
+            return abi.Norm()
+        weights = self._weight(norm.weight, width), self._weight(norm.bias, width)
+        return abi.Norm(*weights, True, norm.centered, norm.epsilon, norm.weight_offset)
+
+    def _heads(self, qkv: Tensor, cache: PagedCache, first: int) -> Any:
+        _, groups, heads, size = qkv.shape
+        assert groups == cache.groups
+        start = self._floats(qkv, cache.head_size) or 0
+        return abi.Heads(start + first * size * 4, groups * heads * size, heads * size)
+
+    def _cache(self, cache: PagedCache, layer: int, places: Places) -> tuple[Any, Any]:
+        self._kept.append(cache)
+        return cache.struct(layer), abi.Tokens(*map(self._ints, places))
+
+
+def _activation(activation: Activation) -> Any:
+    clamp = math.inf if activation.clamp is None else activation.clamp
+    return abi.Activation(abi.FUNCTIONS.index(activation.function), activation.gated, clamp, activation.linear_offset)

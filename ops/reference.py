@@ -1,0 +1,179 @@
+"""The kernels in plain torch (see `interface.Kernels`): what tests compare the others with.
+
+It is slow, and its bits depend on the batch.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megaroll.ops.draws import LOGPROBS_MODES, NONE, NOT_FINITE, NOTHING_ALLOWED, Drawn
+from megaroll.ops.interface import Activation, Norm, Places, Rotations, Softmax
+
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": F.relu,
+    "squared_relu": lambda x: F.relu(x).square(),
+    "exp": torch.exp,
+    "sigmoid": torch.sigmoid,
+}
+
+
+class PlainMatrix:
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+
+    def write(self, first_row: int, rows: Tensor) -> None:
+        self.weight[first_row : first_row + len(rows)] = rows
+
+    def unpack(self) -> Tensor:
+        return self.weight
+
+
+class PlainCache:
+    def __init__(self, blocks: Tensor) -> None:
+        self.blocks = blocks  # [layer, (keys, values), block, slot, group, size]
+
+    def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
+        for source, destination in pairs:
+            self.blocks[:, :, destination] = self.blocks[:, :, source]
+
+
+def activation_dtype(weights: torch.dtype) -> torch.dtype:
+    return torch.float32
+
+
+def empty_matrix(outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> PlainMatrix:
+    return PlainMatrix(torch.zeros(outputs, inputs, dtype=dtype))
+
+
+def kv_cache(layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype) -> PlainCache:
+    return PlainCache(torch.zeros(layers, 2, blocks, block_size, groups, head_size, dtype=dtype))
+
+
+def kv_bytes_per_token(layers: int, groups: int, head_size: int, dtype: torch.dtype) -> int:
+    return layers * 2 * groups * head_size * dtype.itemsize
+
+
+def embed(table: PlainMatrix, ids: Tensor, first_id: int = 0) -> Tensor:
+    rows = ids.long() - first_id
+    ours = (rows >= 0) & (rows < len(table.weight))
+    return table.weight[rows * ours].float() * ours[..., None]
+
+
+def linear(x: Tensor, matrix: PlainMatrix, bias: Tensor | None = None, leaves: int = 1) -> Tensor:
+    return F.linear(x, matrix.weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    shape = x.shape[-1:]
+    y = F.layer_norm(x, shape, eps=norm.epsilon) if norm.centered else F.rms_norm(x, shape, eps=norm.epsilon)
+    if norm.weight is not None:
+        y = y * (norm.weight.to(x.dtype) + norm.weight_offset)
+    return y if norm.bias is None else y + norm.bias
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    function = FUNCTIONS[activation.function]
+    if not activation.gated:
+        return function(x)
+    gate, up = x.chunk(2, dim=-1)
+    if activation.clamp is not None:
+        gate, up = gate.clamp(max=activation.clamp), up.clamp(-activation.clamp, activation.clamp)
+    return function(gate) * (up + activation.linear_offset)
+
+
+def rotate(heads: Tensor, rotations: Rotations | None, positions: Tensor) -> Tensor:
+    """RoPE on [tokens, heads, size]."""
+    if rotations is None:
+        return heads
+    cosines, sines = rotations.table[positions.long(), :, None].unbind(1)
+    pairs = cosines.shape[-1]
+    turned, rest = heads[..., : 2 * pairs], heads[..., 2 * pairs :]
+    a, b = (turned[..., 0::2], turned[..., 1::2]) if rotations.interleaved else turned.chunk(2, dim=-1)
+    halves = [a * cosines - b * sines, b * cosines + a * sines]
+    return torch.cat([torch.stack(halves, dim=-1 if rotations.interleaved else -2).flatten(-2), rest], dim=-1)
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    rotations: Rotations | None,
+    cache: PlainCache,
+    layer: int,
+    places: Places,
+    softmax: Softmax,
+) -> Tensor:
+    block_size = cache.blocks.shape[3]
+    slots = cache.blocks[layer].flatten(1, 2)
+
+    def slots_of(starts: Tensor, positions: Tensor) -> Tensor:
+        return places.tables[starts + positions // block_size].long() * block_size + positions % block_size
+
+    queries, keys = rotate(queries, rotations, places.positions), rotate(keys, rotations, places.positions)
+    slots[:, slots_of(places.table_starts, places.positions)] = torch.stack([keys, values]).to(slots.dtype)
+    out = torch.empty_like(queries)
+    for token, position in enumerate(places.positions.tolist()):
+        visible = torch.arange(max(0, position + 1 - (softmax.window or position + 1)), position + 1)
+        seen = slots[:, slots_of(places.table_starts[token], visible)].to(queries.dtype)
+        seen_keys, seen_values = seen.repeat_interleave(queries.shape[1] // keys.shape[1], dim=2)
+        scores = torch.einsum("hd,phd->hp", queries[token], seen_keys) * softmax.scale
+        if softmax.sinks is not None:
+            scores = torch.cat([scores, softmax.sinks[:, None]], dim=1)
+        out[token] = torch.einsum("hp,phd->hd", scores.softmax(-1)[:, : len(visible)], seen_values)
+    return out
+
+
+def uniform(seed: int, sample: int, position: int) -> float:
+    """Philox4x32-10 (Salmon et al., 2011), as a number in [0, 1)."""
+    low = 0xFFFFFFFF
+    counter, key = (position, sample, 0, 0), (seed & low, seed >> 32)
+    for _ in range(10):
+        a, b = 0xD2511F53 * counter[0], 0xCD9E8D57 * counter[2]
+        counter = (b >> 32 ^ counter[1] ^ key[0], b & low, a >> 32 ^ counter[3] ^ key[1], a & low)
+        key = (key[0] + 0x9E3779B9 & low, key[1] + 0xBB67AE85 & low)
+    return ((counter[0] << 32 | counter[1]) >> 11) / 2**53
+
+
+def sample(
+    logits: Tensor, draws: np.ndarray, vocab_size: int, softmax_size: int, edited: Tensor | None = None
+) -> Drawn:
+    drawn = Drawn.empty(draws)
+    for index, draw in enumerate(draws):
+        row, token, mode = logits[draw["row"]].double(), int(draw["target"]), LOGPROBS_MODES[draw["mode"]]
+        reported = (row[:softmax_size] / (1 if mode == "raw" else draw["temperature"] or 1)).log_softmax(-1)
+        if token == NONE:
+            source = row[:vocab_size] if edited is None or draw["edited_row"] == NONE else edited[draw["edited_row"]]
+            token, distribution = _choose(source.double(), draw)
+            reported = distribution if mode == "sampled" else reported
+        drawn.tokens[index] = NOT_FINITE if token >= 0 and reported.isnan().any() else token
+        drawn.log_probs[index] = reported[token]
+        top, top_tokens = reported[:vocab_size].sort(descending=True, stable=True)
+        count = min(draw["num_top"], int(top.isfinite().sum()))
+        drawn.top_tokens[index, :count], drawn.top_log_probs[index, :count] = top_tokens[:count], top[:count]
+    return drawn
+
+
+def _choose(logits: Tensor, draw: np.void) -> tuple[int, Tensor]:
+    """A token, and the log-probabilities that it was drawn from."""
+    probs = (logits / (draw["temperature"] or 1)).softmax(-1)
+    if probs.isnan().any():
+        return NOTHING_ALLOWED if logits.isneginf().all() else NOT_FINITE, probs
+    order = logits.argsort(descending=True, stable=True)
+    top_k = 1 if draw["temperature"] == 0 else int(draw["top_k"])
+    ranked = probs[order[: top_k or None]]
+    kept = (ranked.cumsum(0) - ranked < draw["top_p"] * ranked.sum()) & (ranked >= draw["min_p"] * ranked[0])
+    filtered = torch.zeros_like(probs).index_put((order[: len(kept)],), ranked * kept)
+    filtered /= filtered.sum()
+    # After top-k the candidates are walked by rank; otherwise by id, which needs no sort.
+    walk = order if 0 < top_k < len(logits) else torch.arange(len(logits))
+    quantile = uniform(int(draw["seed"]), int(draw["sample"]), int(draw["position"]))
+    return int(walk[(filtered[walk].cumsum(0) <= quantile).sum()]), filtered.log()
