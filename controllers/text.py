@@ -1,5 +1,6 @@
 """Prompts to requests, and drawn tokens to results."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from megaroll.base.errors import InvalidInputError, UnsupportedError
@@ -25,12 +26,17 @@ class TextGenerationController:
         self._end_tokens = self._text.end_tokens | {*model.end_tokens}
 
     def tokenize_prompt(
-        self, prompt: Any, *, add_special_tokens: bool = True, max_length: int | None = None, **chat_settings: Any
+        self,
+        prompt: Any,
+        *,
+        add_special_tokens: bool = True,
+        max_length: int | None = None,
+        chat_settings: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """A string gets the tokenizer's special tokens, a chat only its template's, and token ids none."""
         prompt = prompts.plain(prompt)
         if prompts.is_chat(prompt):
-            prompt, add_special_tokens = self._text.render_chat(prompt, **chat_settings), False
+            prompt, add_special_tokens = self._text.render_chat(prompt, **chat_settings or {}), False
         if isinstance(prompt, str):
             if not prompt:
                 raise InvalidInputError("The prompt is empty; give it at least one token.")
@@ -45,8 +51,7 @@ class TextGenerationController:
         """Two texts are tokenized as one and then split, as lm-eval does, so that their join is the natural one."""
         is_text = isinstance(continuation, str)
         if is_text and prompts.is_chat(prompt):
-            chat_settings = {k: v for k, v in settings.items() if k not in ("add_special_tokens", "max_length")}
-            prompt = self._text.render_chat(prompt, **chat_settings)
+            prompt = self._text.render_chat(prompt, **settings.get("chat_settings") or {})
             settings["add_special_tokens"] = False
         if is_text and isinstance(prompt, str):
             context = self.tokenize_prompt(prompt.rstrip() or prompt, **settings)
@@ -109,7 +114,8 @@ class TextGenerationController:
                 request.generated_text = decoding.detokenizer.settled_text
         return "length" if len(tokens) >= decoding.max_tokens else None
 
-    def finish(self, request: Request, reason: str, error: str | None = None) -> None:
+    @staticmethod
+    def finish(request: Request, reason: str, error: str | None = None) -> None:
         if (detokenizer := request.decoding.detokenizer) is not None:
             try:
                 detokenizer.update(request.generated_tokens, final=True, may_stop=False)

@@ -38,7 +38,9 @@ class Driver:
     def submit(self, call: Call, samples: dict[int, Request]) -> None:
         """Queue the samples of one prompt here."""
         notify = self._notify_loose if call is self.loose else functools.partial(self._notify, call)
-        self._scheduler.submit([Sequence.of(request, functools.partial(notify, key)) for key, request in samples.items()])
+        self._scheduler.submit(
+            [Sequence.of(request, functools.partial(notify, key)) for key, request in samples.items()]
+        )
         if self._ranks.is_leader:
             call.ours.update(samples)
 
@@ -79,8 +81,11 @@ class Driver:
                 self._forget(call, key)
             call.open.clear()
 
-    def wait_for_step(self) -> None:
+    def close(self) -> None:
+        """Abort every request, and wait for a step that another thread is running."""
         with self._stepped:
+            for request_id in reversed(list(self._scheduler.requests)):
+                self._scheduler.abort_request(request_id)
             self._stepped.wait_for(lambda: not self._stepping)
 
     def _step_alone(self, call: Call) -> None:

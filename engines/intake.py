@@ -64,7 +64,9 @@ class Intake:
 def params_for_each(given: Any, count: int) -> list[Any]:
     each = list(given) if isinstance(given, list | tuple) else [given] * count
     if len(each) != count:
-        raise InvalidInputError(f"There are {len(each)} sampling_params for {count} prompts; pass one, or one for each.")
+        raise InvalidInputError(
+            f"There are {len(each)} sampling_params for {count} prompts; pass one, or one for each."
+        )
     for params in each:
         if not (params is None or isinstance(params, SamplingParams) or hasattr(params, "num_tokens_to_generate")):
             raise InvalidInputError(f"sampling_params must be SamplingParams, not a {type(params).__name__}.")

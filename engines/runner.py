@@ -81,7 +81,9 @@ class Runner:
 
     def _receive_hidden(self, batch: Batch) -> Tensor:
         model = self.model
-        hidden = torch.empty(len(batch.tokens), model.config.hidden_size, dtype=model.activation_dtype, device=model.device)
+        hidden = torch.empty(
+            len(batch.tokens), model.config.hidden_size, dtype=model.activation_dtype, device=model.device
+        )
         dist.recv(hidden, self._neighbour(-1), model.pg_collection.pp)
         return hidden
 

@@ -69,10 +69,14 @@ class Scheduler(compat.Scheduler):
         if self.accept is None:
             raise InvalidInputError("This engine is closed; load it again.")
         with self.lock:
-            request = self.accept(prompt, prompt_tokens, encoder_prompt, sampling_params or inference_parameters, streaming)
+            request = self.accept(
+                prompt, prompt_tokens, encoder_prompt, sampling_params or inference_parameters, streaming
+            )
             request.arrival_time = arrival_time or request.arrival_time
             if streaming:
-                stream = compat.AsyncStream(request.request_id, functools.partial(self.abort_request, request.request_id))
+                stream = compat.AsyncStream(
+                    request.request_id, functools.partial(self.abort_request, request.request_id)
+                )
                 self.streams[request.request_id] = stream
                 if request.finish_reason:
                     stream.put(request)

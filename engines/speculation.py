@@ -44,7 +44,9 @@ class Drafter:
     def learn(self, sequence: Sequence) -> None:
         """Compare the last guess with what came. Unused guesses count too, so drafting can start again."""
         start, length, guess = self._guesses.pop(sequence, (0, 0, []))
-        for offset, (guessed, token) in enumerate(zip(guess, sequence.tokens[start : start + len(guess)], strict=False)):
+        for offset, (guessed, token) in enumerate(
+            zip(guess, sequence.tokens[start : start + len(guess)], strict=False)
+        ):
             index = min(length + offset, _MATCH_LENGTHS[-1])
             self._hit_rates[index] += _LEARNING_RATE * ((guessed == token) - self._hit_rates[index])
             if guessed != token:

@@ -1,5 +1,8 @@
 """What a stream yields."""
 
+import asyncio
+from collections.abc import AsyncGenerator, Generator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from megaroll.controllers.request import Request

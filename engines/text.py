@@ -1,6 +1,5 @@
 """The text engine: its calls, over the driver and the step loop."""
 
-import asyncio
 import contextlib
 import logging
 import math
@@ -25,7 +24,7 @@ from megaroll.engines.runner import Runner
 from megaroll.engines.scheduler import Limits, Scheduler
 from megaroll.engines.speculation import Drafter
 from megaroll.engines.step_loop import StepLoop
-from megaroll.engines.streaming import Chunk, Cursor
+from megaroll.engines.streaming import Chunk, Cursor, in_thread
 from megaroll.models.compat import AbstractEngine
 from megaroll.models.language_model import LanguageModel
 from megaroll.ops import native
@@ -49,7 +48,9 @@ class TextEngine(AbstractEngine):
         controller = self.text_generation_controller = text_generation_controller
         model, ranks = controller.model, controller.model.ranks
         with ranks.together(ranks.world):
-            chosen = EngineOptions.from_keywords(options | {"max_batch_size": max_batch_size, "random_seed": random_seed})
+            chosen = EngineOptions.from_keywords(
+                options | {"max_batch_size": max_batch_size, "random_seed": random_seed}
+            )
             num_blocks = sizing.num_blocks(chosen, model)
         offers = ranks.exchange(ranks.world, (num_blocks, secrets.randbits(64)))
         num_blocks = min(blocks for blocks, _ in offers)
@@ -71,7 +72,9 @@ class TextEngine(AbstractEngine):
         )
         # With experts, a draft's rows would each read weights of their own, so they are not free.
         speculates = model.architecture.experts is None if chosen.speculation is None else chosen.speculation
-        self.scheduler = Scheduler(limits, controller.finish, Drafter(native.chosen().tile_rows) if speculates else None)
+        self.scheduler = Scheduler(
+            limits, controller.finish, Drafter(native.chosen().tile_rows) if speculates else None
+        )
         self.scheduler.accept = self._accept
         runner = Runner(model, num_blocks, chosen.block_size, sizing.num_threads(chosen), chosen.softmax_over_padding)
         self._open_driver: Driver | None = Driver(StepLoop(self.scheduler, controller, runner))
@@ -184,8 +187,6 @@ class TextEngine(AbstractEngine):
         """Abort all requests, and give back the weights, the KV cache and our process groups."""
         if self._open_driver is None:
             return
-        for request_id in reversed(list(self.scheduler.requests)):
-            self.scheduler.abort_request(request_id)
         self._open_driver.close()
         self._open_driver = self.scheduler.accept = None
         del self.text_generation_controller, self._intake
@@ -232,7 +233,9 @@ class TextEngine(AbstractEngine):
             call, self._num_calls = self._num_calls, self._num_calls + 1
         replica = 0 if self._shares_prompts else self._ranks.replica_index
         return [
-            self._intake.for_generating(prompt, given, index, derive_seed(self._seed, call, index, replica), streamed, settings)
+            self._intake.for_generating(
+                prompt, given, index, derive_seed(self._seed, call, index, replica), streamed, settings
+            )
             for prompt, given, index in each
         ]
 

@@ -36,7 +36,9 @@ class PagedAttention(torch.nn.Module):
         self.off_by_one = config.softmax_type == "off-by-one"
         self.heads = config.num_attention_heads // collectives.size_of(pg_collection.tp)
         learned = config.softmax_type == "learnable"
-        self.softmax_offset = torch.nn.Parameter(torch.zeros(self.heads, dtype=config.params_dtype)) if learned else None
+        self.softmax_offset = (
+            torch.nn.Parameter(torch.zeros(self.heads, dtype=config.params_dtype)) if learned else None
+        )
 
     def softmax(self, device: torch.device) -> Softmax:
         sinks = torch.zeros(self.heads, device=device) if self.off_by_one else self.softmax_offset

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 
 from megaroll.base.options import Layout
 from megaroll.models.architecture import Architecture
-from megaroll.models.compat import TransformerConfig
+from megaroll.models.compat import TransformerConfig, quietly
 
 
+@quietly()
 def transformer_config(architecture: Architecture, layout: Layout, dtype: torch.dtype) -> Any:
     same_names = (
         "num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels normalization "

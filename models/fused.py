@@ -69,14 +69,22 @@ class _Recording:
         for layer in model.decoder.layers:
             self._record_layer(layer, outputs_only=model.post_process and layer is model.decoder.layers[-1])
         if model.post_process:
-            self._program.normalize(self._num_outputs, self._result, model.decoder.final_layernorm.settings, self._result)
+            self._program.normalize(
+                self._num_outputs, self._result, model.decoder.final_layernorm.settings, self._result
+            )
 
     def fits(self, batch: Batch, rotations: Rotations | None) -> bool:
         roomy = len(batch.tokens) <= self._max_tokens and len(batch.tables) <= len(self._places.tables)
         return roomy and rotations is self._rotations
 
     def run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
-        inputs: tuple[array[int], ...] = (batch.tokens, batch.outputs, batch.positions, batch.table_starts, batch.tables)
+        inputs: tuple[array[int], ...] = (
+            batch.tokens,
+            batch.outputs,
+            batch.positions,
+            batch.table_starts,
+            batch.tables,
+        )
         for address, values in zip(self._addresses, inputs, strict=True):
             ctypes.memmove(address, values.buffer_info()[0], len(values) * values.itemsize)
         self._num_tokens.value, self._num_outputs.value = len(batch.tokens), len(batch.outputs)

@@ -27,7 +27,7 @@ class Shard:
     attribute: str
     name: str
     rows: tuple[range, ...]  # fewer than the parameter has, where TP pads the vocabulary
-    columns: slice = slice(None)  # noqa: RUF009 (a slice is immutable)
+    columns: slice
 
     @property
     def is_matrix(self) -> bool:

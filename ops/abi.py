@@ -28,7 +28,13 @@ _rows, _out = (_pointer, "rows"), (_pointer, "out")
 Pack = _struct("Pack", _rows, (Matrix, "matrix"), (_pointer, "source"), (_int, "first_row"))
 Embed = _struct("Embed", _rows, (Matrix, "table"), (_pointer, "ids"), (_int, "first_id"), _out)
 Linear = _struct(
-    "Linear", _rows, (Matrix, "matrix"), (_pointer, "x bias residual"), (_int, "leaves"), (Activation, "activation"), _out
+    "Linear",
+    _rows,
+    (Matrix, "matrix"),
+    (_pointer, "x bias residual"),
+    (_int, "leaves"),
+    (Activation, "activation"),
+    _out,
 )
 Normalize = _struct("Normalize", _rows, (Norm, "norm"), (_pointer, "x"), (_int, "width"), _out)
 Activate = _struct("Activate", _rows, (Activation, "activation"), (_pointer, "x"), (_int, "width"), _out)

@@ -1,0 +1,100 @@
+"""`megaroll.load`: from a checkpoint on disk to an engine."""
+
+from typing import Any
+
+import torch
+
+from megaroll.base import checks
+from megaroll.base.errors import InvalidInputError
+from megaroll.base.options import EngineOptions, Layout
+from megaroll.checkpoints.checkpoint import Checkpoint
+from megaroll.checkpoints.source import Source, open_checkpoint
+from megaroll.controllers.text import TextGenerationController
+from megaroll.engines.text import TextEngine
+from megaroll.models import weights
+from megaroll.models.config import transformer_config
+from megaroll.models.groups import check_world, new_groups
+from megaroll.models.language_model import LanguageModel
+from megaroll.models.ranks import Ranks, join_world
+from megaroll.ops.backends import kernels_for
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+def load(
+    source: Source,
+    *,
+    iteration: int | str | None = None,
+    tokenizer: Any = None,
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    tensor_parallel: int = 1,
+    pipeline_parallel: int = 1,
+    expert_parallel: int = 1,
+    **options: Any,
+) -> TextEngine:
+    """An engine for a run folder, an iteration folder, a Hugging Face folder or a hub name.
+
+    Under torchrun every rank must call, and a failure on one is raised on all.
+    """
+    join_world()
+    ranks = Ranks()
+    try:
+        with ranks.together(ranks.world):
+            overrides = EngineOptions.from_keywords(options).config_overrides
+            layout = Layout(
+                tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel, expert_parallel=expert_parallel
+            )
+            place, precision = choose_device(device), choose_dtype(dtype)
+        checkpoint = open_together(ranks, source, iteration, overrides)
+        with ranks.together(ranks.world):
+            checkpoint.architecture.check_layout(layout)
+            check_world(layout)
+            tokenizer = checkpoint.load_tokenizer(tokenizer)
+        model = build_model(checkpoint.with_tokenizer(tokenizer), layout, ranks, place, precision)
+        engine = TextEngine(TextGenerationController(model, tokenizer), **options)
+    except BaseException:
+        ranks.close()
+        raise
+    engine._on_close.append(ranks.close)
+    return engine
+
+
+def open_together(ranks: Ranks, source: Source, iteration: int | str | None, overrides: Any) -> Checkpoint:
+    """Rank 0 opens first: it alone downloads, and it decides which iteration of a growing run is the newest."""
+    first = ranks.me == ranks.world[0]
+    with ranks.together(ranks.world):
+        checkpoint = open_checkpoint(source, iteration=iteration, config_overrides=overrides) if first else None
+    newest = ranks.exchange(ranks.world, checkpoint and checkpoint.iteration)[0]
+    with ranks.together(ranks.world):
+        return checkpoint or open_checkpoint(source, iteration=newest, config_overrides=overrides)
+
+
+def build_model(
+    checkpoint: Checkpoint, layout: Layout, ranks: Ranks, device: torch.device, dtype: torch.dtype | None
+) -> LanguageModel:
+    groups, owned = new_groups(layout, "nccl" if device.type == "cuda" else "gloo")
+    ranks.locate(groups, owned)
+    with ranks.together(ranks.world):
+        config = transformer_config(checkpoint.architecture, layout, dtype or checkpoint.dtype)
+        model = LanguageModel(checkpoint.architecture, config, groups, ranks, device, checkpoint.end_tokens)
+        weights.load(model, checkpoint.read, dtype)
+    return model
+
+
+def choose_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        device = "cpu"
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise InvalidInputError(f"device must be auto, cpu or cuda, not {device!r:.60}.") from None
+    kernels_for(chosen)
+    return chosen
+
+
+def choose_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
+    """None keeps each tensor's stored precision."""
+    name = str(dtype).removeprefix("torch.")
+    checks.one_of("dtype", name, ["auto", *DTYPES])
+    return DTYPES.get(name)
