@@ -1,0 +1,1 @@
+"""Times megaroll beside other engines. Run it as `scripts/benchmark`."""

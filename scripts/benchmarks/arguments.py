@@ -1,0 +1,64 @@
+"""The command line."""
+
+import argparse
+import os
+import secrets
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from benchmarks import models
+from benchmarks.entries import ENTRIES, Role
+from benchmarks.workloads import STANDARD
+
+
+def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    engines = [entry.name for entry in ENTRIES]
+    workloads = [workload.name for workload in STANDARD]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megaroll" / "benchmark"
+
+    parser = argparse.ArgumentParser(
+        prog="scripts/benchmark",
+        description="Times megaroll beside other CPU engines, on Linux. Keep the machine idle meanwhile.",
+    )
+    add = parser.add_argument
+    add("--model", default=models.DEFAULT, help=f"a Llama's folder or hub name, or {models.RANDOM_1B} (%(default)s)")
+    add(
+        "--engines",
+        type=_names_from(engines),
+        default=[entry.name for entry in ENTRIES if entry.role != Role.REDUCED],
+        metavar="A,B",
+        help=f"from {', '.join(engines)} (all that compute in float32)",
+    )
+    add("--reduced-precision", action="store_true", help="add the bfloat16 and 8-bit modes of the chosen peers")
+    add(
+        "--workloads",
+        type=_names_from(workloads),
+        default=workloads,
+        metavar="A,B",
+        help=f"from {', '.join(workloads)} (all)",
+    )
+    add("--small", action="store_true", help=f"use smaller workloads, as {models.RANDOM_1B} always does")
+    add("--runs", type=_positive, default=3, help="timed runs of each workload on each engine (%(default)s)")
+    add("--threads", type=_positive, default=2, help="threads of each engine (%(default)s)")
+    add("--seed", type=int, default=secrets.randbits(32), help="of the prompts' token ids (a fresh one)")
+    add("--output", type=Path, help="folder for results.md, results.json and results.svg (a new one in the cache)")
+    add("--cache", type=Path, default=cache, help="folder for the peers, their exports and logs (%(default)s)")
+    add("--prepare", action="store_true", help="install the peers and export the model, and time nothing")
+    return parser.parse_args(argv)
+
+
+def _names_from(known: list[str]) -> Callable[[str], list[str]]:
+    def names(text: str) -> list[str]:
+        chosen = [name.strip().lower() for name in text.split(",")]
+        for name in chosen:
+            if name not in known:
+                raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(known)}")
+        return chosen
+
+    return names
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

@@ -1,0 +1,73 @@
+"""Turns measurements into the figures that are reported."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from benchmarks import roofline
+from benchmarks.entries import Entry, Role
+from benchmarks.measure import Measurements, Trial
+from benchmarks.roofline import Limits, Shape
+from benchmarks.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One engine on one workload."""
+
+    tokens_per_second: float  # The median of `runs`.
+    runs: list[float]
+    over_best_peer: float | None
+    roofline_share: float
+    peak_bytes: int
+    greedy_agreement: float | None
+
+
+@dataclass(frozen=True)
+class WorkloadSummary:
+    workload: Workload
+    roofline_tokens_per_second: float
+    best_peer: str | None
+    engines: dict[str, Figures]
+
+
+def best_limits(samples: Sequence[Limits]) -> Limits:
+    """The highest of each, so that a slow moment cannot raise anyone's share of the roofline."""
+    return Limits(max(each.flops_per_second for each in samples), max(each.bytes_per_second for each in samples))
+
+
+def reference(entries: Sequence[Entry]) -> str:
+    """The engine whose greedy tokens the others are compared with."""
+    names = [entry.name for entry in entries]
+    return "transformers" if "transformers" in names else names[0]
+
+
+def agreement(trials: Sequence[Trial], references: Sequence[Trial]) -> float:
+    """The share of tokens that come before their sequence's first difference."""
+    same = total = 0
+    for trial, wanted in zip(trials, references, strict=True):
+        for ours, theirs in zip(trial.tokens, wanted.tokens, strict=True):
+            same += next((at for at, token in enumerate(ours) if token != theirs[at]), len(ours))
+            total += len(ours)
+    return same / total
+
+
+def summarize(workload: Workload, entries: Sequence[Entry], shape: Shape, measured: Measurements) -> WorkloadSummary:
+    trials = {entry.name: measured.trials[entry.name, workload.name] for entry in entries}
+    runs = {name: [workload.counted_tokens / trial.seconds for trial in each] for name, each in trials.items()}
+    medians = {name: median(speeds) for name, speeds in runs.items()}
+    peers = [entry.name for entry in entries if entry.role == Role.PEER]
+    best_peer = max(peers, key=medians.__getitem__, default=None)
+    ceiling = roofline.tokens_per_second(workload, shape, best_limits(measured.limits))
+    engines = {
+        name: Figures(
+            tokens_per_second=speed,
+            runs=runs[name],
+            over_best_peer=speed / medians[best_peer] if best_peer else None,
+            roofline_share=speed / ceiling,
+            peak_bytes=max(trial.peak_bytes for trial in trials[name]),
+            greedy_agreement=agreement(trials[name], trials[reference(entries)]) if workload.greedy else None,
+        )
+        for name, speed in medians.items()
+    }
+    return WorkloadSummary(workload, ceiling, best_peer, engines)

@@ -1,0 +1,63 @@
+"""A report as Markdown tables."""
+
+from collections.abc import Callable
+
+from benchmarks.report import Report
+from benchmarks.summary import Figures
+
+Rows = list[list[str]]
+
+
+def markdown(report: Report) -> str:
+    def rows(heading: str, cell: Callable[[Figures], str]) -> Rows:
+        body = [
+            [entry.name, *(cell(each.engines[entry.name]) for each in report.workloads)] for entry in report.entries
+        ]
+        return [[heading, *(each.workload.name for each in report.workloads)], *body]
+
+    speeds = rows("Tokens a second: median (range)", _speed)
+    speeds.append(["roofline", *(f"{each.roofline_tokens_per_second:.1f}" for each in report.workloads)])
+    ratios = rows("Over the best float32 peer", lambda figures: _optional("{:.2f}x", figures.over_best_peer))
+    ratios.append(["best float32 peer", *(each.best_peer or "-" for each in report.workloads)])
+    shares = rows("Share of the float32 roofline", lambda figures: f"{figures.roofline_share:.0%}")
+    agreements = rows(
+        f"Greedy tokens before a difference from {report.agreement_reference}",
+        lambda figures: _optional("{:.1%}", figures.greedy_agreement),
+    )
+    memory = rows("Peak resident memory, MB", lambda figures: _megabytes(figures.peak_bytes))
+    memory[0] += ["after imports", "loading"]
+    for row in memory[1:]:
+        row += [_megabytes(report.loads[row[0]][key]) for key in ("imports_bytes", "load_peak_bytes")]
+
+    limits = report.limits
+    heading = (
+        f"{report.title}, seed: {report.seed}\n\n"
+        f"Limits: {limits.flops_per_second / 1e9:.0f} GFLOP/s in float32, {limits.bytes_per_second / 1e9:.1f} GB/s read."
+    )
+    return "\n\n".join([heading, *map(_table, [speeds, ratios, shares, agreements, memory]), _notes(report)]) + "\n"
+
+
+def _notes(report: Report) -> str:
+    lines = []
+    for entry in report.entries:
+        versions = ", ".join(" ".join(pair) for pair in report.loads[entry.name]["versions"].items())
+        lines.append(f"- {entry.name} ({entry.role}; {versions}): {entry.arithmetic}")
+    return "\n".join(lines + [f"- {name} was skipped: {reason}" for name, reason in report.skipped.items()])
+
+
+def _speed(figures: Figures) -> str:
+    return f"{figures.tokens_per_second:.1f} ({min(figures.runs):.1f}-{max(figures.runs):.1f})"
+
+
+def _optional(template: str, value: float | None) -> str:
+    return "-" if value is None else template.format(value)
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:.0f}"
+
+
+def _table(rows: Rows) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
