@@ -30,10 +30,9 @@ def markdown(report: Report) -> str:
         row += [_megabytes(report.loads[row[0]][key]) for key in ("imports_bytes", "load_peak_bytes")]
 
     limits = report.limits
-    heading = (
-        f"{report.title}, seed: {report.seed}\n\n"
-        f"Limits: {limits.flops_per_second / 1e9:.0f} GFLOP/s in float32, {limits.bytes_per_second / 1e9:.1f} GB/s read."
-    )
+    flops, bandwidth = limits.flops_per_second / 1e9, limits.bytes_per_second / 1e9
+    heading = f"{report.title}, seed: {report.seed}\n\n"
+    heading += f"Limits: {flops:.0f} GFLOP/s in float32, {bandwidth:.1f} GB/s read."
     return "\n\n".join([heading, *map(_table, [speeds, ratios, shares, agreements, memory]), _notes(report)]) + "\n"
 
 

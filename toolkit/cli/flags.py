@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from megaroll.base import checks
+from megaroll.base import checks, machine
 from megaroll.base.errors import InvalidInputError, LayoutError
 from megaroll.base.options import POLICIES, EngineOptions, Layout
 from megaroll.cli import launch
 
 if TYPE_CHECKING:
+    from megaroll.checkpoints.checkpoint import Checkpoint
     from megaroll.controllers.params import SamplingParams
     from megaroll.engines.text import TextEngine
 
@@ -111,6 +112,7 @@ class ModelFlags:
     block_size: Annotated[int, _engine("Tokens in a block of the KV cache.")] = EngineOptions.block_size
     policy: Annotated[str, _engine(f"Order of waiting requests: {', '.join(POLICIES)}.")] = EngineOptions.policy
     no_prefix_caching: Annotated[bool, _engine("Never reuse the KV of a shared prefix.", "--no-prefix-caching")] = False
+    no_speculation: Annotated[bool, _engine("Never draft tokens. The output is the same.", "--no-speculation")] = False
     num_threads: Annotated[int | None, _engine("Threads a rank. Default: its share of the cores.")] = None
 
     def __post_init__(self) -> None:
@@ -127,9 +129,22 @@ class ModelFlags:
 
     @property
     def ranks_to_start(self) -> int:
-        """How many ranks this process must start with `launch.run_ranks`; 0 if it runs the model itself."""
+        """How many ranks this process must start with `run_ranks`; 0 if it runs the model itself."""
         count = self._layout.num_ranks * (self.dp or 1)
         return 0 if launch.is_rank() or count == 1 else count
+
+    def run_ranks(self) -> None:
+        """Run this command as `ranks_to_start` ranks."""
+        if self.ranks_to_start > 2 * machine.usable_cores():
+            # So many ranks would queue for the cores just to import torch, and only then find a mistake.
+            self.open_checkpoint().architecture.check_layout(self._layout)
+        launch.run_ranks(self.ranks_to_start)
+
+    def open_checkpoint(self) -> "Checkpoint":
+        from megaroll.checkpoints.source import open_checkpoint
+
+        overrides = self._options()["config_overrides"]
+        return open_checkpoint(self.source, iteration=parse_iteration(self.iteration), config_overrides=overrides)
 
     def _check_world(self) -> None:
         if self.ranks_to_start > MAX_LOCAL_RANKS:
@@ -148,6 +163,7 @@ class ModelFlags:
         names = {field.name for field in dataclasses.fields(EngineOptions)}
         options = {name: value for name, value in vars(self).items() if name in names}
         options["prefix_caching"] = False if self.no_prefix_caching else None
+        options["speculation"] = False if self.no_speculation else None
         return options | {"config_overrides": _parse_pairs("--config-override", self.config_override) or None}
 
     def load(self, **changes: Any) -> "TextEngine":

@@ -112,7 +112,7 @@ def generate(model: ModelFlags, inputs: InputFlags, outputs: OutputFlags, sampli
         if model.ranks_to_start:
             prepare()  # Find mistakes before any rank starts.
             stack.close()
-            return launch.run_ranks(model.ranks_to_start)
+            return model.run_ranks()
 
         stream = stack.enter_context(console.results_stream())
         plan = launch.on_first_rank(prepare)
@@ -156,9 +156,7 @@ def _choose(model: ModelFlags) -> dict[str, Any]:
     """Fix what would differ if chosen again: the seed, and the newest iteration of a run that is still training."""
     iteration = parse_iteration(model.iteration)
     if iteration is None and os.path.isdir(model.source):
-        from megaroll.checkpoints.source import open_checkpoint
-
-        iteration = open_checkpoint(model.source).iteration
+        iteration = model.open_checkpoint().iteration
     return {"random_seed": secrets.randbits(53), "iteration": iteration}  # Any JSON reader keeps 53 bits.
 
 

@@ -9,7 +9,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO, NoReturn, TypeVar
 
 from megaroll.base.errors import LayoutError, MegarollError, RankError
@@ -82,16 +83,15 @@ def run_ranks(count: int) -> None:
             _REPORTS: str(reports.fileno()),
         }
         try:
-            for number in range(count):
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "megaroll", *sys.argv[1:]],
-                    env=shared | {"RANK": str(number), "LOCAL_RANK": str(number)},
-                    stdin=subprocess.PIPE,  # See follow_launcher.
-                    pass_fds=[reports.fileno()],
-                    # Ctrl-C reaches the whole process group, and only the launcher should answer it.
-                    preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN),
-                )
-                ranks.append(process)
+            with _interrupts_blocked():
+                for number in range(count):
+                    process = subprocess.Popen(
+                        [sys.executable, "-P", "-m", "megaroll", *sys.argv[1:]],
+                        env=shared | {"RANK": str(number), "LOCAL_RANK": str(number)},
+                        stdin=subprocess.PIPE,  # See follow_launcher.
+                        pass_fds=[reports.fileno()],
+                    )
+                    ranks.append(process)
             while not any(statuses := [process.poll() for process in ranks]):
                 if None not in statuses:
                     return
@@ -100,6 +100,16 @@ def run_ranks(count: int) -> None:
         finally:
             _end(ranks)
             console.stderr.show_cursor()  # Rank 0 may have died under its progress bar.
+
+
+@contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    """Ctrl-C reaches the whole process group, and only the launcher should answer it. Children keep the mask."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _free_port() -> int:
