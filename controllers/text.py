@@ -59,7 +59,8 @@ class TextGenerationController:
         context = self.tokenize_prompt(prompt, **settings)
         if prompts.is_chat(continuation):
             raise InvalidInputError("A continuation is a string or token ids, not chat messages.")
-        return context, self.tokenize_prompt(continuation or [], **settings | {"add_special_tokens": False})
+        settings["add_special_tokens"] = False
+        return context, self.tokenize_prompt(continuation or [], **settings)
 
     def detokenize(self, tokens: Any, skip_special_tokens: bool = True) -> str:
         if not self._text:

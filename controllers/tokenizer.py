@@ -12,7 +12,8 @@ class Tokenizer:
         self._is_transformers = hasattr(tokenizer, "convert_ids_to_tokens")
         if tokenizer is not None and not self._is_transformers and not hasattr(tokenizer, "detokenize"):
             raise InvalidInputError(
-                f"A {type(tokenizer).__name__} is no tokenizer; pass a name, a folder, or one of transformers' or Megatron's."
+                f"A {type(tokenizer).__name__} is no tokenizer; "
+                "pass a name, a folder, or one of transformers' or Megatron's."
             )
         ends = (_attribute(tokenizer, name) for name in ("eos_token_id", "eod"))
         self.end_tokens = frozenset(token for token in ends if isinstance(token, int) and token >= 0)

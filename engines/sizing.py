@@ -44,7 +44,8 @@ def max_length(options: EngineOptions, model: LanguageModel, cache_tokens: int) 
         return min(architecture.max_positions, cache_tokens)
     if architecture.learned_positions and options.max_length > architecture.max_positions:
         raise InvalidInputError(
-            f"max_length is {options.max_length:,}, but the model has {architecture.max_positions:,} positions; lower it."
+            f"max_length is {options.max_length:,}, but the model has {architecture.max_positions:,} positions; "
+            "lower it."
         )
     if options.max_length > cache_tokens:
         raise InvalidInputError(

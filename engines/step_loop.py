@@ -66,6 +66,6 @@ class StepLoop:
             plan = self._in_flight.pop()
             self.scheduler.pool.forget_prefixes()  # it may have published blocks that it never wrote
             ending = ("error", f"The step failed with {error!r}.") if isinstance(error, Exception) else ("abort", None)
-            for sequence, *_ in (*plan.turns, *plan.step.pieces):
+            for sequence in [turn.sequence for turn in plan.turns] + [piece.sequence for piece in plan.step.pieces]:
                 self.scheduler.finish(sequence, *ending)
             self.scheduler.land(plan.step)

@@ -18,6 +18,8 @@ _exp, _sigmoid = Function("exp"), Function("sigmoid")
 class ExactRouter(HasMatrix, Router):
     """Megatron's top-k routing in float32. Of equal scores, the lower expert wins."""
 
+    expert_bias: Tensor | None
+
     def __init__(self, config: Any, pg_collection: Any) -> None:
         Router.__init__(self, config, pg_collection)
         biased = config.moe_router_enable_expert_bias

@@ -17,7 +17,11 @@ class HasMatrix(torch.nn.Module):
     When `weight` is on the meta device, `matrix` is the only copy, and `state_dict` unpacks it.
     """
 
+    # Megatron's classes carry no types.
     weight: Any
+    bias: Any
+    config: Any
+    tp_group: Any
     matrix: Matrix
     gated = False
 
@@ -40,6 +44,8 @@ class ColumnLinear(HasMatrix, ColumnParallelLinear):
 class RowLinear(HasMatrix, RowParallelLinear):
     """An expert's gives its partial sum alone: the layer reduces all experts at once, and adds their biases."""
 
+    input_size: int
+
     @property
     def leaves(self) -> int:
         return collectives.local_leaves(self.input_size, self.tp_group)
@@ -52,6 +58,8 @@ class RowLinear(HasMatrix, RowParallelLinear):
 
 
 class Embedding(HasMatrix, VocabParallelEmbedding):
+    vocab_start_index: int
+
     def forward(self, ids: Tensor) -> Tensor:
         rows = kernels_for(ids.device).embed(self.matrix, ids, self.vocab_start_index)
         return collectives.add_across(rows, self.tp_group)

@@ -65,7 +65,7 @@ def open_together(ranks: Ranks, source: Source, iteration: int | str | None, ove
     first = ranks.me == ranks.world[0]
     with ranks.together(ranks.world):
         checkpoint = open_checkpoint(source, iteration=iteration, config_overrides=overrides) if first else None
-    newest = ranks.exchange(ranks.world, checkpoint and checkpoint.iteration)[0]
+    newest = ranks.exchange(ranks.world, checkpoint.iteration if checkpoint else None)[0]
     with ranks.together(ranks.world):
         return checkpoint or open_checkpoint(source, iteration=newest, config_overrides=overrides)
 
