@@ -27,6 +27,11 @@ def ranks_of(process):
     return [int(pid) for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()]
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
 def has_rows(path):
     return lambda: path.exists() and path.stat().st_size > 0
 
@@ -78,6 +83,20 @@ def test_a_wrong_world_size_under_torchrun(generate):
     result = run(LAUNCH / "one-node", *generate, "--tp", 4, RANKS="2", PYTHON=sys.executable)
     assert result.returncode != 0
     assert result.stderr.count("Error: The world size is 2, but TP 4 x PP 1 x EP 1 needs a multiple of 4") == 1
+    assert "The world size is 2" in result.stderr.partition("Root Cause")[2]
+
+
+@linux_only
+def test_a_rank_killed_on_one_node_ends_the_other_node(generate, tmp_path):
+    output = tmp_path / "out.jsonl"
+    command = [LAUNCH / "multi-node", *generate, "--output", output, "--tp", 2, "--max-batch-size", 2]
+    job = {"NODES": "2", "RANKS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "PYTHON": sys.executable}
+    with started(*command, NODE_RANK="0", **job) as first, started(*command, NODE_RANK="1", **job) as second:
+        wait_until(has_rows(output), first)
+        os.kill(ranks_of(second)[0], signal.SIGKILL)
+        result = finish(first)
+        assert result.returncode != 0 and finish(second).returncode != 0
+    assert result.stderr.count("Error: Rank 0 failed, or lost another rank") == 1, result.stderr
 
 
 def test_two_nodes_give_the_bits_of_one_process(capfd, generate, tmp_path):
@@ -89,10 +108,8 @@ def test_two_nodes_give_the_bits_of_one_process(capfd, generate, tmp_path):
     for name, body in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     job = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "n[0-1]", "SLURM_JOB_NUM_NODES": "2"}
-    job |= {"SLURM_SUBMIT_DIR": str(ROOT), "PATH": f"{tmp_path}:{os.environ['PATH']}", "MASTER_PORT": str(port)}
+    job |= {"SLURM_SUBMIT_DIR": str(ROOT), "PATH": f"{tmp_path}:{os.environ['PATH']}", "MASTER_PORT": free_port()}
 
     result = run(LAUNCH / "slurm", *generate, "--seed", 5, "--pp", 2, RANKS="1", PYTHON=sys.executable, **job)
     assert result.returncode == 0, result.stderr

@@ -13,7 +13,7 @@ import typer
 from megaroll.base import checks, machine
 from megaroll.base.errors import InvalidInputError, LayoutError
 from megaroll.base.options import POLICIES, EngineOptions, Layout
-from megaroll.cli import launch
+from megaroll.cli import console, launch
 
 if TYPE_CHECKING:
     from megaroll.checkpoints.checkpoint import Checkpoint
@@ -168,6 +168,8 @@ class ModelFlags:
 
     def load(self, **changes: Any) -> "TextEngine":
         """Every rank calls this. `changes` are further keywords of `megaroll.load`."""
+        if console.stderr.is_terminal and launch.rank() == 0:
+            console.stderr.print(console.printable(f"Loading {self.source}"), style="dim")
         from megaroll.loading import load
 
         keywords = {

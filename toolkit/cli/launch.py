@@ -10,7 +10,8 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, NoReturn, TypeVar
 
 from megaroll.base.errors import LayoutError, MegarollError, RankError
@@ -164,9 +165,20 @@ def fail(report: str, status: int = 1) -> NoReturn:
         sys.exit(status)
     elif os.environ.get("LOCAL_RANK", os.environ["RANK"]) == "0":
         print(report, file=sys.stderr, flush=True)
+        _tell_torchrun(report)
     else:
         # If this node's first rank has the same error, torchrun ends us meanwhile. Leaving at once would
         # have it end that rank instead, perhaps before it has printed.
         time.sleep(_GRACE_SECONDS)
         print(f"[rank {os.environ['RANK']}] {report}", file=sys.stderr, flush=True)
+        _tell_torchrun(report)
     os._exit(status)  # An orderly exit can wait for ranks that are gone.
+
+
+def _tell_torchrun(report: str) -> None:
+    """torchrun buries our line under a long summary. This makes it the root cause, with which that ends."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        cause = report.removeprefix("Error: ")
+        record = {"message": cause, "extraInfo": {"py_callstack": cause, "timestamp": str(int(time.time()))}}
+        with suppress(OSError):
+            Path(path).write_text(json.dumps({"message": record}))
