@@ -37,34 +37,34 @@ def layout(tp=1, pp=1, ep=1):
 
 
 @pytest.fixture(scope="module")
-def model(tiny):
+def folder(tiny):
     return lambda name: str(tiny(**MODELS[name]))
 
 
 @pytest.fixture(scope="module")
-def alone(model):
+def alone(folder):
     @functools.cache
     def results(name, call="everything"):
-        return json.loads(json.dumps(layout_ranks.run({"model": model(name), "call": call})))
+        return json.loads(json.dumps(layout_ranks.run({"model": folder(name), "call": call})))
 
     return results
 
 
 @pytest.fixture(scope="module")
-def launched(model, tmp_path_factory):
+def launched(folder, tmp_path_factory):
     """`launched(world)[job]` has each rank's result. One launch runs all the jobs, as starting ranks is slow."""
 
     @functools.cache
     def launch(world):
-        jobs = {str(case): {"model": model(case[0]), "load": layout(*case[1:])} for case in LAYOUTS[world]}
+        jobs = {str(case): {"model": folder(case[0]), "load": layout(*case[1:])} for case in LAYOUTS[world]}
         if world == 2:
             own = layout(ep=2) | {"share_prompts": False}
             jobs = {
-                "wrong world": {"model": model("llama"), "load": layout(2, 2)},
-                "indivisible": {"model": model("llama"), "load": layout(3)},
+                "wrong world": {"model": folder("llama"), "load": layout(2, 2)},
+                "indivisible": {"model": folder("llama"), "load": layout(3)},
                 "missing": {"model": "/no/such/run"},
-                "different": {"model": model("llama"), "load": layout(2), "call": "different_calls"},
-                "own": {"model": model("top-4-of-16"), "load": own, "call": "own_prompts"},
+                "different": {"model": folder("llama"), "load": layout(2), "call": "different_calls"},
+                "own": {"model": folder("top-4-of-16"), "load": own, "call": "own_prompts"},
             } | jobs
         path = tmp_path_factory.mktemp("ranks") / "jobs.json"
         path.write_text(json.dumps(jobs))
@@ -107,10 +107,10 @@ def test_replicas_that_share_experts_finish_when_one_has_no_prompts(launched, al
 
 
 @pytest.mark.parametrize(("how", "cut"), [("killed", layout(pp=2)), ("raises", layout(tp=2))])
-def test_losing_a_rank_ends_the_others(model, tmp_path, how, cut):
+def test_losing_a_rank_ends_the_others(folder, tmp_path, how, cut):
     """Started without torchrun, which would end the others itself."""
     path = tmp_path / "jobs.json"
-    job = {"model": model("llama"), "load": cut, "call": "lose_a_rank", "arguments": [how]}
+    job = {"model": folder("llama"), "load": cut, "call": "lose_a_rank", "arguments": [how]}
     path.write_text(json.dumps({"job": job}))
     with socket.create_server(("127.0.0.1", 0)) as free:
         world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}

@@ -1,0 +1,119 @@
+"""Seeded inputs of awkward shapes for every kernel. `CASES[name](kernels)` is a list of results."""
+
+import functools
+import itertools
+import random
+
+import numpy as np
+import torch
+
+from megaroll.ops import abi, draws
+from megaroll.ops.interface import Activation, Norm, Places, Rotations, Softmax
+
+
+def normals(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return lambda *shape: torch.randn(*shape, generator=generator)
+
+
+def matrices(kernels, dtype):
+    normal, results = normals(0), []
+    shapes = [(1, 1, 1, 1), (1, 130, 64, 8), (3, 33, 7, 1), (7, 50, 1100, 4), (13, 96, 40, 2), (290, 18, 600, 8)]
+    for (rows, outputs, inputs, leaves), gated in itertools.product(shapes, (False, True)):
+        outputs += outputs % 2 * gated
+        weight = (normal(outputs, inputs) / inputs**0.5).to(dtype)
+        matrix = kernels.empty_matrix(outputs, inputs, dtype, gated)
+        matrix.write(outputs // 3, weight[outputs // 3 :])
+        matrix.write(0, weight[: outputs // 3])
+        results += [
+            kernels.linear(normal(rows, inputs), matrix, normal(outputs) if gated else None, leaves),
+            kernels.embed(matrix, torch.arange(outputs + 4, dtype=torch.int32), 2),
+            matrix.unpack().float(),
+        ]
+    return results
+
+
+def norms(kernels):
+    normal, results = normals(1), []
+    for width in (1, 7, 16, 100, 577):
+        x, weight, bias = normal(5, width) * 3 + 1, normal(width), normal(width)
+        kinds = [Norm(weight, None, 1e-5), Norm(weight, bias, 1e-3, True, 1.0), Norm(None, None, 1e-6)]
+        results += [kernels.normalize(x, norm) for norm in kinds]
+    return results
+
+
+def activations(kernels):
+    x = normals(2)(3, 74) * 4
+    x[0, :6] = torch.tensor([0, -0.0, 80, -200, 1e-30, -30])
+    kinds = [Activation(function, gated) for function in abi.FUNCTIONS for gated in (False, True)]
+    return [kernels.activate(x, kind) for kind in [*kinds, Activation("quick_gelu", True, 3.0, 1.0)]]
+
+
+def attention(kernels, heads, groups, size, block_size, *, pairs=0, interleaved=False, window=None, sinks=False):
+    """Chunks of prefill mixed with decode, in shuffled blocks. Three sequences go on from the first one's blocks."""
+    normal, rng, longest = normals(3), random.Random(3), 330
+    per_sequence = -(-longest // block_size)
+    blocks = rng.sample(range(5 * per_sequence), 5 * per_sequence)
+    tables = [blocks[index * per_sequence :][:per_sequence] for index in range(5)]
+    shared = 280 // block_size
+    for table in tables[2:]:
+        table[:shared] = tables[0][:shared]
+    fork = shared * block_size
+    steps = [
+        [(0, 0, 1), (1, 0, 37)],
+        [(0, 1, 290), (1, 37, 38), (2, fork, fork + 9)],
+        [(3, fork, fork + 1), (0, 290, 291), (1, 38, 41), (2, fork + 9, fork + 10), (4, fork, fork + 2)],
+        [(0, 291, 292)],
+    ]
+    cache = kernels.kv_cache(2, groups, size, len(blocks) + 1, block_size, torch.float32)
+    angles = normal(longest, pairs) * 3
+    rotations = Rotations(torch.stack([angles.cos(), angles.sin()], 1), interleaved) if pairs else None
+    softmax, results = Softmax(size**-0.5, window, normal(heads) if sinks else None), []
+    for step in steps:
+        tokens = [(at, sequence * per_sequence) for sequence, start, end in step for at in range(start, end)]
+        ints = functools.partial(torch.tensor, dtype=torch.int32)
+        places = Places(*(ints(column) for column in zip(*tokens, strict=True)), ints(tables).flatten())
+        queries, keys, values = (normal(len(tokens), count, size) for count in (heads, groups, groups))
+        results.append(kernels.attend(queries, keys, values, rotations, cache, 1, places, softmax))
+        if step is steps[1]:  # the rest must read the copy
+            cache.copy_blocks([(tables[1][0], len(blocks))])
+            tables[1][0] = len(blocks)
+    return results
+
+
+def sampling(kernels):
+    normal, results = normals(4), []
+    filters = [
+        {},
+        {"top_k": 1},
+        {"top_k": 7},
+        {"top_p": 0.6},
+        {"min_p": 0.05},
+        {"top_k": 40, "top_p": 0.9, "min_p": 0.1},
+    ]
+    for vocab_size, softmax_size in [(3, 3), (301, 320), (1500, 1500)]:
+        logits, edited = normal(3, softmax_size + 5) * 3, normal(1, vocab_size) * 2
+        edited[0, ::3] = -torch.inf
+        kinds = list(itertools.product([*filters, {"target": 2}, {"edited_row": 0}], (0, 0.6, 1), range(3)))
+        rows = np.zeros(len(kinds), draws.DRAW)
+        for index, (fields, temperature, mode) in enumerate(kinds):
+            base = {"top_p": 1, "edited_row": draws.NONE, "target": draws.NONE, "temperature": temperature}
+            key = {"seed": 2**63 + index, "sample": index % 5, "position": index, "row": index * 3 // len(kinds)}
+            for name, value in (base | key | {"mode": mode, "num_top": index % 4} | fields).items():
+                rows[name][index] = value
+        results += kernels.sample(logits, rows, vocab_size, softmax_size, edited)
+    return results
+
+
+CASES = {
+    "bfloat16": lambda kernels: matrices(kernels, torch.bfloat16),
+    "float16": lambda kernels: matrices(kernels, torch.float16),
+    "float32": lambda kernels: matrices(kernels, torch.float32),
+    "norms": norms,
+    "activations": activations,
+    "grouped attention": lambda kernels: attention(kernels, 6, 2, 64, 16, pairs=32),
+    "odd heads and blocks": lambda kernels: attention(kernels, 2, 2, 22, 5, pairs=7, interleaved=True, sinks=True),
+    "window": lambda kernels: attention(kernels, 4, 1, 80, 32, pairs=10, window=21),
+    "many heads": lambda kernels: attention(kernels, 50, 1, 8, 16, window=270),
+    "sampling": sampling,
+}
