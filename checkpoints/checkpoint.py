@@ -3,21 +3,23 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedError
 from megaroll.checkpoints.lazy import LazyTensor
-from megaroll.checkpoints.tokenizers import TokenizerSource, load_tokenizer
+from megaroll.checkpoints.tokenizers import TokenizerSource
 from megaroll.models.architecture import Architecture, Shapes
 
 logger = logging.getLogger(__name__)
 
 WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+MAX_LAYERS, MAX_EXPERTS = 1024, 4096  # far above any model, and low enough that a damaged number fails fast
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -32,8 +34,10 @@ class Checkpoint:
     iteration: int | str | None = None
     end_tokens: tuple[int, ...] = ()  # those that the settings name; a tokenizer may add its own
     saved_layout: Mapping[str, int] | None = None
+    knows_vocab_size: bool = True  # if not, the padding rows count as tokens until `with_tokenizer` tells them apart
 
     def __post_init__(self) -> None:
+        check_architecture(self.architecture)
         check_tensors(self.tensors, self.architecture.tensor_shapes(), self.path)
 
     @property
@@ -52,12 +56,53 @@ class Checkpoint:
     def load_tokenizer(self, override: str | PathLike[str] | Any = None) -> Any:
         """The tokenizer that `override` names or is, else the checkpoint's own, else None with a warning."""
         if override is not None:
-            return load_tokenizer(override) if isinstance(override, str | PathLike) else override
+            return self.tokenizer_source.at(override).load() if isinstance(override, str | PathLike) else override
         try:
             return self.tokenizer_source.load()
         except MegarollError as error:
             logger.warning("%s Until then, prompts must be token ids.", error)
             return None
+
+    def with_tokenizer(self, tokenizer: Any) -> "Checkpoint":
+        """Megatron-LM saves only the padded size of the vocabulary; this takes the real one from `tokenizer`."""
+        if self.knows_vocab_size:
+            return self
+        if tokenizer is None:
+            logger.warning(
+                "Without a tokenizer, all %d rows of the vocabulary count as tokens, padding included; "
+                "give vocab_size in config_overrides to leave the padding out.",
+                self.architecture.vocab_size,
+            )
+            return self
+        architecture = replace(self.architecture, vocab_size=min(count_tokens(tokenizer), self.architecture.vocab_size))
+        return replace(self, architecture=architecture, knows_vocab_size=True)
+
+
+def count_tokens(tokenizer: Any) -> int:
+    """Transformers leaves added tokens out of `vocab_size`; Megatron's tokenizers have no length."""
+    return len(tokenizer) if hasattr(tokenizer, "__len__") else tokenizer.vocab_size
+
+
+def check_architecture(architecture: Architecture) -> None:
+    """Refuse numbers that no model has, as a damaged config or a slip in an override gives."""
+    checks.integer("num_layers", architecture.num_layers, 1, MAX_LAYERS)
+    sizes = ("hidden_size", "num_attention_heads", "num_query_groups", "kv_channels", "ffn_hidden_size", "vocab_size")
+    for name in (*sizes, "max_positions"):
+        checks.integer(name, getattr(architecture, name), 1, 2**31 - 1)
+    checks.number("layernorm_epsilon", architecture.layernorm_epsilon, 0)
+    if architecture.num_attention_heads % architecture.num_query_groups:
+        raise CheckpointError("num_query_groups does not divide num_attention_heads; correct the model's settings.")
+    if architecture.window is not None:
+        checks.integer("the attention window", architecture.window, 1)
+    if rope := architecture.rope:
+        checks.positive("the RoPE base", rope.base)
+        checks.positive("rotary_percent", rope.percent, 1)
+        checks.positive("the RoPE scaling factor", rope.scaling.factor if rope.scaling else 1)
+    if experts := architecture.experts:
+        checks.integer("the number of experts", experts.num_experts, 1, MAX_EXPERTS)
+        checks.integer("the router's top-k", experts.topk, 1, experts.num_experts)
+        if experts.group_topk:
+            checks.integer("moe_router_num_groups", experts.num_groups, experts.group_topk, experts.num_experts)
 
 
 def check_tensors(tensors: Mapping[str, LazyTensor], shapes: Shapes, where: Path | str) -> None:

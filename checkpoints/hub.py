@@ -29,6 +29,16 @@ def is_hub_name(source: object) -> bool:
     return "/" not in source or not Path(source).parent.exists() or _is_cached(source)
 
 
+def cached(name: str, files: Sequence[str]) -> Path | None:
+    """The snapshot folder from an earlier download, found without the network. It may lack some of `files`."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(files), local_files_only=True))
+    except Exception:  # `download` reports what is wrong
+        return None
+
+
 def download(name: str, files: Sequence[str], revision: str | None = None) -> Path:
     """The snapshot folder of a model, with those of `files` that it has. Its name is the revision."""
     from huggingface_hub import errors, snapshot_download

@@ -9,7 +9,7 @@ import torch
 
 from megaroll.base.errors import CheckpointError
 from megaroll.checkpoints import hf_config, hf_names
-from megaroll.checkpoints.checkpoint import Checkpoint, check_tensors
+from megaroll.checkpoints.checkpoint import Checkpoint, check_architecture, check_tensors
 from megaroll.checkpoints.files import INCOMPLETE, parsing, read_json
 from megaroll.checkpoints.lazy import LazyTensor, zeros
 from megaroll.checkpoints.pickles import load_archive
@@ -29,18 +29,15 @@ def open_huggingface(folder: Path, overrides: Mapping[str, Any] | None = None) -
             del stored["lm_head.weight"]
     rules = hf_names.name_table(architecture, config.model_type)
     shapes = {name: shape for rule in rules for name, shape in rule.source_shapes.items()}
-    # Megatron has one switch for all biases, where transformers has one for attention and one for the MLP.
-    for name, shape in shapes.items():
-        switch = "attention_bias" if ".self_attn." in name else "mlp_bias"
-        if name.endswith(".bias") and config.model_type not in ("gpt2", "qwen2") and not getattr(config, switch, False):
-            stored.setdefault(name, zeros(shape, torch.float32))
+    dtype = next((tensor.dtype for tensor in stored.values()), torch.float32)
+    stored = {name: zeros(shape, dtype) for name, shape in shapes.items() if has_no_slot(config, name)} | stored
     check_tensors(stored, shapes, folder)
     return Checkpoint(
         path=folder,
         format="huggingface",
         architecture=architecture,
         tensors={rule.name: rule.join(stored) for rule in rules},
-        tokenizer_source=TokenizerSource(folder=folder),
+        tokenizer_source=TokenizerSource(places=(folder,)),
         end_tokens=_end_tokens(folder, config, architecture.vocab_size, overrides or {}),
     )
 
@@ -48,7 +45,16 @@ def open_huggingface(folder: Path, overrides: Mapping[str, Any] | None = None) -
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[Any, Architecture]:
     config = hf_config.parse_config(read_json(folder / "config.json"), overrides)
     with parsing(folder / "config.json"):
-        return config, hf_config.to_architecture(config)
+        architecture = hf_config.to_architecture(config)
+    check_architecture(architecture)
+    return config, architecture
+
+
+def has_no_slot(config: Any, name: str) -> bool:
+    """Megatron has one switch for all biases, where transformers has one for attention and one for the MLP."""
+    if not name.endswith(".bias") or config.model_type in ("gpt2", "qwen2"):
+        return False
+    return not (config.attention_bias if ".self_attn." in name else config.model_type == "llama" and config.mlp_bias)
 
 
 def open_weights(folder: Path) -> dict[str, LazyTensor]:
@@ -57,6 +63,11 @@ def open_weights(folder: Path) -> dict[str, LazyTensor]:
         if files := [name] if (folder / name).exists() else shard_names(folder, name):
             return {key: tensor for file in files for key, tensor in _open_file(folder / file).items()}
     raise CheckpointError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}, nor an index of shards. {INCOMPLETE}")
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether the folder has a weight file, or every shard of one."""
+    return any(all((folder / file).exists() for file in shard_names(folder, name) or [name]) for name in WEIGHT_FILES)
 
 
 def shard_names(folder: Path, weight_file: str) -> list[str]:

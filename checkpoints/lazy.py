@@ -15,7 +15,6 @@ import torch
 from megaroll.base.errors import CheckpointError
 
 Index = tuple[int, ...]
-Read = Callable[[str, slice], torch.Tensor]  # a tensor's name and a range of its rows
 
 _BUFFER_BYTES = 4 << 20
 _SKIP_BYTES = 1024  # a shorter gap between rows is cheaper to read than to skip
@@ -47,10 +46,7 @@ class LazyTensor(ABC):
 
     def blocks(self) -> Iterator[tuple[slice, torch.Tensor]]:
         """The whole tensor, a bounded number of rows at a time."""
-        step = max(1, _BLOCK_BYTES * self.shape[0] // self.num_bytes)
-        for first in range(0, self.shape[0], step):
-            rows = slice(first, min(first + step, self.shape[0]))
-            yield rows, self.read(rows)
+        return ((rows, self.read(rows)) for rows in row_blocks(self.shape[0], self.num_bytes))
 
     def rows(self, first: int, count: int) -> "LazyTensor":
         def fill(out: torch.Tensor, start: Index) -> None:
@@ -73,6 +69,9 @@ class LazyTensor(ABC):
 
     def transposed(self) -> "LazyTensor":
         return View(self.shape[::-1], self.dtype, lambda out, start: self.fill(out.t(), start[::-1]))
+
+    def reshaped(self, shape: Sequence[int]) -> "LazyTensor":
+        raise CheckpointError(f"A tensor of shape {list(self.shape)} is not stored in one piece.")
 
 
 class View(LazyTensor):
@@ -118,7 +117,7 @@ class FileTensor(LazyTensor):
     ) -> None:
         super().__init__(shape, dtype)
         self._path, self._offset = path, offset
-        self._strides = tuple(strides or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+        self._strides = tuple(strides or _dense_strides(shape))
 
     def fill(self, out: torch.Tensor, start: Index) -> None:
         offset = self._offset + self.dtype.itemsize * sum(map(int.__mul__, start, self._strides))
@@ -130,6 +129,11 @@ class FileTensor(LazyTensor):
                 self._copy(file.fileno(), offset, strides, out.permute(axes).squeeze())
         except (OSError, EOFError) as error:
             raise CheckpointError(f"Cannot read {self._path}: {error}. Was it changed while loading?") from error
+
+    def reshaped(self, shape: Sequence[int]) -> LazyTensor:
+        if self._strides != _dense_strides(self.shape) or math.prod(shape) != math.prod(self.shape):
+            return super().reshaped(shape)
+        return FileTensor(self._path, self._offset, shape, self.dtype)
 
     def _copy(self, file: int, offset: int, strides: Sequence[int], out: torch.Tensor) -> None:
         width = self.dtype.itemsize
@@ -153,6 +157,18 @@ class FileTensor(LazyTensor):
             out.copy_(buffer.as_strided(out.shape, strides))
 
 
+class _InMemory(LazyTensor):
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor.shape, tensor.dtype)
+        self._tensor = tensor
+
+    def fill(self, out: torch.Tensor, start: Index) -> None:
+        out.copy_(_box(self._tensor, start, out.shape))
+
+    def reshaped(self, shape: Sequence[int]) -> LazyTensor:
+        return _InMemory(self._tensor.reshape(shape))
+
+
 def concatenate(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
     shapes = [part.shape for part in parts]
     if len({(shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1 or min(map(len, shapes)) <= axis:
@@ -169,12 +185,22 @@ def zeros(shape: Sequence[int], dtype: torch.dtype) -> LazyTensor:
 
 
 def in_memory(tensor: torch.Tensor) -> LazyTensor:
-    return View(tensor.shape, tensor.dtype, lambda out, start: out.copy_(_box(tensor.detach(), start, out.shape)))
+    return _InMemory(tensor.detach())
+
+
+def row_blocks(num_rows: int, num_bytes: int) -> list[slice]:
+    """Ranges of rows that cut a tensor of `num_bytes` into blocks small enough to hold."""
+    step = max(1, _BLOCK_BYTES * num_rows // num_bytes)
+    return [slice(first, min(first + step, num_rows)) for first in range(0, num_rows, step)]
 
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor, without a copy."""
     return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def _dense_strides(shape: Sequence[int]) -> Index:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _pread(file: int, target: memoryview, offset: int) -> None:

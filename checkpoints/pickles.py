@@ -8,9 +8,8 @@ import io
 import pickle
 import struct
 import zipfile
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
@@ -64,12 +63,17 @@ class _Dict(dict[Any, Any]):
     """Unlike a plain dict it takes attributes, as a state dict's `_metadata` needs."""
 
 
-@dataclass(frozen=True)
-class _Storage:
+# A pickle can set attributes on what it builds. It must not be able to point these two at another file.
+class _Storage(NamedTuple):
     path: Path
     offset: int
     num_bytes: int
     dtype: torch.dtype
+
+
+class _Tensor(FileTensor):
+    def __setstate__(self, state: Any) -> None:
+        raise ValueError("it sets attributes on a tensor")
 
 
 def load_pickle(path: Path) -> Any:
@@ -115,10 +119,12 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _tensor(storage: _Storage, first: int, shape: Any, strides: Any, dtype: torch.dtype) -> FileTensor:
+    if not isinstance(storage, _Storage) or not isinstance(dtype, torch.dtype):
+        raise ValueError("a tensor has no storage")
     last = first + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if min(first, *shape, *strides, 0) < 0 or (all(shape) and (last + 1) * dtype.itemsize > storage.num_bytes):
         raise ValueError("a tensor is larger than its storage")
-    return FileTensor(storage.path, storage.offset + first * dtype.itemsize, shape, dtype, strides)
+    return _Tensor(storage.path, storage.offset + first * dtype.itemsize, shape, dtype, strides)
 
 
 _ALLOWED: dict[str, Any] = {

@@ -5,9 +5,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from megaroll.base.errors import CheckpointError
-from megaroll.checkpoints import hub, huggingface
+from megaroll.base.errors import CheckpointError, InvalidInputError
+from megaroll.checkpoints import hub, huggingface, megatron, runs
 from megaroll.checkpoints.checkpoint import Checkpoint
+from megaroll.checkpoints.files import parsing
+from megaroll.checkpoints.runs import is_complete, list_iterations
+from megaroll.checkpoints.tokenizers import holds_tokenizer
+
+__all__ = ["Source", "is_complete", "list_iterations", "open_checkpoint"]
 
 Source = str | PathLike[str]
 
@@ -15,15 +20,64 @@ Source = str | PathLike[str]
 def open_checkpoint(
     source: Source, *, iteration: int | str | None = None, config_overrides: Mapping[str, Any] | None = None
 ) -> Checkpoint:
-    folder = _download(str(source), config_overrides) if hub.is_hub_name(source) else Path(source).expanduser()
-    if not folder.is_dir():
-        raise CheckpointError(f"{source} is not a folder.")
-    return huggingface.open_huggingface(folder, config_overrides)
+    """Open a run folder, an iteration folder, a Hugging Face folder or a hub name.
+
+    No weights are loaded, but every file's length and every tensor's name and shape are checked,
+    so all ranks fail alike on a bad checkpoint. `config_overrides` replaces settings under the
+    checkpoint's own names: Megatron-LM's arguments, a YAML config's fields, or those of config.json.
+    """
+    wanted = None if iteration is None else runs.parse_iteration(iteration)
+    if hub.is_hub_name(source):
+        refuse_iteration(source, wanted)
+        return huggingface.open_huggingface(_download(str(source), config_overrides), config_overrides)
+    folder = _folder(source)
+    with parsing(folder):
+        is_iteration = megatron.is_iteration(folder) or runs.iteration_of(folder) is not None
+        is_run = (folder / runs.TRACKER).exists() or bool(runs.iteration_folders(folder))
+        is_huggingface = (folder / "config.json").exists() and not megatron.is_iteration(folder)
+    if is_huggingface and (not is_run or (wanted is None and huggingface.has_weights(folder))):
+        refuse_iteration(source, wanted)
+        return huggingface.open_huggingface(folder, config_overrides)
+    if is_run:
+        chosen, folder = runs.choose(folder, wanted)
+        return megatron.open_megatron(folder, chosen, config_overrides)
+    if is_iteration:
+        checkpoint = megatron.open_megatron(folder, runs.iteration_of(folder), config_overrides)
+        if wanted not in (None, checkpoint.iteration):
+            raise InvalidInputError(f"{source} is not iteration {wanted}; point at the run folder to choose one.")
+        return checkpoint
+    if (folder / "checkpoints").is_dir():
+        return open_checkpoint(folder / "checkpoints", iteration=wanted, config_overrides=config_overrides)
+    raise CheckpointError(
+        f"{source} holds no checkpoint. Point at a run folder (with iter_* folders), at one iteration, "
+        "or at a Hugging Face folder (with config.json)."
+    )
+
+
+def refuse_iteration(source: Source, iteration: int | str | None) -> None:
+    if iteration is not None:
+        raise InvalidInputError(f"{source} is a Hugging Face model, which has no iterations; leave iteration out.")
+
+
+def _folder(source: Source) -> Path:
+    if not isinstance(source, str | PathLike) or not str(source):
+        raise InvalidInputError(f"The model must be a folder or a hub name, not {source!r:.60}.")
+    folder = Path(source).expanduser()
+    with parsing(folder):
+        if folder.is_file():
+            raise CheckpointError(f"{source} is a file; point at the checkpoint's folder, and unpack an archive first.")
+        if not folder.is_dir():
+            raise CheckpointError(f"{source} does not exist; check the path.")
+    return folder if folder.name not in ("", "..") else folder.resolve()
 
 
 def _download(name: str, overrides: Mapping[str, Any] | None) -> Path:
     indexes = [f"{file}.index.json" for file in huggingface.WEIGHT_FILES]
-    folder = hub.download(name, [*hub.CONFIG_FILES, *hub.TOKENIZER_FILES, *indexes])
+    small_files = [*hub.CONFIG_FILES, *hub.TOKENIZER_FILES, *indexes]
+    folder = hub.cached(name, small_files)
+    if folder and (folder / "config.json").exists() and holds_tokenizer(folder) and huggingface.has_weights(folder):
+        return folder
+    folder = hub.download(name, small_files)
     huggingface.read_config(folder, overrides)  # refuse a model before fetching its weights
     for weight_file in huggingface.WEIGHT_FILES:
         files = huggingface.shard_names(folder, weight_file) or [weight_file]

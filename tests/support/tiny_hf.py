@@ -47,7 +47,13 @@ def tiny_tokenizer():
         show_progress=False,
     )
     core.train_from_iterator([TEXT], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=CHAT_TEMPLATE)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="<|end|>",
+        unk_token="<|end|>",
+        pad_token="<|end|>",
+        chat_template=CHAT_TEMPLATE,
+    )
 
 
 def save_tiny(family, folder, *, seed=0, dtype=torch.float32, **config) -> Path:

@@ -1,0 +1,59 @@
+"""Converting between Hugging Face and `torch_dist`, in bounded memory."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from megaroll.base import checks
+from megaroll.base.errors import CheckpointError
+from megaroll.checkpoints.checkpoint import Checkpoint
+from megaroll.checkpoints.hf_writer import differences, save_huggingface
+from megaroll.checkpoints.lazy import as_bytes
+from megaroll.checkpoints.source import Source, open_checkpoint
+from megaroll.checkpoints.staging import staged
+from megaroll.checkpoints.torch_dist_writer import save_iteration
+
+
+def convert(
+    source: Source,
+    dest: str | PathLike[str],
+    *,
+    to: Literal["hf", "megatron"],
+    iteration: int | str | None = None,
+    tokenizer: str | PathLike[str] | None = None,
+) -> Path:
+    """Write the model and its tokenizer to `dest`, which appears only after it has read back equal.
+
+    For "megatron", `dest` is a run folder with one iteration: the source's, or 0 if it has none.
+    """
+    checks.one_of("to", to, ("hf", "megatron"))
+    dest = Path(dest).expanduser()
+    checkpoint = open_checkpoint(source, iteration=iteration)
+    loaded = checkpoint.load_tokenizer(tokenizer)
+    checkpoint = checkpoint.with_tokenizer(loaded)
+    eos = getattr(loaded, "eos_token_id", None)
+    end_tokens = list(checkpoint.end_tokens or ([] if eos is None else [eos]))
+    with staged(dest) as folder:
+        if to == "hf":
+            save_huggingface(checkpoint, folder, loaded, end_tokens)
+        else:
+            step = checkpoint.iteration or 0
+            save_iteration(checkpoint.architecture, checkpoint.read, folder, step, loaded, end_tokens)
+        check_copy(checkpoint, open_checkpoint(folder))
+    return dest
+
+
+def check_copy(original: Checkpoint, copy: Checkpoint) -> None:
+    """Raise unless `copy` has the architecture and the bits of `original`, apart from dropped padding rows."""
+    changed = differences(original.architecture, copy.architecture) or [
+        name
+        for name, tensor in copy.tensors.items()
+        if any(
+            as_bytes(block).tobytes() != as_bytes(original.read(name, rows)).tobytes()
+            for rows, block in tensor.blocks()
+        )
+    ]
+    if changed:
+        raise CheckpointError(
+            f"The copy of {original.path} differs in {changed[0]}, so it was not kept; check the disk."
+        )

@@ -1,0 +1,100 @@
+"""Reading Megatron-LM's legacy format: a `torch.save` file for each rank, under `mp_rank_*`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from megaroll.base.errors import CheckpointError, UnsupportedError
+from megaroll.checkpoints import megatron_args, megatron_config, megatron_names
+from megaroll.checkpoints.files import parsing
+from megaroll.checkpoints.lazy import LazyTensor, concatenate
+from megaroll.checkpoints.pickles import load_archive
+
+Tensors = dict[str, LazyTensor]
+
+_FILE = "model_optim_rng.pt"
+_LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
+_EXPERT = re.compile(r"(?<=\.local_experts\.)\d+")
+_CUT_ROWS = re.compile(r"(word_embeddings|output_layer|linear_qkv|linear_fc1)\.(weight|bias)$|softmax_offset$")
+_CUT_COLUMNS = re.compile(r"(linear_proj|linear_fc2)\.weight$")
+
+
+def is_legacy(folder: Path) -> bool:
+    return any(folder.glob("mp_rank_*"))
+
+
+def open_legacy(folder: Path) -> tuple[Tensors, dict[str, Any]]:
+    """The model's whole tensors under local names, and the rest of the first rank's state."""
+    first = min(folder.glob("mp_rank_*")) / _FILE
+    with parsing(first):
+        state = dict(load_archive(first))
+        if "args" not in state:
+            raise CheckpointError(f"{first} holds no training arguments, so its layout is unknown; save it with them.")
+        args = getattr(state["args"], "state", state["args"])
+        return _Ranks(folder, megatron_args.to_config(args)).assemble(), state
+
+
+class _Ranks:
+    def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
+        self._folder, self._config = folder, config
+        layout = megatron_config.saved_layout(config)
+        self._tp, self._pp, self._ep = (layout[f"{kind}_parallel"] for kind in ("tensor", "pipeline", "expert"))
+        num_experts = config.get("num_moe_experts") or 0
+        self._expert_tp = (num_experts and config.get("expert_tensor_parallel_size")) or self._tp
+        self._local_experts = num_experts // self._ep
+        if self._expert_tp > self._tp:
+            raise UnsupportedError("Legacy files cannot hold an expert_tensor_parallel_size above TP; use torch_dist.")
+
+    def assemble(self) -> Tensors:
+        """Stages number their layers from 0. Counting them in pipeline order covers uneven and virtual stages."""
+        ranks = range(max(self._tp, self._expert_tp * self._ep))
+        stages = [list(zip(*(self._chunks(stage, rank) for rank in ranks), strict=True)) for stage in range(self._pp)]
+        tensors: Tensors = {}
+        num_layers = 0
+        for round_ in zip(*stages, strict=True):
+            for shards in round_:
+                chunk = self._join_ranks(shards)
+                tensors = {_shift(_LAYER, name, num_layers): tensor for name, tensor in chunk.items()} | tensors
+                num_layers += len({found[0] for name in chunk if (found := _LAYER.search(name))})
+        if self._config["share_embeddings_and_output_weights"]:
+            tensors.pop("output_layer.weight", None)  # the last stage's copy of the embeddings
+        return tensors
+
+    def _chunks(self, stage: int, rank: int) -> list[Tensors]:
+        """One rank's tensors, for each of its virtual stages."""
+        name = f"mp_rank_{rank % self._tp:02d}"
+        name += f"_{stage:03d}" if self._pp > 1 else ""
+        name += f"_{rank // self._expert_tp % self._ep:03d}" if self._ep > 1 else ""
+        path = self._folder / name / _FILE
+        state = load_archive(path)
+        count = sum(bool(re.fullmatch(r"model\d+", key)) for key in state)
+        models = [state[f"model{index}"] for index in range(count)] or [state["model"]]
+        if any(isinstance(model.get("language_model"), dict) for model in models):
+            raise UnsupportedError(f"{path} was trained with use_legacy_models; convert it to megatron-core first.")
+        found = ({key: value for key, value in model.items() if isinstance(value, LazyTensor)} for model in models)
+        return [megatron_names.normalize(tensors, self._local_experts) for tensors in found]
+
+    def _join_ranks(self, shards: Sequence[Tensors]) -> Tensors:
+        tensors = {name: self._join(name, shards[: self._tp]) for name in shards[0] if not _EXPERT.search(name)}
+        for group in range(self._ep):
+            owners = shards[group * self._expert_tp : (group + 1) * self._expert_tp]
+            for name in filter(_EXPERT.search, owners[0]):
+                tensors[_shift(_EXPERT, name, group * self._local_experts)] = self._join(name, owners)
+        return tensors
+
+    def _join(self, name: str, shards: Sequence[Tensors]) -> LazyTensor:
+        if any(name not in shard for shard in shards):
+            raise CheckpointError(f"Only some ranks of {self._folder} hold {name}; copy the checkpoint again.")
+        parts = [shard[name] for shard in shards]
+        if _CUT_COLUMNS.search(name):
+            return concatenate(parts, axis=1)
+        if not _CUT_ROWS.search(name):
+            return parts[0]
+        if ".linear_fc1." in name and self._config.get("gated_linear_unit"):  # each rank has its gate, then its up
+            parts = [half for halves in zip(*(part.split(2) for part in parts), strict=True) for half in halves]
+        return concatenate(parts)
+
+
+def _shift(number: re.Pattern[str], name: str, offset: int) -> str:
+    return number.sub(lambda found: str(int(found[0]) + offset), name)

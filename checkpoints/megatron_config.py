@@ -1,0 +1,312 @@
+"""The fields of Megatron's TransformerConfig and GPTModel, in one flat mapping, as an Architecture.
+
+Megatron-Bridge and NeMo save these names. `megatron_args.py` brings Megatron-LM's arguments to them.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from megaroll.base import checks
+from megaroll.base.errors import CheckpointError, UnsupportedError
+from megaroll.checkpoints.checkpoint import MAX_EXPERTS, MAX_LAYERS
+from megaroll.checkpoints.hf_config import yarn_attention_factor
+from megaroll.models.architecture import Architecture, Experts, Llama3Scaling, Rope, YarnScaling
+
+logger = logging.getLogger(__name__)
+
+# Settings that change a model's outputs in ways that we do not implement, whenever they are set.
+REFUSED = (
+    "multi_latent_attention",
+    "attention_output_gate",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "experimental_attention_variant",
+    "mtp_num_layers",
+    "use_legacy_models",
+    "use_transformer_engine_full_layer_spec",
+    "hybrid_layer_pattern",
+    "hybrid_override_pattern",
+    "hybrid_attention_ratio",
+    "hybrid_mlp_ratio",
+    "is_hybrid_model",
+    "heterogeneous_layers_config_path",
+    "heterogeneous_layers_config_encoded_json",
+    "heterogeneous_block_specs",
+    "use_mup",
+    "activation_func_tanh_clamp_scale",
+    "activation_func_tanh_clamp_scale_linear",
+    "enable_mhc_connections",
+    "wide_residual",
+    "wide_residual_num_streams",
+    "moe_latent_size",
+    "moe_apply_probs_on_input",
+    "moe_shortcut_connection",
+    "moe_num_hash_layers",
+    "moe_use_norm_before_up_proj",
+    "moe_mlp_glu_interleave_size",
+    "moe_shared_expert_glu_interleave_size",
+    "moe_router_force_load_balancing",
+    "restore_modelopt_state",
+    "spec",
+)
+_HINTS = {
+    "mtp_num_layers": "To run the main model without its extra prediction layers, override it to None",
+    "spec": "If it builds plain GPT layers, override it to None",
+}
+
+# Every setting that we read, with Megatron's default.
+DEFAULTS: dict[str, Any] = dict.fromkeys(REFUSED) | {
+    "num_layers": None,
+    "hidden_size": None,
+    "ffn_hidden_size": None,
+    "num_attention_heads": None,
+    "num_query_groups": None,
+    "kv_channels": None,
+    "vocab_size": None,
+    "seq_length": None,
+    "share_embeddings_and_output_weights": False,
+    "normalization": "LayerNorm",
+    "layernorm_epsilon": 1e-5,
+    "layernorm_zero_centered_gamma": False,
+    "qk_layernorm": False,
+    "qk_l2_norm": False,
+    "activation_func": "gelu",
+    "gated_linear_unit": False,
+    "bias_activation_fusion": False,
+    "use_te_activation_func": False,
+    "activation_func_clamp_value": None,
+    "glu_linear_offset": 0.0,
+    "add_bias_linear": True,
+    "add_qkv_bias": False,
+    "position_embedding_type": "learned_absolute",
+    "rotary_base": 10000,
+    "rotary_percent": 1.0,
+    "rotary_interleaved": False,
+    "seq_len_interpolation_factor": None,
+    "no_rope_freq": None,
+    "rope_scaling": False,
+    "rope_scaling_factor": 8.0,
+    "scale_factor": None,  # this and the next three are the Llama 3.1 classes' own RoPE scaling
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "old_context_len": 8192,
+    "yarn_rotary_scaling_factor": 1.0,
+    "yarn_original_max_position_embeddings": 4096,
+    "yarn_beta_fast": 32.0,
+    "yarn_beta_slow": 1.0,
+    "yarn_mscale": None,
+    "yarn_mscale_all_dim": None,
+    "yarn_correction_range_round_to_int": True,
+    "softmax_scale": None,
+    "softmax_type": "vanilla",
+    "window_size": None,
+    "window_attn_skip_freq": None,
+    "num_moe_experts": None,
+    "moe_ffn_hidden_size": None,
+    "moe_layer_freq": 1,
+    "moe_router_topk": 2,
+    "moe_router_score_function": "softmax",
+    "moe_router_pre_softmax": False,
+    "moe_router_enable_expert_bias": False,
+    "moe_router_topk_scaling_factor": None,
+    "moe_router_num_groups": None,
+    "moe_router_group_topk": None,
+    "moe_router_topk_limited_devices": None,
+    "moe_router_load_balancing_type": "aux_loss",
+    "moe_expert_capacity_factor": None,
+    "moe_shared_expert_intermediate_size": None,
+    "moe_shared_expert_gate": False,
+    "tensor_model_parallel_size": 1,
+    "pipeline_model_parallel_size": 1,
+    "expert_model_parallel_size": 1,
+    "virtual_pipeline_model_parallel_size": None,
+}
+_ACTIVATIONS = {name: name for name in ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu")}
+_ACTIVATIONS |= dict.fromkeys(("openai_gelu", "fast_gelu", "gelu_impl"), "gelu_tanh")
+_BALANCING = ("aux_loss", "seq_aux_loss", "global_aux_loss", "sinkhorn", "none")
+
+
+def to_architecture(settings: Mapping[str, Any], rows: int, vocab_size: int) -> Architecture:
+    """`rows` is the height of the stored embedding table, of which `vocab_size` are real tokens."""
+    config = with_defaults(settings)
+    refuse_unsupported(config)
+    hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+    num_layers = _size(config, "num_layers", MAX_LAYERS)
+    ffn_hidden_size = config["ffn_hidden_size"] or 4 * hidden
+    positions = _choice(config, "position_embedding_type", ("learned_absolute", "rope", "yarn", "none"))
+    window, window_layers = _window(config, num_layers)
+    return Architecture(
+        num_layers=num_layers,
+        hidden_size=hidden,
+        ffn_hidden_size=ffn_hidden_size,
+        num_attention_heads=heads,
+        num_query_groups=config["num_query_groups"] or heads,
+        kv_channels=config["kv_channels"] or hidden // heads,
+        vocab_size=vocab_size,
+        padded_vocab_size=rows,
+        max_positions=_size(config, "seq_length"),
+        tied_embeddings=bool(config["share_embeddings_and_output_weights"]),
+        normalization=_choice(config, "normalization", ("RMSNorm", "LayerNorm")),
+        layernorm_epsilon=float(config["layernorm_epsilon"]),
+        layernorm_zero_centered_gamma=bool(config["layernorm_zero_centered_gamma"]),
+        qk_layernorm=bool(config["qk_layernorm"]),
+        qk_l2_norm=bool(config["qk_l2_norm"]),
+        **_activation(config, fused_clamp="activation_func_tanh_clamp_scale" in settings),  # a field of 0.21
+        add_bias_linear=bool(config["add_bias_linear"]),
+        add_qkv_bias=bool(config["add_qkv_bias"]),
+        learned_positions=positions == "learned_absolute",
+        rope=_rope(config, num_layers) if positions in ("rope", "yarn") else None,
+        softmax_scale=_optional_float(config["softmax_scale"]),
+        softmax_type=_choice(config, "softmax_type", ("vanilla", "off-by-one", "learnable")),
+        window=window,
+        window_layers=window_layers,
+        experts=_experts(config, num_layers, ffn_hidden_size) if config["num_moe_experts"] else None,
+    )
+
+
+def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return DEFAULTS | {name: value for name, value in settings.items() if value is not None or name not in DEFAULTS}
+
+
+def refuse_unsupported(config: Mapping[str, Any]) -> None:
+    for name in REFUSED:
+        if config.get(name):
+            hint = f" {_HINTS[name]} in config_overrides." if name in _HINTS else ""
+            raise UnsupportedError(f"The checkpoint's {name}={config[name]!r:.80} is not supported.{hint}")
+
+
+def saved_layout(settings: Mapping[str, Any]) -> dict[str, int]:
+    kinds = ("tensor", "pipeline", "expert", "virtual_pipeline")
+    layout = {f"{kind}_parallel": settings.get(f"{kind}_model_parallel_size") or 1 for kind in kinds}
+    return {name: size for name, size in layout.items() if size > 1 or not name.startswith("virtual")}
+
+
+def _activation(config: Mapping[str, Any], fused_clamp: bool) -> dict[str, Any]:
+    activation = _ACTIVATIONS[_choice(config, "activation_func", tuple(_ACTIVATIONS))]
+    gated, clamp = bool(config["gated_linear_unit"]), _optional_float(config["activation_func_clamp_value"])
+    offset = float(config["glu_linear_offset"])
+    fused = config["bias_activation_fusion"] or config["use_te_activation_func"]
+    if fused and activation == "gelu":  # the fused kernels approximate with tanh, and neither clamp nor shift
+        activation, clamp, offset = "gelu_tanh", None, 0.0
+    if fused and activation == "silu":
+        offset = 0.0
+        if clamp is not None and not fused_clamp:
+            raise UnsupportedError(
+                "activation_func_clamp_value with fused SwiGLU is ignored by megatron-core 0.16 and applied by 0.21. "
+                "In config_overrides, set it to None to ignore it, or turn the fusion off to apply it."
+            )
+    return {
+        "activation": activation,
+        "gated_linear_unit": gated,
+        "activation_func_clamp_value": clamp if gated else None,
+        "glu_linear_offset": offset if gated else 0.0,
+    }
+
+
+def _rope(config: Mapping[str, Any], num_layers: int) -> Rope:
+    skipped = config["no_rope_freq"] or [0] * num_layers
+    if isinstance(skipped, int):
+        skipped = [(layer + 1) % skipped == 0 for layer in range(num_layers)]
+    rope = Rope(
+        base=float(config["rotary_base"]),
+        interleaved=bool(config["rotary_interleaved"]),
+        skipped_layers=_marked("no_rope_freq", skipped, num_layers),
+    )
+    if config["position_embedding_type"] == "yarn":  # Megatron's YaRN reads none of the settings below
+        return replace(rope, scaling=_yarn(config))
+    scaling = None
+    if config["rope_scaling"]:
+        scaling = Llama3Scaling(factor=float(config["rope_scaling_factor"]))
+    elif config["scale_factor"]:
+        scaling = Llama3Scaling(
+            factor=float(config["scale_factor"]),
+            low_freq_factor=float(config["low_freq_factor"]),
+            high_freq_factor=float(config["high_freq_factor"]),
+            original_max_positions=config["old_context_len"],
+        )
+    interpolation = _optional_float(config["seq_len_interpolation_factor"])
+    return replace(rope, percent=float(config["rotary_percent"]), interpolation_factor=interpolation, scaling=scaling)
+
+
+def _yarn(config: Mapping[str, Any]) -> YarnScaling:
+    factor, scales = float(config["yarn_rotary_scaling_factor"]), (config["yarn_mscale"], config["yarn_mscale_all_dim"])
+    return YarnScaling(
+        factor=factor,
+        original_max_positions=config["yarn_original_max_position_embeddings"],
+        attention_factor=yarn_attention_factor(factor, *(() if None in scales else scales)),
+        beta_fast=float(config["yarn_beta_fast"]),
+        beta_slow=float(config["yarn_beta_slow"]),
+        round_range=bool(config["yarn_correction_range_round_to_int"]),
+    )
+
+
+def _window(config: Mapping[str, Any], num_layers: int) -> tuple[int | None, tuple[int, ...]]:
+    before, after = config["window_size"] or (-1, 0)
+    if after > 0:
+        raise UnsupportedError(f"window_size={config['window_size']} sees later tokens; only causal models run.")
+    pattern = config["window_attn_skip_freq"] or [1] * num_layers
+    if isinstance(pattern, int):
+        pattern = [(layer + 1) % pattern for layer in range(num_layers)]
+    layers = _marked("window_attn_skip_freq", pattern, num_layers)
+    return (before + 1, layers) if before >= 0 and layers else (None, ())  # Megatron does not count the token itself
+
+
+def _experts(config: Mapping[str, Any], num_layers: int, ffn_hidden_size: int) -> Experts | None:
+    pattern = config["moe_layer_freq"]
+    if isinstance(pattern, int):
+        pattern = [layer % pattern == 0 for layer in range(num_layers)]
+    if config["moe_expert_capacity_factor"]:
+        logger.warning("This model was trained with moe_expert_capacity_factor; megaroll drops no tokens.")
+    experts = Experts(
+        num_experts=_size(config, "num_moe_experts", MAX_EXPERTS),
+        topk=config["moe_router_topk"],
+        ffn_hidden_size=config["moe_ffn_hidden_size"] or ffn_hidden_size,
+        layers=_marked("moe_layer_freq", pattern, num_layers),
+        expert_bias=bool(config["moe_router_enable_expert_bias"]),
+        shared_ffn_hidden_size=config["moe_shared_expert_intermediate_size"],
+        shared_gate=bool(config["moe_shared_expert_gate"] and config["moe_shared_expert_intermediate_size"]),
+    )
+    return replace(experts, **_routing(config)) if experts.layers else None
+
+
+def _routing(config: Mapping[str, Any]) -> dict[str, Any]:
+    name = "moe_router_load_balancing_type"
+    kinds = [config[name]] if isinstance(config[name], str) else config[name]
+    if "sinkhorn" in [_choice({name: kind}, name, _BALANCING) for kind in kinds]:
+        # Outside training, Sinkhorn routing is a plain top-k that reads no other router setting.
+        return {"score_function": "sigmoid"} if config["moe_router_topk"] == 1 else {"pre_softmax": True}
+    num_groups, group_topk = config["moe_router_num_groups"], config["moe_router_group_topk"]
+    if not group_topk and config["moe_router_topk_limited_devices"]:
+        num_groups, group_topk = config["expert_model_parallel_size"], config["moe_router_topk_limited_devices"]
+    score_function = _choice(config, "moe_router_score_function", ("softmax", "sigmoid"))
+    return {
+        "score_function": score_function,
+        "pre_softmax": bool(config["moe_router_pre_softmax"]) and score_function == "softmax",
+        "scaling_factor": _optional_float(config["moe_router_topk_scaling_factor"] or None),
+        "num_groups": num_groups if group_topk else None,
+        "group_topk": group_topk or None,
+    }
+
+
+def _size(config: Mapping[str, Any], name: str, limit: int | None = None) -> int:
+    if config[name] is None:
+        raise CheckpointError(f"The checkpoint's settings lack {name}; give it in config_overrides.")
+    return checks.integer(name, config[name], 1, limit)
+
+
+def _choice(config: Mapping[str, Any], name: str, choices: Sequence[str]) -> Any:
+    if config[name] not in choices:
+        raise UnsupportedError(f"{name}={config[name]!r:.80} is not supported; these are: {', '.join(choices)}.")
+    return config[name]
+
+
+def _marked(name: str, pattern: Sequence[int], num_layers: int) -> tuple[int, ...]:
+    if len(pattern) != num_layers:
+        raise CheckpointError(f"{name} lists {len(pattern)} layers, but the model has {num_layers}; correct it.")
+    return tuple(layer for layer, mark in enumerate(pattern) if mark)
+
+
+def _optional_float(value: Any) -> float | None:
+    return None if value is None else float(value)

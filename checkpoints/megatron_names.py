@@ -1,0 +1,77 @@
+"""The many spellings of Megatron's tensors, brought to those of `Architecture.tensor_shapes()`."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from megaroll.base.errors import CheckpointError
+from megaroll.checkpoints.lazy import LazyTensor, concatenate
+
+Named = Iterator[tuple[str, LazyTensor]]
+
+# Transformer Engine fuses a norm into the linear layer after it. Distributed checkpoints always use these names.
+FUSED_NORMS = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
+_WRAPPERS = re.compile(r"^(module\.|model\.)+")
+_HARMLESS = re.compile(
+    r"^(chained_\d+\.)?optimizer[._]|^(rng_state|rerun_state_machine|mtp\.)"
+    r"|_extra_state|\.(inv_freq|local_tokens_per_expert|global_tokens_per_expert|ga_steps)$"
+)
+_STACKED_LAYERS = re.compile(r"decoder\.layers\.(\D.*)")
+_EXPERTS = re.compile(r"(.*\.mlp\.experts)\.(?:experts\.)?(?:(\d+)\.)?(linear_fc[12]\.[a-z_]+)(\d+)?")
+_GROUPED_GEMM = re.compile(r"(.*\.mlp\.experts)\.weight([12])")
+
+
+def normalize(tensors: Mapping[str, LazyTensor], num_experts: int = 0) -> dict[str, LazyTensor]:
+    """Accepts local and Transformer Engine names, stacked layers and every grouping of experts.
+
+    What does not shape the model's output is dropped. Layers and experts keep the numbers that
+    they came with. `num_experts` is how many a layer has among `tensors`.
+    """
+    named: Named = ((_WRAPPERS.sub("", name), tensor) for name, tensor in tensors.items())
+    named = ((name, tensor) for name, tensor in named if not is_harmless(name))
+    result = {}
+    for name, tensor in _single_experts(_single_layers(named), num_experts):
+        for fused, local in FUSED_NORMS.items():
+            name = name.replace(fused, local)
+        result[name] = tensor
+    for gate in [name for name in result if name.endswith("_w") and name[:-1] + "v" in result]:
+        result[gate[:-2]] = concatenate([result.pop(gate), result.pop(gate[:-1] + "v")])
+    return result
+
+
+def is_harmless(name: str) -> bool:
+    """Whether a stored entry is known to have no bearing on the next token."""
+    return bool(_HARMLESS.search(_WRAPPERS.sub("", name)))
+
+
+def _single_layers(named: Named) -> Named:
+    for name, tensor in named:
+        if (stacked := _STACKED_LAYERS.fullmatch(name)) and len(tensor.shape) > 1:
+            yield from ((f"decoder.layers.{layer}.{stacked[1]}", part) for layer, part in enumerate(tensor.unbind()))
+        else:
+            yield name, tensor
+
+
+def _single_experts(named: Named, num_experts: int) -> Named:
+    for name, tensor in named:
+        if found := _EXPERTS.fullmatch(name):
+            root, number, leaf = found[1], found[2] or found[4], found[3]
+            parts = {int(number): tensor} if number else dict(enumerate(tensor.unbind()))
+        elif num_experts and (found := _GROUPED_GEMM.fullmatch(name)):
+            root, leaf = found[1], f"linear_fc{found[2]}.weight"
+            parts = dict(enumerate(_ungroup(tensor, found[2] == "1", num_experts)))
+        else:
+            yield name, tensor
+            continue
+        yield from ((f"{root}.local_experts.{expert}.{leaf}", part) for expert, part in parts.items())
+
+
+def _ungroup(tensor: LazyTensor, first: bool, num_experts: int) -> list[LazyTensor]:
+    """Whatever its shape says, GroupedMLP's memory is one expert after another, each with its inputs first."""
+    rows, columns = tensor.shape
+    if (columns if first else rows) % num_experts:
+        raise CheckpointError(f"Grouped weights of shape {list(tensor.shape)} do not hold {num_experts} experts.")
+    shape = (rows, columns // num_experts) if first else (rows // num_experts, columns)
+    return [expert.transposed() for expert in tensor.reshaped((num_experts, *shape)).unbind()]

@@ -1,0 +1,161 @@
+"""Writing a `torch_dist` iteration from one process, a block of rows at a time.
+
+The form is that of megatron-core 0.16, which later releases read too.
+"""
+
+import argparse
+import io
+import json
+import logging
+import math
+import pickle
+import re
+from collections.abc import Callable, Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from megaroll.checkpoints import megatron_args, runs
+from megaroll.checkpoints.lazy import Index, row_blocks
+from megaroll.checkpoints.megatron import NOTES_VERSION
+from megaroll.checkpoints.megatron_names import FUSED_NORMS
+from megaroll.checkpoints.staging import staged
+from megaroll.checkpoints.tokenizers import NullTokenizer
+from megaroll.models.architecture import Architecture
+
+logger = logging.getLogger(__name__)
+
+Read = Callable[[str, slice], torch.Tensor]  # some rows of the tensor with this name
+
+_DATA_FILE = "__0_0.distcp"
+_BACKENDS = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+_LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
+_EXPERT = re.compile(r"local_experts\.(\d+)\.")
+# Modules that have an `_extra_state`, with either spec or only with Transformer Engine's. Loading asks for each.
+_STATEFUL = re.compile(r"(.*\.(linear_(qkv|proj|fc1|fc2)|(q|k|final|pre_mlp)_layernorm))\.weight")
+
+
+def save_iteration(
+    architecture: Architecture,
+    read: Read,
+    run_folder: str | PathLike[str],
+    iteration: int | str,
+    tokenizer: Any = None,
+    end_tokens: Sequence[int] = (),
+) -> Path:
+    """Add an iteration to a run folder, mark it as the latest, and return its folder.
+
+    `read(name, rows)` gives rows of a tensor of `architecture.tensor_shapes()`. It is asked for the
+    tensors in that order, each from its first row to its last. An existing iteration is an error.
+    """
+    iteration = runs.parse_iteration(iteration)
+    run = Path(run_folder).expanduser()
+    folder = run / runs.folder_name(iteration)
+    args, fields = megatron_args.from_architecture(architecture)
+    if fields:
+        logger.warning("Megatron-LM has no argument for %s; set it in the config to train this model there.", fields)
+    with staged(folder) as staging:
+        with open(staging / _DATA_FILE, "wb") as file:
+            metadata, dtype = _write_tensors(file, architecture, read)
+        (staging / ".metadata").write_bytes(pickle.dumps(metadata))
+        args |= _save_tokenizer(tokenizer, staging / "tokenizer") | {
+            "params_dtype": dtype,
+            "bf16": dtype == torch.bfloat16,
+            "fp16": dtype == torch.float16,
+            "ckpt_format": "torch_dist",
+            **{f"{kind}_model_parallel_size": 1 for kind in ("tensor", "pipeline", "expert")},
+        }
+        common = {
+            "args": argparse.Namespace(**args),
+            "checkpoint_version": 3.0,
+            "iteration": 0 if iteration == "release" else iteration,
+            "content_metadata": {"singleton_local_shards": False, "chained_optim_avoid_prefix": True},
+            "megaroll": {"version": NOTES_VERSION, "end_tokens": list(end_tokens), "config": fields},
+        }
+        (staging / "common.pt").write_bytes(_archive(common))
+        (staging / "metadata.json").write_text(json.dumps(_BACKENDS))
+    pending = run / f".{runs.TRACKER}.partial"
+    pending.write_text(str(iteration))
+    pending.replace(run / runs.TRACKER)
+    return folder
+
+
+def _write_tensors(file: IO[bytes], architecture: Architecture, read: Read) -> tuple[dcp.Metadata, torch.dtype]:
+    """Returns the index, and the precision of the embeddings."""
+    entries: dict[str, Any] = {}
+    storage: dict[dcp.MetadataIndex, _StorageInfo] = {}
+
+    def write(value: object) -> _StorageInfo:
+        return _StorageInfo(_DATA_FILE, file.tell(), file.write(_archive(value)))
+
+    no_state = write([None])
+    for name, shape in architecture.tensor_shapes().items():
+        keys, position, stack = _stored_as(name, architecture)
+        for rows in row_blocks(shape[0], math.prod(shape) * 4):
+            block = read(name, rows).detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            assert block.shape == (rows.stop - rows.start, *shape[1:]), name
+            block = block[(None,) * len(stack)]
+            offsets, place = torch.Size((*position, rows.start, *[0] * (len(shape) - 1))), write(block)
+            for key in keys:
+                blank = dcp.TensorStorageMetadata(dcp.TensorProperties(block.dtype), torch.Size(stack + shape), [])
+                chunks = entries.setdefault(key, blank).chunks
+                storage[dcp.MetadataIndex(key, offsets, len(chunks))] = place
+                chunks.append(dcp.ChunkStorageMetadata(offsets, block.shape))
+        for key in _extra_states(keys, position, stack):
+            entries[key], storage[dcp.MetadataIndex(key)] = dcp.BytesStorageMetadata(), no_state
+    metadata = dcp.Metadata(entries, {key: (key,) for key in entries}, storage, dcp.StorageMeta())
+    metadata.version = "1.0.0"
+    return metadata, entries["embedding.word_embeddings.weight"].properties.dtype
+
+
+def _stored_as(name: str, architecture: Architecture) -> tuple[list[str], Index, Index]:
+    """A tensor's keys, its position in the stack of layers and experts under them, and that stack's size."""
+    experts, layer = architecture.experts, _LAYER.match(name)
+    position: Index = ()
+    stack: Index = ()
+    if layer and (experts is None or len(experts.layers) == architecture.num_layers):  # all layers are alike
+        name, position, stack = _LAYER.sub("decoder.layers.", name), (int(layer[1]),), (architecture.num_layers,)
+    if experts and (expert := _EXPERT.search(name)):
+        name, position, stack = (
+            _EXPERT.sub("experts.", name),
+            (*position, int(expert[1])),
+            (*stack, experts.num_experts),
+        )
+    key = name
+    for fused, local in FUSED_NORMS.items():
+        key = key.replace(local, fused)
+    # The two specs disagree about the norm before experts, so both keys point at its bytes.
+    twice = layer and experts and int(layer[1]) in experts.layers and "pre_mlp_layernorm" in name
+    return [key, name] if twice else [key], position, stack
+
+
+def _extra_states(keys: Sequence[str], position: Index, stack: Index) -> Iterator[str]:
+    shard = "_".join(".".join(map(str, index)) for index in (position or (0,), stack or (1,)))
+    return (f"{found[1]}._extra_state/shard_{shard}" for key in keys if (found := _STATEFUL.fullmatch(key)))
+
+
+def _save_tokenizer(tokenizer: Any, folder: Path) -> dict[str, Any]:
+    """Returns the arguments that name it."""
+    if isinstance(tokenizer, NullTokenizer):
+        return {"tokenizer_type": "NullTokenizer", "null_tokenizer_eod_id": tokenizer.eod}
+    if hasattr(tokenizer, "save_pretrained"):
+        tokenizer.save_pretrained(folder)
+        return {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": None}
+    if tokenizer is not None:
+        logger.warning("A %s cannot be saved with the checkpoint; name it when loading.", type(tokenizer).__name__)
+    return {}
+
+
+def _archive(value: object) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getbuffer()
