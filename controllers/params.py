@@ -37,6 +37,7 @@ class SamplingParams:
     priority: int = 0
     prompt_logprobs: bool = False
     top_logprobs: int = 0
+    routed_experts: bool = False
     logits_processor: Callable[[list[int], Any], object] | None = None
     logprobs_mode: str = "raw"
 
@@ -65,7 +66,7 @@ class SamplingParams:
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-        for name in ("ignore_eos", "skip_special_tokens", "prompt_logprobs"):
+        for name in ("ignore_eos", "skip_special_tokens", "prompt_logprobs", "routed_experts"):
             checks.flag(name, getattr(self, name))
         checks.one_of("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

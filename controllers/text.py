@@ -86,6 +86,8 @@ class TextGenerationController:
         prompts.check_in_vocabulary(params.stop_token_ids or (), self.vocab_size, "Stop token")
         if params.stop and not self._text:
             raise InvalidInputError("Stop strings need a tokenizer; use stop_token_ids, or name a tokenizer.")
+        if params.routed_experts and self.model.architecture.experts is None:
+            raise InvalidInputError("routed_experts needs a mixture of experts, but this model is dense; leave it out.")
         request.decoding = Decoding(
             seed=seed if params.seed is None else params.seed % 2**64,
             max_tokens=min(params.max_tokens or max_length, max_length - length),
@@ -98,6 +100,7 @@ class TextGenerationController:
             request.decoding.detokenizer = Detokenizer(
                 self._text, request.prompt_tokens, params.skip_special_tokens, params.stop or ()
             )
+        request.routed_experts = [] if params.routed_experts else None
         request.prompt_log_probs = [] if params.prompt_logprobs else None
         request.generated_top_logprobs = [] if params.top_logprobs else None
         request.prompt_top_logprobs = [] if params.prompt_logprobs and params.top_logprobs else None

@@ -168,6 +168,12 @@ class Scheduler(compat.Scheduler):
         self._close(request, reason, error)
         sequence.notify()
 
+    def forget_all_kv(self) -> None:
+        """Preempt every running sequence and empty the prefix cache. No step may be in flight."""
+        for sequence in list(self._running.values()):
+            self._preempt(sequence)
+        self.pool.forget_prefixes()
+
     def sequence(self, request_id: int) -> Sequence | None:
         return self._sequences.get(request_id)
 

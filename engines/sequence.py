@@ -35,8 +35,10 @@ class Sequence:
     def of(cls, request: Request, notify: Callable[[], None]) -> "Sequence":
         prompt, continuation = request.prompt_tokens, request.decoding.continuation
         first = 0 if request.sampling_params.prompt_logprobs else len(prompt) - 1
-        if continuation is None:
-            return cls(request, notify, list(prompt), range(first, len(prompt) - 1))
+        if request.sampling_params.routed_experts:  # routing comes with logits, so the prompt is scored too
+            first = min(first, len(request.routed_experts or ()))
+        if continuation is None:  # a resumed request has tokens already
+            return cls(request, notify, prompt + request.generated_tokens, range(first, len(prompt) - 1))
         tokens = (prompt + continuation)[:-1]
         return cls(request, notify, tokens, range(first, len(tokens)), generates=False)
 

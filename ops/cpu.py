@@ -19,6 +19,10 @@ def empty_matrix(outputs: int, inputs: int, dtype: torch.dtype, gated: bool = Fa
     return PackedMatrix(outputs, inputs, dtype, gated)
 
 
+def wrap_matrix(weight: Tensor, gated: bool = False) -> None:
+    return None
+
+
 def kv_cache(layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
     return PagedCache(layers, groups, head_size, blocks, block_size)
 
@@ -31,7 +35,7 @@ def embed(table: PackedMatrix, ids: Tensor, first_id: int = 0) -> Tensor:
     return table.read(ids, first_id)
 
 
-def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None, leaves: int = 1) -> Tensor:
+def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None, leaves: int = 1, wide: bool = False) -> Tensor:
     program, out = Program(matrix.instruction_set), x.new_empty(*x.shape[:-1], matrix.outputs)
     program.linear(_rows(x), x.contiguous(), matrix, out, bias=bias, leaves=leaves)
     program.run()
