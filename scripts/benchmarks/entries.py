@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from benchmarks import machine
 from benchmarks.environments import LLAMA_CPP, MEGAROLL, OPENVINO, TRANSFORMERS, Environment
 
 
@@ -55,6 +56,25 @@ def _llama_cpp(weight_format: str) -> dict[str, Any]:
     }
 
 
+def llama_cpp_peer(cpu_features: set[str]) -> Entry:
+    """Its fastest weights depend on the processor: float32 ones won with AVX-512, but for a single request."""
+    weights = "float16 weights, and each product's input rounded to float16"
+    settings, formats = _llama_cpp("f16"), ["f16"]
+    if "avx512f" in cpu_features:
+        weights = f"float32 weights, but on single {weights}"
+        settings = _llama_cpp("f32") | {"single": {"weight_format": "f16"}, "prefill": {"kv_type": "f32"}}
+        formats.append("f32")
+    return Entry(
+        name="llama.cpp",
+        role=Role.PEER,
+        environment=LLAMA_CPP,
+        arithmetic=f"{weights}; float32 multiply-adds on x86; float16 KV cache and attention sums when decoding",
+        settings=settings,
+        weight_formats=tuple(formats),
+        variables=HUGE_PAGES,
+    )
+
+
 ENTRIES = (
     Entry(
         name="megaroll",
@@ -79,16 +99,7 @@ ENTRIES = (
         weight_formats=("fp16",),
         variables=HUGE_PAGES,
     ),
-    Entry(
-        name="llama.cpp",
-        role=Role.PEER,
-        environment=LLAMA_CPP,
-        arithmetic="float32 weights, but float16 on single, where each product's input is rounded to float16 too; "
-        "float32 multiply-adds on x86; float16 KV cache and attention sums when decoding",
-        settings=_llama_cpp("f32") | {"single": {"weight_format": "f16"}, "prefill": {"kv_type": "f32"}},
-        weight_formats=("f32", "f16"),
-        variables=HUGE_PAGES,
-    ),
+    llama_cpp_peer(machine.features()),
     Entry(
         name="transformers",
         role=Role.PEER,

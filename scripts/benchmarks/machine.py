@@ -11,7 +11,8 @@ from benchmarks.roofline import Limits
 
 
 def _cpu_field(*names: str) -> str:
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
+    cpuinfo = Path("/proc/cpuinfo")
+    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():
         name, _, value = line.partition(":")
         if name.strip() in names:
             return value.strip()

@@ -15,8 +15,8 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))
 from benchmarks import __main__ as cli
 from benchmarks import arguments, machine, roofline, summary
 from benchmarks.adapters.sampling import Sampler
-from benchmarks.entries import Entry, Role
-from benchmarks.environments import Environment
+from benchmarks.entries import Entry, Role, llama_cpp_peer
+from benchmarks.environments import LLAMA_CPP, OPENVINO, Environment
 from benchmarks.errors import BenchmarkError
 from benchmarks.measure import Measurements, Trial
 from benchmarks.process import WorkerProcess
@@ -142,6 +142,20 @@ def test_bfloat16_modes_are_skipped_only_where_the_processor_lacks_them():
     assert [entry.name for entry in entries] == ["openvino", "openvino-int8"]
     assert list(skipped) == ["openvino-bf16"]
     assert cli.choose_entries(args, {"amx_bf16"})[1] == {}
+
+
+def test_only_native_builds_are_kept_by_processor(tmp_path, monkeypatch):
+    before = LLAMA_CPP.folder(tmp_path), OPENVINO.folder(tmp_path)
+    features = machine.features()
+    monkeypatch.setattr(machine, "features", lambda: features ^ {"avx512f"})
+    assert LLAMA_CPP.folder(tmp_path) != before[0] and OPENVINO.folder(tmp_path) == before[1]
+
+
+@pytest.mark.parametrize("features", [{"avx2"}, {"avx2", "avx512f"}])
+def test_llama_cpp_exports_just_the_weights_that_it_runs(features):
+    entry = llama_cpp_peer(features)
+    used = {(entry.settings | entry.settings.get(each.name, {}))["weight_format"] for each in STANDARD}
+    assert used == set(entry.weight_formats)
 
 
 @pytest.mark.parametrize("flag, value", [("--engines", "vllm"), ("--workloads", "decode"), ("--runs", "0")])
