@@ -21,7 +21,7 @@ def convert(
     if launch.world_size() > 1:
         raise LayoutError("convert runs as one process; start it without torchrun.")
     with console.stderr.status("Converting"):
-        from megaroll.checkpoints import convert as conversion
+        from megaroll.checkpoints.convert import convert as write_converted
 
-        conversion.convert(source, dest, to=to, iteration=number)
+        write_converted(source, dest, to=to, iteration=number)
     console.stderr.print(f"Wrote {dest}, and read it back.")

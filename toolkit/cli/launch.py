@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, NoReturn, TypeVar
+from typing import IO, NoReturn, TypeVar, cast
 
 from megaroll.base.errors import LayoutError, MegarollError, RankError
 from megaroll.cli import console
@@ -67,7 +67,7 @@ def on_first_rank(work: Callable[[], T]) -> T:
     shared = share_from_first(outcome)
     if isinstance(shared, Exception):
         raise shared
-    return shared
+    return cast(T, shared)
 
 
 def run_ranks(count: int) -> None:
