@@ -8,7 +8,7 @@ from megaroll.controllers.params import SamplingParams
 from megaroll.models.compat import InferenceRequest, Status
 
 _PER_TOKEN = ("generated_tokens", "generated_log_probs", "weight_versions", "generated_top_logprobs")
-_AT_END = ("prompt_log_probs", "prompt_top_logprobs", "num_cached_tokens", "finish_reason", "error")
+_AT_END = ("prompt_log_probs", "prompt_top_logprobs", "routed_experts", "num_cached_tokens", "finish_reason", "error")
 
 
 @dataclass(kw_only=True)
@@ -34,6 +34,7 @@ class Request(InferenceRequest):
     prompt_log_probs: list[float] | None = None
     generated_top_logprobs: list[dict[int, float]] | None = None
     prompt_top_logprobs: list[dict[int, float]] | None = None
+    routed_experts: list[list[list[int]]] | None = None  # [every token but the last, expert layer, top-k]
     prompt_index: int = 0
     sample_index: int = 0
     num_cached_tokens: int = 0

@@ -4,7 +4,9 @@ import numpy as np
 import torch
 
 from megaroll.controllers import sampling
+from megaroll.controllers.request import Request
 from megaroll.controllers.text import TextGenerationController
+from megaroll.engines import routing
 from megaroll.engines.plan import Plan, Scoring, Turn
 from megaroll.engines.runner import Outcome, Runner
 from megaroll.engines.scheduler import Scheduler
@@ -16,12 +18,18 @@ class Committer:
     def __init__(self, scheduler: Scheduler, controller: TextGenerationController, runner: Runner) -> None:
         self._scheduler, self._controller, self._runner = scheduler, controller, runner
         self.weight_version = 0
+        self._routes = np.empty(0)  # of the step being committed, by draw
 
     def commit(self, plan: Plan, outcome: Outcome) -> None:
+        if plan.work.routes is not None:
+            self._routes = routing.collect(self._runner.model, plan.work)
         for scoring in plan.scorings:
             self._take_scores(scoring, outcome.drawn)
         for turn in plan.turns:
             if turn.sequence.forks:
+                if (routed := turn.sequence.request.routed_experts) is not None:
+                    for fork in turn.sequence.forks:
+                        fork.request.routed_experts = list(routed)
                 self._scheduler.fork(turn.sequence)
         # One token of each sequence at a time, so that logits are edited only for tokens that are emitted.
         turns, depth = plan.turns, 0
@@ -41,7 +49,9 @@ class Committer:
                 return self._scheduler.finish(sequence, "error", sampling.FAILURES[token])
             if position + 1 >= len(request.prompt_tokens):
                 self._append(sequence, drawn, index)
-            elif request.prompt_log_probs is not None:
+                continue
+            self._add_route(request, index)
+            if request.prompt_log_probs is not None:
                 request.prompt_log_probs.append(drawn.log_probs.item(index))
                 if request.prompt_top_logprobs is not None:
                     request.prompt_top_logprobs.append(_top(drawn, index))
@@ -96,6 +106,11 @@ class Committer:
         request.weight_versions.append(self.weight_version)
         if request.generated_top_logprobs is not None:
             request.generated_top_logprobs.append(_top(drawn, index))
+        self._add_route(request, index)
+
+    def _add_route(self, request: Request, index: int) -> None:
+        if request.routed_experts is not None:
+            request.routed_experts.append(self._routes[index].tolist())
 
 
 def _wants_tokens(sequence: Sequence) -> bool:

@@ -1,8 +1,10 @@
 """Drives calls to their end, in rounds: leaders step, and then all ranks of the call learn what is new."""
 
+import contextlib
 import functools
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +35,7 @@ class Driver:
         self.loop, self._scheduler, self._ranks = loop, loop.scheduler, loop.runner.model.ranks
         self.loose = Call(self._ranks.replica)  # the requests of `scheduler.add_request`, by id
         self._stepping = False
+        self._num_pausing = 0
         self._stepped = threading.Condition(self._scheduler.lock)
 
     def submit(self, call: Call, samples: dict[int, Request]) -> None:
@@ -43,6 +46,28 @@ class Driver:
         )
         if self._ranks.is_leader:
             call.ours.update(samples)
+
+    def open(self, call: Call, samples: dict[int, Request], number: int) -> None:
+        """On all of a call's ranks: add the samples of one prompt. `number` picks the replica that runs them."""
+        sharers = [leader for leader in self._ranks.leaders if leader in call.peers]
+        call.open |= samples
+        if len(call.peers) > 1:
+            call.shared_tokens |= {key: len(request.generated_tokens) for key, request in samples.items()}
+        if sharers[number % len(sharers)] == self._ranks.me:
+            self.submit(call, samples)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """A block in which no step is in flight, and no other thread starts one."""
+        with self._stepped:
+            self._num_pausing += 1
+            try:
+                self._stepped.wait_for(lambda: not self._stepping)
+                self.loop.drain()
+                yield
+            finally:
+                self._num_pausing -= 1
+                self._stepped.notify_all()
 
     def advance(self, call: Call, seconds: float) -> list[Request]:
         """One round: step for about `seconds`, but at least once. Returns the requests that have news."""
@@ -93,7 +118,7 @@ class Driver:
         with self._stepped:
             if call.changed and call is not self.loose:
                 return
-            if self._stepping:
+            if self._stepping or self._num_pausing:
                 self._stepped.wait()
                 return
             self._stepping = True

@@ -17,6 +17,7 @@ class Work(NamedTuple):
     batch: Batch
     draws: np.ndarray  # by ascending row
     held: list[int]  # draws that the leader makes, from logits that it first edits
+    routes: dict[int, np.ndarray] | None = None  # by layer; filled in if a request wants its routing
 
 
 class Scoring(NamedTuple):
@@ -50,7 +51,8 @@ class Plan:
                 self._add_scores(piece, offset)
             if piece.sequence.generates and piece.end == len(piece.sequence.tokens):
                 self._add_turns(piece, offset)
-        self.work = Work(self._batch, sampling.as_array(self._draws), self._held)
+        routed = any(piece.sequence.request.routed_experts is not None for piece in self.step.pieces)
+        self.work = Work(self._batch, sampling.as_array(self._draws), self._held, {} if routed else None)
 
     def _add_tokens(self, piece: Piece) -> int:
         """Returns what to add to one of the piece's positions to get its place in the batch."""

@@ -25,6 +25,7 @@ from megaroll.engines.scheduler import Limits, Scheduler
 from megaroll.engines.speculation import Drafter
 from megaroll.engines.step_loop import StepLoop
 from megaroll.engines.streaming import Chunk, Cursor, in_thread
+from megaroll.engines.weight_keeper import WeightKeeper
 from megaroll.models.compat import AbstractEngine
 from megaroll.models.language_model import LanguageModel
 from megaroll.ops import native
@@ -78,12 +79,18 @@ class TextEngine(AbstractEngine):
         self.scheduler.accept = self._accept
         runner = Runner(model, num_blocks, chosen.block_size, sizing.num_threads(chosen), chosen.softmax_over_padding)
         self._open_driver: Driver | None = Driver(StepLoop(self.scheduler, controller, runner))
+        self._weights = WeightKeeper(self._open_driver, chosen.config_overrides)
         self._intake = Intake(controller, self.max_length, self.scheduler.get_new_request_id)
 
     @property
     def model(self) -> LanguageModel:
         """This rank's part of the Megatron language model."""
         return self._driver.loop.runner.model
+
+    @property
+    def weight_version(self) -> int:
+        """Of the weights that the last call used, or that the last update brought. It starts at 0."""
+        return self._driver.loop.committer.weight_version
 
     def generate(
         self,
@@ -136,7 +143,7 @@ class TextEngine(AbstractEngine):
         with self._call(lambda: self._to_generate(prompts, params, settings, streamed=True)) as (call, requests):
             self._cursors |= {request.request_id: Cursor() for request in requests}
             try:
-                for request in self._news(call, requests, seconds=0):
+                for request in self._news(call, requests, seconds=0, between=self._weights.keep_up):
                     with self.scheduler.lock:
                         cursor = self._cursors.get(request.request_id)
                         chunk = cursor.advance(request) if cursor and request.finish_reason != "abort" else None
@@ -156,11 +163,14 @@ class TextEngine(AbstractEngine):
 
     def step(self) -> None:
         """Run one step for the requests of `scheduler.add_request`."""
-        self._driver.advance(self._driver.loose, 0)
+        driver = self._driver
+        self._weights.keep_up()
+        driver.advance(driver.loose, 0)
 
     def run_engine(self) -> None:
         """Step until the requests of `scheduler.add_request` are all in the completed pool."""
         driver = self._driver
+        self._weights.start_call()
         try:
             driver.advance(driver.loose, math.inf)
             while not driver.loose.done:
@@ -183,13 +193,27 @@ class TextEngine(AbstractEngine):
         with self.scheduler.lock:
             self._driver.loop.scheduler.pool.forget_prefixes()
 
+    def update_weights(self, source: Any, *, iteration: int | str | None = None, version: int | None = None) -> None:
+        """Take the weights of a checkpoint, of (name, tensor) pairs, or of a live model on the same ranks.
+
+        All ranks must call. If anything is wrong, all raise and keep the old weights.
+        """
+        self._open_weights.update(source, iteration, version)
+
+    def sleep(self, level: int = 1) -> None:
+        """Give back the KV cache's memory, and at level 2 the weights' too. Open requests wait."""
+        self._open_weights.sleep(level)
+
+    def wake(self) -> None:
+        self._open_weights.wake()
+
     def close(self) -> None:
         """Abort all requests, and give back the weights, the KV cache and our process groups."""
         if self._open_driver is None:
             return
         self._open_driver.close()
         self._open_driver = self.scheduler.accept = None
-        del self.text_generation_controller, self._intake
+        del self.text_generation_controller, self._intake, self._weights
         while self._on_close:
             self._on_close.pop()()
 
@@ -204,6 +228,10 @@ class TextEngine(AbstractEngine):
         if self._open_driver is None:
             raise InvalidInputError("This engine is closed; load it again.")
         return self._open_driver
+
+    @property
+    def _open_weights(self) -> WeightKeeper:
+        return self._driver and self._weights
 
     def _generate_as_finished(
         self, prompts: Any, sampling_params: Any, *, indexes: Sequence[int] | None = None
@@ -228,16 +256,17 @@ class TextEngine(AbstractEngine):
         indexes: Sequence[int] | None = None,
     ) -> list[Samples]:
         prompts = prompt_forms.as_list(prompts)
-        each = zip(prompts, intake.params_for_each(params, len(prompts)), indexes or range(len(prompts)), strict=True)
+        given, indexes = intake.params_for_each(params, len(prompts)), indexes or range(len(prompts))
+        each = zip(prompts, given, indexes, self._new_seeds(indexes, [None] * len(prompts)), strict=True)
+        return [self._intake.for_generating(*arguments, streamed, settings) for arguments in each]
+
+    def _new_seeds(self, indexes: Sequence[int], roots: Sequence[int | None]) -> list[int]:
+        """A seed for each prompt of a new call. A root stands in for the engine's own seed."""
         with self.scheduler.lock:
             call, self._num_calls = self._num_calls, self._num_calls + 1
         replica = 0 if self._shares_prompts else self._ranks.replica_index
-        return [
-            self._intake.for_generating(
-                prompt, given, index, derive_seed(self._seed, call, index, replica), streamed, settings
-            )
-            for prompt, given, index in each
-        ]
+        pairs = zip(indexes, roots, strict=True)
+        return [derive_seed(self._seed if root is None else root, call, index, replica) for index, root in pairs]
 
     def _complete(self, make: Callable[[], list[Samples]]) -> list[Request]:
         with self._call(make) as (call, requests):
@@ -257,7 +286,7 @@ class TextEngine(AbstractEngine):
             calls = ranks.exchange(everyone, (call.peers[0], intake.fingerprint(groups)))
             if len(set(calls)) > len({first for first, _ in calls}):
                 raise RankError("The ranks made different calls; pass the same prompts and parameters on every rank.")
-        sharers = [leader for leader in ranks.leaders if leader in call.peers]
+        self._weights.start_call()
         requests: list[Request] = []
         try:
             with deferred_interrupt(), self.scheduler.lock:
@@ -265,14 +294,14 @@ class TextEngine(AbstractEngine):
                     keyed = dict(enumerate(samples, len(requests)))
                     requests += samples
                     if samples[0].finish_reason is None:
-                        call.open |= keyed
-                        if sharers[number % len(sharers)] == ranks.me:
-                            driver.submit(call, keyed)
+                        driver.open(call, keyed, number)
             yield call, requests
         finally:
             driver.abandon(call)
 
-    def _news(self, call: Call, requests: list[Request], seconds: float) -> Iterator[Request]:
+    def _news(
+        self, call: Call, requests: list[Request], seconds: float, between: Callable[[], None] = lambda: None
+    ) -> Iterator[Request]:
         """Each request of a call whenever it has news, until all have finished."""
         driver = self._driver
         running = {request.request_id for request in call.open.values()}
@@ -284,6 +313,7 @@ class TextEngine(AbstractEngine):
                 yield request
             if call.done:
                 return
+            between()
             news = driver.advance(call, seconds)
 
     def _accept(self, prompt: Any, tokens: Any, encoder_prompt: Any, params: Any, streamed: bool) -> Request:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megaroll.models import collectives
+from megaroll.models import collectives, regions
 from megaroll.models.compat import SelfAttention
+from megaroll.models.sequences import WholeSequences
 from megaroll.ops.backends import kernels_for
 from megaroll.ops.interface import KVCache, Places, Rotations, Softmax
 
@@ -30,6 +31,7 @@ class PagedAttention(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.layer = layer_number - 1
+        self.skipped_layers = 0  # since this rank's first: those of other ranks, with virtual stages
         self.scale = softmax_scale or config.kv_channels**-0.5
         self.rotated = not (config.no_rope_freq and config.no_rope_freq[self.layer])
         self.window = _window(config, layer_number)
@@ -44,19 +46,30 @@ class PagedAttention(torch.nn.Module):
         sinks = torch.zeros(self.heads, device=device) if self.off_by_one else self.softmax_offset
         return Softmax(self.scale, self.window, sinks)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, context: AttentionContext, **_: Any) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, context: Any, **more: Any) -> Tensor:
         """[tokens, 1, heads, size] in; [tokens, 1, heads * size] out."""
+        if not isinstance(context, AttentionContext):
+            return self._in_training(query, key, value, context, more.get("packed_seq_params"))
         out = kernels_for(query.device).attend(
             query[:, 0],
             key[:, 0],
             value[:, 0],
             context.rotations if self.rotated else None,
             context.cache,
-            self.layer - context.first_layer,
+            self.layer - context.first_layer - self.skipped_layers,
             context.places,
             self.softmax(query.device),
         )
         return out.flatten(1)[:, None]
+
+    def _in_training(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, packed: Any) -> Tensor:
+        """Takes Megatron's batches too. A stock GPTModel passes a real mask, and has applied RoPE itself."""
+        if not isinstance(mask, WholeSequences):
+            count = query.shape[1] if query.ndim == 4 else 1
+            mask = WholeSequences.of_megatron(len(query), count, mask, packed, None, query.device)
+        heads = [x.flatten(0, -3) for x in (query, key, value)]
+        out = mask.attend(heads[0], heads[1], heads[2], self.rotated, self.softmax(query.device))
+        return out.view(*query.shape[:-2], -1)
 
 
 class Attention(SelfAttention):
@@ -70,7 +83,7 @@ class Attention(SelfAttention):
             return super().get_query_key_value_tensors(hidden_states, *args, **kwargs)
         # Megatron's own code for this case needs CUDA and its global groups.
         groups, size = self.config.num_query_groups, self.config.kv_channels
-        fused = torch.cat(collectives.gather(self.linear_qkv(hidden_states)[0], self.tp_group), dim=-1)
+        fused = regions.enter(regions.join(self.linear_qkv(hidden_states)[0], self.tp_group, -1), self.tp_group)
         group, part = divmod(collectives.rank_in(self.tp_group), self.world_size // groups)
         heads = fused.unflatten(-1, (groups, -1, size))[:, :, group]
         count = self.config.num_attention_heads // self.world_size

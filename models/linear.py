@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megaroll.models import collectives
+from megaroll.models import autograd, collectives, live_matrices, regions
 from megaroll.models.compat import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from megaroll.ops.backends import kernels_for
-from megaroll.ops.interface import Matrix
 
 
 class HasMatrix(torch.nn.Module):
     """A module whose `weight` the kernels read from `matrix`.
 
     When `weight` is on the meta device, `matrix` is the only copy, and `state_dict` unpacks it.
+    A module in training has no `matrix`: each call reads `weight` as it is then, and is differentiable.
     """
 
     # Megatron's classes carry no types.
@@ -22,23 +22,40 @@ class HasMatrix(torch.nn.Module):
     bias: Any
     config: Any
     tp_group: Any
-    matrix: Matrix
+    sequence_parallel: bool
+    matrix: Any = None
+    matrix_dtype: torch.dtype
     gated = False
+
+    def multiply(
+        self, x: Tensor, bias: Tensor | None = None, leaves: int = 1, wide: bool = False, tied: Tensor | None = None
+    ) -> Tensor:
+        """`Kernels.linear`. `tied` is the weight of a module that has none of its own."""
+        kernels = kernels_for(x.device)
+        if self.matrix is not None:
+            return kernels.linear(x, self.matrix, bias, leaves, wide)
+        weight = self.weight if tied is None else tied
+        matrix = live_matrices.matrix_of(weight, self.gated)
+        return autograd.linear(weight, bias, x, lambda x: kernels.linear(x, matrix, bias, leaves, wide))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.weight is not None and self.weight.is_meta and hasattr(self, "matrix"):
+        if self.weight is not None and self.weight.is_meta and self.matrix is not None:
             destination[prefix + "weight"] = self.matrix.unpack()
 
 
 class ColumnLinear(HasMatrix, ColumnParallelLinear):
+    wide = False  # whether the result stays float32 beside narrower activations
+
     def __init__(self, *args: Any, stride: int = 1, **kwargs: Any) -> None:
         ColumnParallelLinear.__init__(self, *args, stride=stride, **kwargs)
         self.gated = stride == 2
 
-    def forward(self, x: Tensor, **_: Any) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, weight: Tensor | None = None, **_: Any) -> tuple[Tensor, Tensor | None]:
+        if not self.is_expert:  # the layer does this once for all its experts
+            x = regions.enter(regions.join(x, self.tp_group, 0) if self.sequence_parallel else x, self.tp_group)
         added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
-        return kernels_for(x.device).linear(x, self.matrix, added), returned
+        return self.multiply(x, added, wide=self.wide, tied=weight), returned
 
 
 class RowLinear(HasMatrix, RowParallelLinear):
@@ -51,15 +68,19 @@ class RowLinear(HasMatrix, RowParallelLinear):
         return collectives.local_leaves(self.input_size, self.tp_group)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        partial = kernels_for(x.device).linear(x, self.matrix, leaves=self.leaves)
+        partial = self.multiply(x, leaves=self.leaves, wide=True)
         if self.is_expert:
             return partial, None
-        return collectives.add_across(partial, self.tp_group), self.bias
+        total = regions.add_across(partial, self.tp_group).to(x.dtype)
+        return regions.split(total, self.tp_group, 0) if self.sequence_parallel else total, self.bias
 
 
 class Embedding(HasMatrix, VocabParallelEmbedding):
     vocab_start_index: int
 
     def forward(self, ids: Tensor) -> Tensor:
-        rows = kernels_for(ids.device).embed(self.matrix, ids, self.vocab_start_index)
-        return collectives.add_across(rows, self.tp_group)
+        if self.matrix is not None:
+            rows = kernels_for(ids.device).embed(self.matrix, ids, self.vocab_start_index)
+        else:
+            rows = autograd.embed(self.weight, live_matrices.matrix_of(self.weight, False), ids, self.vocab_start_index)
+        return regions.add_across(rows, self.tp_group)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megaroll.models import autograd
 from megaroll.ops import interface
-from megaroll.ops.backends import kernels_for
 
 
 class Norm(torch.nn.Module):
@@ -19,7 +19,9 @@ class Norm(torch.nn.Module):
         self.weight_offset = 1.0 if config.layernorm_zero_centered_gamma else 0.0
 
         def filled(value: float) -> torch.nn.Parameter:
-            return torch.nn.Parameter(torch.full((hidden_size,), value, dtype=config.params_dtype))
+            parameter: Any = torch.nn.Parameter(torch.full((hidden_size,), value, dtype=config.params_dtype))
+            parameter.sequence_parallel = config.sequence_parallel  # Megatron then adds up the ranks' gradients
+            return parameter
 
         self.weight = filled(1 - self.weight_offset)
         self.bias = filled(0) if self.centered else None
@@ -29,7 +31,7 @@ class Norm(torch.nn.Module):
         return interface.Norm(self.weight, self.bias, self.eps, self.centered, self.weight_offset)
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels_for(x.device).normalize(x, self.settings)
+        return autograd.normalize(x, self.settings)
 
 
 class L2Norm(torch.nn.Module):
@@ -40,7 +42,7 @@ class L2Norm(torch.nn.Module):
         self.settings = interface.Norm(None, None, eps)
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels_for(x.device).normalize(x, self.settings)
+        return autograd.normalize(x, self.settings)
 
 
 @dataclass(frozen=True)
@@ -50,4 +52,4 @@ class Function:
     name: str
 
     def __call__(self, x: Tensor) -> Tensor:
-        return kernels_for(x.device).activate(x, interface.Activation(self.name))
+        return autograd.activate(x, interface.Activation(self.name))

@@ -17,7 +17,7 @@ from megaroll.base.errors import MegarollError, RankError
 T = TypeVar("T")
 
 # Tags: messages of one kind between two ranks arrive in order.
-PLAN, OUTCOME, _EXCHANGE, _NEVER_SENT = 1, 2, 3, 99
+PLAN, OUTCOME, ROUTES, _EXCHANGE, _NEVER_SENT = 1, 2, 3, 4, 99
 # Ranks wait on the control group while others work or idle. A dead peer closes its sockets, which ends the wait.
 _PATIENCE = timedelta(days=20)
 
@@ -82,6 +82,13 @@ class Ranks:
         self.leaders = [rank for rank in self.world if table[rank]["tp"][0] == table[rank]["pp"][0] == rank]
         self.leader = next(rank for rank in self.leaders if rank in self.replica)
         self.sampler, self.num_stages = table[self.leader]["pp"][-1], len(ours["pp"])
+
+    def bulk_route(self, device: torch.device) -> tuple[dist.ProcessGroup | None, torch.device]:
+        """The group of all ranks, and the device, by which tensors on `device` travel fastest. All ranks must call."""
+        if self._control is None or device.type != "cuda" or "nccl" not in dist.get_backend():
+            return self._control, torch.device("cpu")
+        dist.all_reduce(torch.zeros(1, device=device))  # NCCL connects a group's ranks only in a call that all make
+        return dist.group.WORLD, device
 
     def send(self, value: object, ranks: Sequence[int], tag: int) -> None:
         """Start sending, and return at once."""

@@ -1,6 +1,7 @@
 """The layer spec that swaps our parts into Megatron's transformer layer."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from megaroll.models import compat
@@ -13,7 +14,9 @@ from megaroll.models.norm import Function, L2Norm, Norm
 class Layer(compat.TransformerLayer):
     """Builds its MLP itself: releases differ in the MLP specs that they take, and in the groups that they pass on."""
 
-    def __init__(self, config: Any, *args: Any, activation: str, **kwargs: Any) -> None:
+    def __init__(self, config: Any, *args: Any, activation: str, place: int | None = None, **kwargs: Any) -> None:
+        if place is not None:
+            kwargs["layer_number"] = place
         super().__init__(config, *args, **kwargs)
         config = copy.copy(config)
         config.activation_func, config.bias_activation_fusion = Function(activation), False
@@ -26,8 +29,14 @@ class Layer(compat.TransformerLayer):
             self.mlp = compat.MLP(config, linears, ffn_hidden_size=config.ffn_hidden_size, tp_group=self.tp_group)
 
 
-def block_spec(config: Any, activation: str, pipeline_rank: int, virtual_stage: int | None = None) -> Any:
-    """The layers of one pipeline stage, and the final norm."""
+def block_spec(
+    config: Any,
+    activation: str,
+    pipeline_rank: int | None,
+    virtual_stage: int | None = None,
+    layers: Sequence[int] | None = None,
+) -> Any:
+    """The layers of one pipeline stage, and the final norm. `layers`, counted from 0, replace Megatron's choice."""
     head_norm = L2Norm if config.qk_l2_norm else Norm if config.qk_layernorm else None
     attention = compat.SelfAttentionSubmodules(
         linear_qkv=ColumnLinear,
@@ -48,9 +57,11 @@ def block_spec(config: Any, activation: str, pipeline_rank: int, virtual_stage: 
             "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
         },
     )
-    layer = compat.ModuleSpec(Layer, {"activation": activation}, parts)
-    count = compat.get_num_layers_to_build(config, virtual_stage, pipeline_rank)
-    return compat.TransformerBlockSubmodules(layer_specs=[layer] * count, layer_norm=Norm)
+    places: list[int | None] = [None] * compat.get_num_layers_to_build(config, virtual_stage, pipeline_rank)
+    if layers is not None:  # Megatron adds its own offset to a layer's place in the stage
+        places = [layer + 1 - compat.get_transformer_layer_offset(config, None, pipeline_rank) for layer in layers]
+    specs = [compat.ModuleSpec(Layer, {"activation": activation, "place": place}, parts) for place in places]
+    return compat.TransformerBlockSubmodules(layer_specs=specs, layer_norm=Norm)
 
 
 def _has_experts(config: Any, layer: int) -> bool:

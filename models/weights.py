@@ -1,14 +1,17 @@
 """Which part of each unsharded tensor a rank holds, and loading those parts."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megaroll.models import collectives
+from megaroll.models import collectives, live_matrices
 from megaroll.models.attention import PagedAttention
+from megaroll.models.experts import ExactRouter
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.linear import ColumnLinear, Embedding, HasMatrix, RowLinear
 
@@ -19,64 +22,148 @@ _EMBEDDING = "embedding.word_embeddings.weight"
 _READ_ELEMENTS = 4 << 20  # at a time, so that loading needs little beside the weights
 
 
+class Part(NamedTuple):
+    """The runs `rows` of an unsharded tensor, one after another. A vector has one column."""
+
+    rows: tuple[range, ...]
+    columns: range
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(map(len, self.rows)), len(self.columns)
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> "Part":
+        return cls((range(shape[0]),), range(math.prod(shape[1:])))
+
+
 @dataclass(frozen=True)
 class Shard:
-    """A parameter or buffer of this rank: the runs `rows` of the unsharded tensor `name`, one after another."""
+    """A parameter or buffer of this rank, at `path`: a part of the unsharded tensor `name`."""
 
-    module: torch.nn.Module
-    attribute: str
+    module: Any
+    path: str
     name: str
-    rows: tuple[range, ...]  # fewer than the parameter has, where TP pads the vocabulary
-    columns: slice
+    part: Part  # has fewer rows than the parameter, where TP pads the vocabulary
+
+    @property
+    def attribute(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
+    def tensor(self) -> Tensor:
+        return getattr(self.module, self.attribute)
 
     @property
     def is_matrix(self) -> bool:
         return isinstance(self.module, HasMatrix) and self.attribute == "weight"
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.module.matrix_dtype if self.tensor.is_meta else self.tensor.dtype
+
+    def value(self) -> Tensor:
+        return self.module.matrix.unpack() if self.tensor.is_meta else self.tensor.detach()
+
+    def read(self, read: Read, rows: range) -> Tensor:
+        return read(self.name, slice(rows.start, rows.stop), slice(self.part.columns.start, self.part.columns.stop))
+
 
 def shards(model: LanguageModel) -> Iterator[Shard]:
     shapes = model.architecture.tensor_shapes()
-    for path, module in model.named_modules():
+    for prefix, module in model.named_modules():
         for attribute, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            name = _unsharded_name(model, f"{path}.{attribute}")
+            if attribute in module._non_persistent_buffers_set:
+                continue
+            name = _unsharded_name(model, f"{prefix}.{attribute}")
             total, local = shapes[name][0], tensor.shape[0]
             rank = collectives.rank_in(getattr(module, "tp_group", model.pg_collection.tp))
-            rows, columns = [range(total)], slice(None)
+            part = Part.whole(shapes[name])
             if isinstance(module, ColumnLinear | Embedding | PagedAttention):
-                parts = 2 if getattr(module, "gated", False) else 1
-                starts = [(part * total + rank * local) // parts for part in range(parts)]
-                rows = [range(start, min(start + local // parts, total)) for start in starts]
+                runs = 2 if getattr(module, "gated", False) else 1
+                starts = [(run * total + rank * local) // runs for run in range(runs)]
+                part = part._replace(rows=tuple(range(start, min(start + local // runs, total)) for start in starts))
             elif isinstance(module, RowLinear) and attribute == "weight":
-                columns = slice(rank * tensor.shape[1], (rank + 1) * tensor.shape[1])
-            yield Shard(module, attribute, name, tuple(rows), columns)
+                part = part._replace(columns=range(rank * tensor.shape[1], (rank + 1) * tensor.shape[1]))
+            yield Shard(module, f"{prefix}.{attribute}", name, part)
 
 
 def load(model: LanguageModel, read: Read, dtype: torch.dtype | None) -> None:
     """Give `model` its weights, in `dtype` or else as stored. Matrices are kept only in the kernels' form."""
+    model.chosen_dtype = dtype
     for shard in shards(model):
-        if shard.is_matrix:
-            _load_matrix(model, shard, read, dtype)
+        if not shard.is_matrix:
+            store(model, shard, torch.cat([shard.read(read, run) for run in shard.part.rows]))
             continue
-        value = torch.cat([read(shard.name, slice(run.start, run.stop), shard.columns) for run in shard.rows])
-        if isinstance(getattr(shard.module, shard.attribute), torch.nn.Parameter):
-            value = torch.nn.Parameter(value.to(model.device, dtype), requires_grad=False)
-        setattr(shard.module, shard.attribute, value.to(model.device))
+        _make_matrix(model, shard, dtype or read(shard.name, slice(0, 1), slice(0, 1)).dtype)
+        step, written = max(1, _READ_ELEMENTS // len(shard.part.columns)), 0
+        for run in shard.part.rows:
+            for start in run[::step]:
+                rows = shard.read(read, range(start, min(start + step, run.stop)))
+                shard.module.matrix.write(written, rows)
+                written += len(rows)
+    tie(model)
+
+
+def load_for_training(model: LanguageModel, read: Read, dtype: torch.dtype) -> None:
+    """Give `model` ordinary Parameters, with the marks by which Megatron's optimizers count each of them once."""
+    shapes = model.architecture.tensor_shapes()
+    for shard in shards(model):
+        blank = shard.tensor
+        is_parameter = isinstance(blank, torch.nn.Parameter)
+        value: Any = torch.zeros(blank.shape, dtype=dtype if is_parameter else torch.float32, device=model.device)
+        value[: shard.part.shape[0]] = torch.cat([shard.read(read, run) for run in shard.part.rows])
+        if is_parameter:
+            value = torch.nn.Parameter(value)
+            vars(value).update(vars(blank), tensor_model_parallel=blank.shape != shapes[shard.name])
+            if shard.name == _EMBEDDING and model.architecture.tied_embeddings and model.ranks.num_stages > 1:
+                value.shared_embedding, value.shared = True, model.post_process
+        setattr(shard.module, shard.attribute, value)
+    for module in model.modules():
+        if isinstance(module, ExactRouter) and module.expert_bias is not None:
+            module.local_tokens_per_expert = torch.zeros_like(module.expert_bias)
+
+
+def precision_for(model: LanguageModel, shard: Shard, given: torch.dtype) -> torch.dtype:
+    """The precision in which `model` keeps a weight that comes in `given`."""
+    if not isinstance(shard.tensor, torch.nn.Parameter):
+        return given
+    fits = model.kernels.activation_dtype(given) == model.activation_dtype
+    return model.chosen_dtype or (given if fits else model.config.params_dtype)
+
+
+def store(model: LanguageModel, shard: Shard, value: Tensor) -> None:
+    """Overwrite one weight, in place where its precision allows. Call `tie` after the last."""
+    dtype, old = precision_for(model, shard, value.dtype), shard.tensor
+    if shard.is_matrix:
+        if shard.module.matrix is None or shard.dtype != dtype:
+            _make_matrix(model, shard, dtype)
+        shard.module.matrix.write(0, value)
+    elif old.is_meta or old.dtype != dtype:
+        value = value.to(model.device, dtype, copy=True)
+        is_parameter = isinstance(old, torch.nn.Parameter)
+        setattr(shard.module, shard.attribute, torch.nn.Parameter(value, False) if is_parameter else value)
+    else:
+        old.copy_(value)
+
+
+def tie(model: LanguageModel) -> None:
     if model.post_process and model.output_layer.weight is None:
         model.output_layer.matrix = model.embedding.word_embeddings.matrix
 
 
-def _load_matrix(model: LanguageModel, shard: Shard, read: Read, dtype: torch.dtype | None) -> None:
-    module = shard.module
-    assert isinstance(module, HasMatrix)
-    outputs, inputs = module.weight.shape
-    dtype = dtype or read(shard.name, slice(0, 1), slice(0, 1)).dtype
-    module.matrix = model.kernels.empty_matrix(outputs, inputs, dtype, module.gated)
-    step, written = max(1, _READ_ELEMENTS // inputs), 0
-    for run in shard.rows:
-        for start in run[::step]:
-            rows = read(shard.name, slice(start, min(start + step, run.stop)), shard.columns)
-            module.matrix.write(written, rows)
-            written += len(rows)
+def drop_matrices(model: LanguageModel) -> None:
+    for module in model.modules():
+        if isinstance(module, HasMatrix):
+            module.matrix = None
+            if module.weight is not None:
+                live_matrices.forget(module.weight)
+
+
+def _make_matrix(model: LanguageModel, shard: Shard, dtype: torch.dtype) -> None:
+    outputs, inputs = shard.tensor.shape
+    shard.module.matrix = model.kernels.empty_matrix(outputs, inputs, dtype, shard.module.gated)
+    shard.module.matrix_dtype = dtype
 
 
 def _unsharded_name(model: LanguageModel, name: str) -> str:

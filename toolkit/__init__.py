@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from megaroll.attaching import attach
     from megaroll.base.errors import MegarollError
     from megaroll.controllers.params import SamplingParams
     from megaroll.controllers.text import TextGenerationController
@@ -14,13 +15,14 @@ if TYPE_CHECKING:
     from megaroll.loading import load
 
 __version__ = "0.1.0"
-__all__ = ["MegarollError", "SamplingParams", "TextEngine", "TextGenerationController", "load"]
+__all__ = ["MegarollError", "SamplingParams", "TextEngine", "TextGenerationController", "attach", "load"]
 
 _MODULES = {
     "MegarollError": "megaroll.base.errors",
     "SamplingParams": "megaroll.controllers.params",
     "TextEngine": "megaroll.engines.text",
     "TextGenerationController": "megaroll.controllers.text",
+    "attach": "megaroll.attaching",
     "load": "megaroll.loading",
 }
 

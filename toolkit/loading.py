@@ -1,5 +1,6 @@
 """`megaroll.load`: from a checkpoint on disk to an engine."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 from megaroll.base.options import EngineOptions, Layout
 from megaroll.checkpoints.checkpoint import Checkpoint
-from megaroll.checkpoints.source import Source, open_checkpoint
+from megaroll.checkpoints.source import Source
 from megaroll.controllers.text import TextGenerationController
 from megaroll.engines.text import TextEngine
+from megaroll.engines.weight_sources import open_together
 from megaroll.models import weights
 from megaroll.models.config import transformer_config
 from megaroll.models.groups import check_world, new_groups
@@ -46,12 +48,8 @@ def load(
                 tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel, expert_parallel=expert_parallel
             )
             place, precision = choose_device(device), choose_dtype(dtype)
-        checkpoint = open_together(ranks, source, iteration, overrides)
-        with ranks.together(ranks.world):
-            checkpoint.architecture.check_layout(layout)
-            check_world(layout)
-            tokenizer = checkpoint.load_tokenizer(tokenizer)
-        model = build_model(checkpoint.with_tokenizer(tokenizer), layout, ranks, place, precision)
+        checkpoint, tokenizer = open_for(layout, ranks, source, iteration, overrides, tokenizer)
+        model = build_model(checkpoint, layout, ranks, place, precision)
         engine = TextEngine(TextGenerationController(model, tokenizer), **options)
     except BaseException:
         ranks.close()
@@ -60,25 +58,32 @@ def load(
     return engine
 
 
-def open_together(ranks: Ranks, source: Source, iteration: int | str | None, overrides: Any) -> Checkpoint:
-    """Rank 0 opens first: it alone downloads, and it decides which iteration of a growing run is the newest."""
-    first = ranks.me == ranks.world[0]
+def open_for(
+    layout: Layout, ranks: Ranks, source: Source, iteration: int | str | None, overrides: Any, tokenizer: Any
+) -> tuple[Checkpoint, Any]:
+    """A checkpoint that `layout` fits, and its tokenizer."""
+    checkpoint = open_together(ranks, source, iteration, overrides)
     with ranks.together(ranks.world):
-        checkpoint = open_checkpoint(source, iteration=iteration, config_overrides=overrides) if first else None
-    newest = ranks.exchange(ranks.world, checkpoint.iteration if checkpoint else None)[0]
-    with ranks.together(ranks.world):
-        return checkpoint or open_checkpoint(source, iteration=newest, config_overrides=overrides)
+        checkpoint.architecture.check_layout(layout)
+        check_world(layout)
+        tokenizer = checkpoint.load_tokenizer(tokenizer)
+    return checkpoint.with_tokenizer(tokenizer), tokenizer
 
 
 def build_model(
-    checkpoint: Checkpoint, layout: Layout, ranks: Ranks, device: torch.device, dtype: torch.dtype | None
+    checkpoint: Checkpoint,
+    layout: Layout,
+    ranks: Ranks,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    load_weights: Callable[..., None] = weights.load,
 ) -> LanguageModel:
     groups, owned = new_groups(layout, "nccl" if device.type == "cuda" else "gloo")
     ranks.locate(groups, owned)
     with ranks.together(ranks.world):
         config = transformer_config(checkpoint.architecture, layout, dtype or checkpoint.dtype)
         model = LanguageModel(checkpoint.architecture, config, groups, ranks, device, checkpoint.end_tokens)
-        weights.load(model, checkpoint.read, dtype)
+        load_weights(model, checkpoint.read, dtype)
     return model
 
 

@@ -1,0 +1,250 @@
+"""A Megatron model in the middle of training, read like a checkpoint, and our own model over its Parameters."""
+
+import copy
+import functools
+import logging
+import math
+import re
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaroll.base import checks
+from megaroll.base.errors import InvalidInputError, UnsupportedError
+from megaroll.base.options import Layout
+from megaroll.checkpoints import megatron_config, megatron_names
+from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES, count_tokens
+from megaroll.checkpoints.lazy import zeros
+from megaroll.models import collectives, compat, rope, weights
+from megaroll.models.architecture import Architecture, Llama3Scaling
+from megaroll.models.config import transformer_config
+from megaroll.models.language_model import LanguageModel
+from megaroll.models.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+_FSDP = re.compile("FSDP|FullySharded|DTensor")
+_FP8 = re.compile("Float8|FP8|FP4|QuantizedTensor")
+_KNOWN_CODE = ("megatron.core.", "transformer_engine.", "torch.", "apex.", "megaroll.")
+_LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
+
+# By a trainer's first chunk. Neither value refers to it.
+_twins: "weakref.WeakKeyDictionary[Any, LanguageModel]" = weakref.WeakKeyDictionary()
+_vocab_sizes: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+
+
+class LiveModel:
+    """A GPTModel with any spec: bare, wrapped, or a list of this rank's pipeline chunks."""
+
+    def __init__(self, model: Any) -> None:
+        self.wrappers: list[Any] = []
+        self.chunks: list[Any] = []
+        for part in model if isinstance(model, list | tuple | torch.nn.ModuleList) and len(model) else [model]:
+            while not isinstance(part, compat.GPTModel) and isinstance(getattr(part, "module", None), torch.nn.Module):
+                self.wrappers.append(part)
+                part = part.module
+            if not isinstance(part, compat.GPTModel):
+                raise UnsupportedError(f"A {type(part).__name__} is no Megatron GPTModel; pass one, or its chunks.")
+            self.chunks.append(part)
+        self.first = self.chunks[0]
+        self.groups, config = self.first.pg_collection, self.first.config
+        if any(_is_a(_FSDP, part) for part in self.wrappers + self.chunks):
+            raise UnsupportedError(_NO_FSDP)
+        if max(config.context_parallel_size, collectives.size_of(getattr(self.groups, "cp", None))) > 1:
+            raise UnsupportedError("Context parallelism is not supported; train with context_parallel_size=1.")
+        if getattr(config, "fp8_param", False) or getattr(config, "fp4_param", False):
+            raise UnsupportedError(_NO_FP8)
+        if len(self.chunks) != (expected := config.virtual_pipeline_model_parallel_size or 1):
+            raise InvalidInputError(f"This rank has {expected} pipeline chunks; pass a list of them all, in order.")
+
+    @property
+    def own(self) -> LanguageModel | None:
+        """The model itself, if megaroll built it."""
+        return self.first if isinstance(self.first, LanguageModel) else None
+
+    def vocab_size(self, given: int | None, tokenizer: Any = None) -> int:
+        """The number of real tokens: as given, or as `attach`, the checkpoint or the tokenizer had it."""
+        rows = self.own.architecture.padded_vocab_size if self.own else self.first.vocab_size
+        if given is not None:
+            return checks.integer("vocab_size", given, 1, rows)
+        if self.own:
+            return _vocab_sizes.get(self.first, self.own.architecture.vocab_size)
+        if tokenizer is not None:
+            return min(count_tokens(tokenizer), rows)
+        if self.first not in _vocab_sizes:
+            logger.warning("All %d rows of the embeddings count as tokens; pass vocab_size if some are padding.", rows)
+        return _vocab_sizes.setdefault(self.first, rows)
+
+    def remember_vocab_size(self, vocab_size: int) -> None:
+        _vocab_sizes[self.first] = vocab_size
+
+    def tensors(self) -> dict[str, Tensor]:
+        """This rank's parameters and buffers, under their paths in a twin."""
+        found, offset = {}, 0
+        for chunk in self.chunks:
+            buffers = (item for item in chunk.named_buffers() if item[0].endswith(".expert_bias"))
+            for name, tensor in (*chunk.named_parameters(remove_duplicate=False), *buffers):
+                if path := _path(name, offset):
+                    _check_readable(name, tensor)
+                    found[path] = tensor
+            offset += len(chunk.decoder.layers)
+        return found
+
+    def finish_gathers(self, as_forward: bool = False) -> bool:
+        """Complete the parameters, if a distributed optimizer left their gather to the next forward pass.
+
+        Unless this stands for that pass, the gather stays due: the optimizer may yet step before it.
+        Returns whether there was any to complete.
+        """
+        found = False
+        for wrapper in self.wrappers:
+            if not getattr(getattr(wrapper, "ddp_config", None), "overlap_param_gather", False):
+                continue
+            for buckets in wrapper.bucket_groups + wrapper.expert_parallel_bucket_groups:
+                dispatched = buckets.param_gather_dispatched
+                if buckets.param_gather_handle is not None or not dispatched:
+                    with torch.no_grad():
+                        buckets.start_param_sync(force_sync=True)
+                    buckets.param_gather_dispatched = dispatched or as_forward
+                    found = True
+        return found
+
+    def new_twin(
+        self, ranks: Ranks, vocab_size: int | None = None, overrides: Mapping[str, Any] | None = None
+    ) -> LanguageModel:
+        """Our model on the trainer's process groups, with its very Parameters. It does not communicate."""
+        architecture = self.own.architecture if self.own else _architecture(self.chunks, overrides or {})
+        architecture = replace(architecture, vocab_size=vocab_size or architecture.vocab_size)
+        groups = copy.copy(self.groups)
+        groups.embd = None
+        sizes = (collectives.size_of(getattr(groups, kind, None)) for kind in ("tp", "pp", "ep"))
+        layout = Layout(**dict(zip(("tensor_parallel", "pipeline_parallel", "expert_parallel"), sizes, strict=True)))
+        matrix = next(tensor for tensor in self.tensors().values() if tensor.ndim == 2)
+        config = transformer_config(architecture, layout, self.own.config.params_dtype if self.own else matrix.dtype)
+        layers = [[layer.layer_number - 1 for layer in chunk.decoder.layers] for chunk in self.chunks]
+        end_tokens = self.own.end_tokens if self.own else ()
+        twin = LanguageModel(architecture, config, groups, ranks, matrix.device, end_tokens, layers)
+        self.bind(twin, list(weights.shards(twin)))
+        return twin
+
+    def bind(self, twin: LanguageModel, shards: list[weights.Shard]) -> None:
+        """Point `twin`, of which these are the `shards`, at the tensors that the trainer has now."""
+        tensors = self.tensors()
+        faults = [f"it has no {shard.path}" for shard in shards if shard.path not in tensors]
+        faults += [f"{path} is unknown" for path in sorted(tensors.keys() - {shard.path for shard in shards})]
+        faults += [
+            f"{shard.path} is {list(tensor.shape)}, not {list(shard.tensor.shape)}"
+            for shard in shards
+            if (tensor := tensors.get(shard.path, shard.tensor)).shape != shard.tensor.shape
+        ]
+        if faults:
+            raise UnsupportedError(
+                f"The model is not the plain GPT that its config describes ({'; '.join(faults[:3])}). "
+                "Build it with Megatron's local or Transformer Engine spec, or with rl.layer_spec."
+            )
+        for shard in shards:
+            if (tensor := tensors[shard.path]).device != twin.device:
+                raise InvalidInputError(f"{shard.path} is on {tensor.device}; move it back to {twin.device} first.")
+            if tensor is not shard.tensor:
+                setattr(shard.module, shard.attribute, tensor)
+
+    def differentiable(self) -> LanguageModel:
+        """A model that reads the trainer's Parameters at each call. All ranks must call, the first time."""
+        if self.own:
+            return self.own
+        if (twin := _twins.get(self.first)) is not None:
+            with twin.ranks.together(twin.ranks.team):
+                self.bind(twin, list(weights.shards(twin)))
+            return twin
+        ranks = Ranks()
+        ranks.locate(self.groups)
+        with ranks.together(ranks.world):
+            twin = _twins[self.first] = self.new_twin(ranks)
+        return twin
+
+
+_NO_FSDP = "FSDP is not supported, as it keeps no whole parameters; use Megatron's DistributedDataParallel."
+_NO_FP8 = "FP8 parameters are not supported; keep them in bfloat16 (turn fp8_param off)."
+
+
+def settings_of(config: Any) -> dict[str, Any]:
+    """A TransformerConfig as `megatron_config` reads it."""
+    function = config.activation_func
+    name = getattr(getattr(function, "func", function), "__name__", repr(function))
+    tanh = getattr(function, "keywords", {}).get("approximate") == "tanh"
+    return vars(config) | {"activation_func": "gelu_tanh" if tanh else name}
+
+
+def _architecture(chunks: list[Any], overrides: Mapping[str, Any]) -> Architecture:
+    model, modules = chunks[0], [type(module) for chunk in chunks for module in chunk.modules()]
+    if foreign := {kind.__name__ for kind in modules if not kind.__module__.startswith(_KNOWN_CODE)}:
+        logger.warning("megaroll runs a plain GPT, and not the code of %s.", ", ".join(sorted(foreign)))
+    rotary = getattr(model, "rotary_pos_emb", None)
+    settings = settings_of(model.config) | {
+        "seq_length": model.max_sequence_length,
+        "share_embeddings_and_output_weights": model.share_embeddings_and_output_weights,
+        "position_embedding_type": model.position_embedding_type,
+        "rotary_base": model.rotary_base,
+        "rotary_percent": model.rotary_percent,
+        "seq_len_interpolation_factor": getattr(rotary, "seq_len_interpolation_factor", None),
+        "rope_scaling": model.rotary_scaling,
+        "qk_l2_norm": model.config.qk_l2_norm or any(kind.__name__ == "L2Norm" for kind in modules),
+    }
+    checks.known_names("config override", overrides, sorted({*settings, *megatron_config.DEFAULTS}))
+    architecture = megatron_config.to_architecture(settings | dict(overrides), model.vocab_size, model.vocab_size)
+    if model.position_embedding_type != "rope":
+        return architecture
+    for candidate in _scalings(architecture, theirs := rotary.inv_freq.cpu().double()):  # type: ignore[union-attr]
+        if torch.allclose(_frequencies(candidate), theirs, rtol=1e-5, atol=0):
+            return candidate
+    raise UnsupportedError(
+        "The model's RoPE frequencies are not those that its settings give; describe them in config_overrides."
+    )
+
+
+def _scalings(architecture: Architecture, theirs: Tensor) -> Iterator[Architecture]:
+    """GPTModel forgets its `rope_scaling_factor`, but the lowest frequency tells it."""
+    yield architecture
+    if (settings := architecture.rope) and isinstance(scaling := settings.scaling, Llama3Scaling):
+
+        def scaled(factor: float) -> Architecture:
+            return replace(architecture, rope=replace(settings, scaling=replace(scaling, factor=factor)))
+
+        plain, floor = (_frequencies(scaled(factor))[-1].item() for factor in (1, math.inf))
+        if theirs[-1] > floor:
+            yield scaled(float(f"{(plain - floor) / (theirs[-1].item() - floor):.4g}"))
+
+
+def _frequencies(architecture: Architecture) -> Tensor:
+    assert architecture.rope is not None
+    settings = replace(architecture.rope, interpolation_factor=None)
+    cosines, sines = rope.rotations(settings, architecture.kv_channels, 2, torch.device("cpu")).table[1].double()
+    return torch.atan2(sines, cosines)
+
+
+@functools.cache
+def _path(name: str, first_layer: int) -> str | None:
+    if name.endswith((".experts.weight1", ".experts.weight2")):
+        raise UnsupportedError("The legacy GroupedMLP is not supported; use Transformer Engine's grouped experts.")
+    path = next(iter(megatron_names.normalize({name: zeros((1,), torch.float32)})), None)
+    return path and _LAYER.sub(lambda found: str(int(found[0]) + first_layer), path)
+
+
+def _check_readable(name: str, tensor: Tensor) -> None:
+    if type(tensor) is not torch.nn.Parameter and _is_a(_FSDP, tensor):
+        raise UnsupportedError(_NO_FSDP)
+    if tensor.dtype.itemsize == 1 or (type(tensor) is not torch.nn.Parameter and _is_a(_FP8, tensor)):
+        raise UnsupportedError(_NO_FP8)
+    if tensor.dtype not in WEIGHT_DTYPES:
+        raise UnsupportedError(f"{name} is {tensor.dtype}; use bfloat16, float16 or float32.")
+    if tensor.is_meta or tensor.untyped_storage().nbytes() < tensor.nbytes:
+        raise InvalidInputError(f"{name} holds no values: it is offloaded, or no trainer's; bring it back first.")
+
+
+def _is_a(pattern: re.Pattern[str], value: object) -> bool:
+    """By name, as the classes live in packages that may be absent."""
+    return any(pattern.search(kind.__name__) for kind in type(value).__mro__)

@@ -1,0 +1,29 @@
+"""An attached engine's hold on its trainer's weights."""
+
+from megaroll.checkpoints.live import LiveModel
+from megaroll.models import live_matrices, weights
+from megaroll.models.language_model import LanguageModel
+from megaroll.ops.checksums import checksums
+
+
+class Follower:
+    def __init__(self, trainer: LiveModel, twin: LanguageModel) -> None:
+        self.trainer, self._twin, self._shards = trainer, twin, list(weights.shards(twin))
+        self._places: list[object] = []
+        self.checksums: list[int] = []
+        self.moved = False  # set when any weight is found at a new address
+
+    def look(self) -> None:
+        """Bring the twin's matrices and `checksums` up to date."""
+        self.trainer.bind(self._twin, self._shards)
+        self.checksums = checksums([shard.tensor for shard in self._shards])
+        places: list[object] = [shard.tensor.data_ptr() for shard in self._shards]
+        self.moved |= places != self._places
+        self._places = places
+        # Also when they are the ones that we saw last: the trainer may have packed others in between.
+        for shard, checksum in zip(self._shards, self.checksums, strict=True):
+            if shard.is_matrix:
+                matrix = live_matrices.matrix_of(shard.tensor, shard.module.gated, checksum)
+                self.moved |= matrix is not shard.module.matrix
+                shard.module.matrix = matrix
+        weights.tie(self._twin)

@@ -1,0 +1,104 @@
+"""An engine's weights over time: updates, a trainer's steps, and sleep."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from megaroll.base import checks
+from megaroll.base.errors import InvalidInputError, RankError
+from megaroll.engines.driver import Driver
+from megaroll.engines.follower import Follower
+from megaroll.engines.interrupts import deferred_interrupt
+from megaroll.engines.weight_sources import checked_values
+from megaroll.models import weights
+from megaroll.ops import native
+
+
+class WeightKeeper:
+    def __init__(self, driver: Driver, config_overrides: Mapping[str, Any] | None) -> None:
+        self._driver, self._loop, self._overrides = driver, driver.loop, config_overrides
+        self._model = driver.loop.runner.model
+        self._ranks = self._model.ranks
+        self._follower: Follower | None = None
+        self._checksums: list[int] = []  # of the weights that made the KV cache
+        self.asleep = self._dropped = False
+
+    def follow(self, follower: Follower) -> None:
+        self._follower, self._checksums, follower.moved = follower, follower.checksums, False
+
+    def start_call(self) -> None:
+        """Refuse to run asleep, and take up a trainer's newest weights. Replicas that share experts must all call."""
+        self._check_awake()
+        if self._follower is not None:
+            self._follower.trainer.finish_gathers()
+            self._look(self._follower, gathered=True)
+
+    def keep_up(self) -> None:
+        """`start_call` for a single step. Replicas take different numbers of them, so they meet only after a change."""
+        self._check_awake()
+        if self._follower is not None:
+            self._look(self._follower, gathered=False)
+
+    def update(self, source: Any, iteration: int | str | None, version: int | None) -> None:
+        ranks, model, committer = self._ranks, self._model, self._loop.committer
+        if self._follower is not None:
+            raise InvalidInputError("An attached engine always has its trainer's weights; leave update_weights out.")
+        with ranks.together(ranks.world):
+            version = committer.weight_version + 1 if version is None else checks.integer("version", version, 0)
+        if len(set(ranks.exchange(ranks.world, version))) > 1:
+            raise RankError("The ranks passed different versions to update_weights; pass the same on all.")
+        values = checked_values(model, source, iteration, self._overrides)
+        with deferred_interrupt(), self._driver.paused(), torch.no_grad(), self._threads():
+            self._loop.scheduler.forget_all_kv()
+            self._dropped = True  # a failure from here on, such as a lost rank, leaves no whole set of weights
+            for shard, value in values:
+                weights.store(model, shard, value)
+            weights.tie(model)
+            committer.weight_version, self._dropped = version, False
+            if not self.asleep:
+                self._loop.runner.weights_changed()
+
+    def sleep(self, level: int) -> None:
+        checks.integer("level", level, 1, 2)
+        with deferred_interrupt(), self._driver.paused():
+            self._loop.scheduler.forget_all_kv()
+            if not self.asleep:
+                self._loop.runner.sleep()
+            self.asleep = True
+            if level == 2:
+                weights.drop_matrices(self._model)
+                self._dropped = self._follower is None
+            if self._model.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        with deferred_interrupt(), self._driver.paused():
+            if self.asleep:
+                self._loop.runner.wake()
+            self.asleep = False
+
+    def _check_awake(self) -> None:
+        if self.asleep:
+            raise InvalidInputError("This engine is asleep; call wake() first.")
+        if self._dropped:
+            raise InvalidInputError("This engine dropped its weights; call update_weights(...) first.")
+
+    def _look(self, follower: Follower, gathered: bool) -> None:
+        ranks = self._ranks
+        with self._driver.paused():
+            with ranks.together(ranks.team), self._threads():
+                follower.look()
+            reports = ranks.exchange(ranks.team, (follower.checksums != self._checksums, follower.moved))
+            changed, moved = (any(column) for column in zip(*reports, strict=True))
+            if changed and not gathered and follower.trainer.finish_gathers():
+                return self._look(follower, gathered=True)
+            if changed or moved:
+                with deferred_interrupt():
+                    self._loop.scheduler.forget_all_kv()
+                    self._loop.runner.weights_changed()
+                    self._loop.committer.weight_version += changed
+                    self._checksums, follower.moved = follower.checksums, False
+
+    def _threads(self) -> Any:
+        return native.using_threads(self._loop.runner.num_threads)

@@ -1,0 +1,90 @@
+"""The kernels under autograd: their own forward, and a backward in plain torch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaroll.ops import reference
+from megaroll.ops.backends import kernels_for
+from megaroll.ops.interface import Activation, Matrix, Norm
+
+
+def tracked(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def linear(weight: Tensor, bias: Tensor | None, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
+    """`product(x)`, which the caller knows to be `x @ weight.T + bias`."""
+    return _Linear.apply(weight, bias, x, product) if tracked(weight, bias, x) else product(x)
+
+
+def embed(weight: Tensor, table: Matrix, ids: Tensor, first_id: int) -> Tensor:
+    return _Embed.apply(weight, table, ids, first_id)
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    def plain(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return reference.normalize(x, norm._replace(weight=weight, bias=bias))
+
+    return recomputed(lambda x, *_: kernels_for(x.device).normalize(x, norm), plain, x, norm.weight, norm.bias)
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    kernels = kernels_for(x.device)
+    return recomputed(lambda x: kernels.activate(x, activation), lambda x: reference.activate(x, activation), x)
+
+
+def recomputed(kernel: Callable[..., Tensor], plain: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+    """`kernel(*inputs)`. The backward pass runs `plain`, the same function in torch, to differentiate it."""
+    return _Recomputed.apply(kernel, plain, *inputs) if tracked(*inputs) else kernel(*inputs)
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: Callable[..., Tensor], plain: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        ctx.plain = plain
+        ctx.save_for_backward(*inputs)
+        return kernel(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        needs = ctx.needs_input_grad[2:]
+        inputs = [x.detach().requires_grad_() if need else x for x, need in zip(ctx.saved_tensors, needs, strict=True)]
+        with torch.enable_grad():
+            out = ctx.plain(*inputs)
+        wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
+        grads = iter(torch.autograd.grad(out, wanted, grad.to(out.dtype)))
+        return None, None, *(next(grads) if need else None for need in needs)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, bias: Any, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.save_for_backward(weight, x)
+        return product(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (weight, x), needs = ctx.saved_tensors, ctx.needs_input_grad
+        rows = grad.flatten(0, -2).to(x.dtype)
+        return (
+            rows.T @ x.flatten(0, -2) if needs[0] else None,
+            rows.sum(0) if needs[1] else None,
+            (rows @ weight.to(x.dtype)).view(x.shape) if needs[2] else None,
+            None,
+        )
+
+
+class _Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, table: Matrix, ids: Tensor, first_id: int) -> Tensor:
+        ctx.rows, ctx.shape = ids.flatten().long() - first_id, weight.shape
+        return kernels_for(ids.device).embed(table, ids, first_id)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        ours = (ctx.rows >= 0) & (ctx.rows < ctx.shape[0])
+        table = grad.new_zeros(ctx.shape, dtype=torch.float32)
+        return table.index_add_(0, ctx.rows[ours], grad.flatten(0, -2)[ours].float()), None, None, None

@@ -1,0 +1,41 @@
+"""The kernels' form of a Parameter that is being trained. A trainer and its engines share one for each."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from megaroll.ops.backends import kernels_for
+from megaroll.ops.checksums import checksums
+from megaroll.ops.interface import Matrix
+
+
+@dataclass
+class _Entry:
+    matrix: Matrix
+    form: tuple[object, ...]  # while this stays the same, so can the matrix
+    checksum: int | None = None  # of what a packed copy holds
+
+
+_entries = WeakIdKeyDictionary()
+
+
+def matrix_of(weight: Tensor, gated: bool, checksum: int | None = None) -> Matrix:
+    """A matrix with the values that `weight` has now. `checksum` is theirs, if the caller has it."""
+    kernels = kernels_for(weight.device)
+    view = kernels.wrap_matrix(weight.detach(), gated)
+    form = (weight.shape, weight.dtype, weight.device, None if view is None else weight.data_ptr())
+    if (entry := _entries.get(weight)) is None or entry.form != form:
+        matrix = view or kernels.empty_matrix(weight.shape[0], weight.shape[1], weight.dtype, gated)
+        entry = _entries[weight] = _Entry(matrix, form)
+    if view is None:
+        checksum = checksums([weight])[0] if checksum is None else checksum
+        if entry.checksum != checksum:
+            entry.checksum = None  # in case the write is interrupted
+            entry.matrix.write(0, weight)
+            entry.checksum = checksum
+    return entry.matrix
+
+
+def forget(weight: Tensor) -> None:
+    _entries.pop(weight, None)

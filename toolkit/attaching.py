@@ -1,0 +1,47 @@
+"""`megaroll.attach`: an engine on the weights of a model that is being trained."""
+
+from os import PathLike
+from typing import Any
+
+from megaroll.base.errors import InvalidInputError
+from megaroll.base.options import EngineOptions
+from megaroll.checkpoints.live import LiveModel
+from megaroll.checkpoints.tokenizers import TokenizerSource
+from megaroll.controllers.text import TextGenerationController
+from megaroll.controllers.tokenizer import Tokenizer
+from megaroll.engines.follower import Follower
+from megaroll.engines.text import TextEngine
+from megaroll.models.ranks import Ranks
+
+
+def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None = None, **options: Any) -> TextEngine:
+    """An engine that shares the Parameters of a Megatron GPTModel: bare, wrapped, or a list of pipeline chunks.
+
+    Each call uses the weights as they are then. Every rank must attach; each replica then serves its own prompts.
+    """
+    ranks = Ranks()
+    try:
+        with ranks.together(ranks.world):
+            overrides = EngineOptions.from_keywords(options).config_overrides
+            if options.pop("share_prompts", False):
+                raise InvalidInputError("Attached replicas each serve their own prompts; leave share_prompts out.")
+            trainer = LiveModel(training_model)
+            if isinstance(tokenizer, str | PathLike):
+                tokenizer = TokenizerSource().at(tokenizer).load()
+            elif tokenizer is None and trainer.own:
+                tokenizer = trainer.own.tokenizer
+            vocab_size = trainer.vocab_size(vocab_size, Tokenizer(tokenizer).wrapped)
+        ranks.locate(trainer.groups)
+        trainer.finish_gathers()
+        with ranks.together(ranks.world):
+            twin = trainer.new_twin(ranks, vocab_size, overrides)
+            follower = Follower(trainer, twin)
+            follower.look()
+        engine = TextEngine(TextGenerationController(twin, tokenizer), share_prompts=False, **options)
+    except BaseException:
+        ranks.close()
+        raise
+    trainer.remember_vocab_size(vocab_size)
+    engine._weights.follow(follower)
+    engine._on_close.append(ranks.close)
+    return engine

@@ -1,0 +1,101 @@
+"""What a rollout returns."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaroll.controllers.params import SamplingParams
+
+
+@dataclass(kw_only=True)
+class Sample:
+    """One trajectory. The lists after `prompt_tokens` have an entry for each token that follows the prompt."""
+
+    prompt: Any  # as it was given
+    prompt_index: int  # in the call that started it
+    sample_index: int
+    sampling_params: SamplingParams  # with the seed of its group
+    prompt_tokens: list[int]
+    tokens: list[int] = field(default_factory=list)
+    mask: list[bool] = field(default_factory=list)  # False for the environment's tokens
+    log_probs: list[float] = field(default_factory=list)  # 0 for the environment's
+    weight_versions: list[int] = field(default_factory=list)  # -1 for the environment's
+    routed_experts: list[list[list[int]]] | None = None
+    turns: list[str] = field(default_factory=list)  # the text of each finished turn of the model
+    num_cached_tokens: int = 0  # over all turns
+    finish_reason: str | None = None  # None while unfinished
+    error: str | None = None
+    turn_start: int = 0  # where the model's latest turn starts in `tokens`
+
+    @property
+    def text(self) -> str:
+        """Of the model's last finished turn."""
+        return self.turns[-1] if self.turns else ""
+
+    def copy(self) -> "Sample":
+        lists: dict[str, Any] = {name: list(value) for name, value in vars(self).items() if isinstance(value, list)}
+        return replace(self, **lists)
+
+
+Group = list[Sample]
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Finished groups in the order of their prompts. Tensors have a row for each of `samples`, padded on the right."""
+
+    groups: list[Group]
+    unfinished: list[Group]  # `rollout(resume=...)` continues these
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for group in self.groups for sample in group]
+
+    @property
+    def prompt_tokens(self) -> list[list[int]]:
+        return [sample.prompt_tokens for sample in self.samples]
+
+    @property
+    def tokens(self) -> list[list[int]]:
+        return [sample.tokens for sample in self.samples]
+
+    @property
+    def prompt_ids(self) -> Tensor:
+        return _padded(self.prompt_tokens, 0, torch.long)
+
+    @property
+    def prompt_mask(self) -> Tensor:
+        return _padded([[True] * len(tokens) for tokens in self.prompt_tokens], False, torch.bool)
+
+    @property
+    def token_ids(self) -> Tensor:
+        return _padded(self.tokens, 0, torch.long)
+
+    @property
+    def mask(self) -> Tensor:
+        """True for the tokens to train on: the model's own, in samples that did not fail."""
+        return _padded([[own and not each.error for own in each.mask] for each in self.samples], False, torch.bool)
+
+    @property
+    def log_probs(self) -> Tensor:
+        return _padded([sample.log_probs for sample in self.samples], 0, torch.float32)
+
+    @property
+    def weight_versions(self) -> Tensor:
+        return _padded([sample.weight_versions for sample in self.samples], -1, torch.long)
+
+    @property
+    def routed_experts(self) -> Tensor | None:
+        """[sample, position from the prompt's start, expert layer, top-k], padded with -1."""
+        rows = [sample.routed_experts or [] for sample in self.samples]
+        if (some := next(filter(None, rows), None)) is None:
+            return None
+        return _padded(rows, [[-1] * len(layer) for layer in some[0]], torch.int32)
+
+
+def _padded(rows: list[list[Any]], padding: Any, dtype: torch.dtype) -> Tensor:
+    width = max(map(len, rows), default=0)
+    values = [row + [padding] * (width - len(row)) for row in rows]
+    return torch.tensor(values, dtype=dtype, device="cpu") if rows else torch.empty(0, 0, dtype=dtype, device="cpu")

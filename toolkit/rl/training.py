@@ -1,0 +1,191 @@
+"""The trainer's side: a model on our kernels, the reduction of its gradients, and its checkpoints."""
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megaroll.base import checks
+from megaroll.base.errors import UnsupportedError
+from megaroll.base.options import Layout
+from megaroll.checkpoints import megatron_config
+from megaroll.checkpoints.live import LiveModel, settings_of
+from megaroll.checkpoints.source import Source
+from megaroll.checkpoints.torch_dist_writer import save_iteration
+from megaroll.controllers.tokenizer import Tokenizer
+from megaroll.loading import build_model, choose_device, choose_dtype, open_for
+from megaroll.models import collectives, resharding, weights
+from megaroll.models.collectives import Group
+from megaroll.models.language_model import LanguageModel
+from megaroll.models.ranks import Ranks, join_world
+from megaroll.models.spec import block_spec
+
+# Settings of training that our layers would have to ignore.
+_NOT_IN_LAYERS = (
+    "attention_dropout",
+    "fp8",
+    "fp4",
+    "moe_aux_loss_coeff",
+    "moe_z_loss_coeff",
+    "moe_input_jitter_eps",
+    "moe_expert_capacity_factor",
+)
+_BUCKET_ELEMENTS = 8 << 20
+
+
+def training_model(
+    source: Source,
+    *,
+    dtype: str | torch.dtype = "auto",
+    iteration: int | str | None = None,
+    tokenizer: Any = None,
+    device: str | torch.device = "auto",
+    config_overrides: dict[str, Any] | None = None,
+    **layout: int,
+) -> LanguageModel:
+    """This rank's part of a checkpoint as a Megatron GPTModel with ordinary Parameters, on our kernels.
+
+    `layout` is that of `megaroll.load`. All ranks must call.
+    """
+    join_world()
+    ranks = Ranks()
+    try:
+        with ranks.together(ranks.world):
+            checks.known_names("argument", layout, [field.name for field in fields(Layout)])
+            chosen, place, precision = Layout(**layout), choose_device(device), choose_dtype(dtype)
+        checkpoint, tokenizer = open_for(chosen, ranks, source, iteration, config_overrides, tokenizer)
+        precision = precision or (torch.float32 if place.type == "cpu" else checkpoint.dtype)
+        model = build_model(checkpoint, chosen, ranks, place, precision, weights.load_for_training)
+    except BaseException:
+        ranks.close()
+        raise
+    model.tokenizer = tokenizer
+    return model.train()
+
+
+def layer_spec(config: Any, *, vp_stage: int | None = None, pp_rank: int | None = None) -> Any:
+    """The `transformer_layer_spec` that gives a stock GPTModel our layers.
+
+    `pp_rank` defaults to this rank's in Megatron's global parallel state.
+    """
+    for name in _NOT_IN_LAYERS:
+        if any(value if isinstance(value := getattr(config, name, None), list) else [value]):
+            raise UnsupportedError(f"rl.layer_spec does not implement {name}={value!r}; turn it off in the config.")
+    if config.context_parallel_size > 1:
+        raise UnsupportedError("Context parallelism is not supported; train with context_parallel_size=1.")
+    if "sinkhorn" in config.moe_router_load_balancing_type:
+        raise UnsupportedError("rl.layer_spec does not implement Sinkhorn routing; choose another balancing type.")
+    # The layers hold neither the embeddings nor the positions.
+    settings = settings_of(config) | {"seq_length": 1, "position_embedding_type": "none"}
+    activation = megatron_config.to_architecture(settings, 1, 1).activation
+    return block_spec(config, activation, 0 if config.pipeline_model_parallel_size == 1 else pp_rank, vp_stage)
+
+
+@torch.no_grad()
+def finalize_grads(model: Any) -> None:
+    """After the last `backward()` through `log_probs`: average the replicas' gradients, and add up shared ones.
+
+    All ranks must call. Under Megatron's DistributedDataParallel the result is in `main_grad`, else in `grad`.
+    """
+    live = LiveModel(model)
+    twin, groups = live.differentiable(), live.groups
+    trained = [shard for shard in weights.shards(twin) if shard.tensor.requires_grad]
+    if syncing := [wrapper for wrapper in live.wrappers if hasattr(wrapper, "bucket_groups")]:
+        for wrapper in syncing:
+            wrapper.finish_grad_sync()
+    else:
+        replicas = collectives.size_of(groups.dp_cp)
+        _add_up([_grad(shard) for shard in trained if ".experts." not in shard.path], groups.dp_cp, replicas)
+        # An expert has had the tokens of all the replicas that share it.
+        _add_up([_grad(shard) for shard in trained if ".experts." in shard.path], groups.expt_dp, replicas)
+    # Each rank's heads use the one QK norm.
+    _add_up(
+        [_grad(shard) for shard in trained if ".q_layernorm." in shard.path or ".k_layernorm." in shard.path], groups.tp
+    )
+    if twin.architecture.tied_embeddings and twin.pre_process != twin.post_process:
+        for shard in trained:
+            if shard.name == "embedding.word_embeddings.weight":
+                _add_other_end(_grad(shard), groups.pp)
+
+
+def save_checkpoint(
+    model: Any, run_folder: str | PathLike[str], iteration: int, *, tokenizer: Any = None, vocab_size: int | None = None
+) -> Path:
+    """Add the model's weights to a run folder as a Megatron `torch_dist` iteration, and return that.
+
+    All ranks must call; rank 0 writes. The optimizer's state is not saved.
+    """
+    live = LiveModel(model)
+    twin = live.differentiable()
+    ranks, tokenizer = twin.ranks, twin.tokenizer if tokenizer is None else tokenizer
+    architecture = replace(twin.architecture, vocab_size=live.vocab_size(vocab_size, tokenizer))
+    live.finish_gathers()
+    writes = ranks.me == ranks.world[0]
+    whole = {name: weights.Part.whole(shape) for name, shape in architecture.tensor_shapes().items()}
+    tensors = resharding.fetch(twin, whole if writes else {}, ranks)
+    current: dict[str, Tensor] = {}
+
+    def read(name: str, rows: slice) -> Tensor:
+        if name not in current:
+            current.clear()
+            current.update([next(tensors)])
+        return current[name][rows]
+
+    folder = None
+    try:
+        if writes:
+            end_tokens = sorted({*twin.end_tokens, *Tokenizer(tokenizer).end_tokens})
+            folder = save_iteration(architecture, read, run_folder, iteration, tokenizer, end_tokens)
+        failure = None
+    except Exception as error:
+        failure = error
+    for _ in tensors:  # the others are sending, whatever became of the files
+        pass
+    with ranks.together(ranks.world):
+        if failure is not None:
+            raise failure
+    return Path(ranks.exchange(ranks.world, str(folder))[0])
+
+
+def _grad(shard: weights.Shard) -> Tensor:
+    parameter = shard.tensor
+    if hasattr(parameter, "main_grad"):
+        return parameter.main_grad
+    if parameter.grad is None:  # this replica had no sequences
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
+def _add_up(grads: list[Tensor], group: Group, divisor: int = 1) -> None:
+    if collectives.size_of(group) == divisor == 1:
+        return
+    for bucket in _buckets(grads):
+        flat = torch.cat([grad.flatten().float() for grad in bucket])
+        if collectives.size_of(group) > 1:
+            dist.all_reduce(flat, group=group)
+        for grad, total in zip(bucket, flat.div_(divisor).split([grad.numel() for grad in bucket]), strict=True):
+            grad.copy_(total.view_as(grad))
+
+
+def _buckets(grads: list[Tensor]) -> Iterator[list[Tensor]]:
+    start = size = 0
+    for end, grad in enumerate(grads, 1):
+        if (size := size + grad.numel()) >= _BUCKET_ELEMENTS or end == len(grads):
+            yield grads[start:end]
+            start, size = end, 0
+
+
+def _add_other_end(grad: Tensor, stages: dist.ProcessGroup) -> None:
+    """Both ends of the pipeline hold the tied table."""
+    peer, theirs = dist.get_global_rank(stages, stages.size() - 1 - stages.rank()), torch.empty_like(grad)
+    if stages.rank() == 0:
+        dist.send(grad, peer, stages)
+    dist.recv(theirs, peer, stages)
+    if stages.rank() != 0:
+        dist.send(grad, peer, stages)
+    grad += theirs

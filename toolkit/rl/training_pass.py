@@ -1,0 +1,143 @@
+"""`rl.log_probs`: the trainer's forward pass, on the kernels that drew the samples."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megaroll.base import checks
+from megaroll.base.errors import InvalidInputError, RankError
+from megaroll.checkpoints.live import LiveModel
+from megaroll.controllers import prompts as prompt_forms
+from megaroll.engines import intake
+from megaroll.models import regions
+from megaroll.models.language_model import LanguageModel
+from megaroll.models.sequences import WholeSequences
+from megaroll.ops import draws
+from megaroll.ops.backends import kernels_for
+
+Pair = tuple[list[int], list[int]]
+
+
+def log_probs(
+    model: Any, prompts: Any, continuations: Any, *, temperature: float = 1.0, vocab_size: int | None = None
+) -> list[Tensor]:
+    """For each continuation, its tokens' log-probabilities at `temperature`: float32, and differentiable.
+
+    Both are token ids. Every rank of a replica passes the same, gets all values, and calls `backward()` on the
+    same loss. Replicas that share experts call together.
+    """
+    live = LiveModel(model)
+    live.finish_gathers(as_forward=True)
+    twin = live.differentiable()
+    with twin.ranks.together(twin.ranks.team):
+        temperature, vocab_size = checks.positive("temperature", temperature), live.vocab_size(vocab_size)
+        pairs = [_checked(twin, *pair, vocab_size) for pair in intake.pairs(prompts, continuations)]
+    tree = _PrefixTree(pairs)
+    anyone_has_tokens = _agree(twin, (pairs, temperature, vocab_size), bool(tree.tokens))
+    with torch.autocast(twin.device.type, enabled=False):
+        if tree.tokens:
+            values = _run(twin, tree, temperature, vocab_size)
+        else:
+            if anyone_has_tokens:
+                twin.serve_experts()
+            values = regions.new_link(twin.device).expand(0)
+    return list(values.split([len(continuation) for _, continuation in pairs])) if pairs else []
+
+
+class _PrefixTree:
+    """The tokens to run, with each distinct prefix once: a token's bits depend on nothing else."""
+
+    def __init__(self, pairs: Sequence[Pair]) -> None:
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.sequences: list[np.ndarray] = []  # the rows of each that brought new ones
+        self.outputs: list[int] = []  # the row that predicts each of `targets`
+        self.targets = [token for _, continuation in pairs for token in continuation]
+        children: dict[tuple[int, int], int] = {}
+        for prompt, continuation in (pair for pair in pairs if pair[1]):
+            known, row, rows = len(children), -1, []
+            for position, token in enumerate((prompt + continuation)[:-1]):
+                rows.append(row := children.setdefault((row, token), len(children)))
+                if row == len(self.tokens):
+                    self.tokens.append(token)
+                    self.positions.append(position)
+            if len(children) > known:
+                self.sequences.append(np.array(rows))
+            self.outputs += rows[len(prompt) - 1 :]
+
+
+def _checked(model: LanguageModel, prompt: Any, continuation: Any, vocab_size: int) -> Pair:
+    if any(isinstance(part, str) or prompt_forms.is_chat(part) for part in (prompt, continuation)):
+        raise InvalidInputError("log_probs takes token ids, not text; pass those of the rollouts.")
+    prompt, continuation = (prompt_forms.token_ids(part, vocab_size) for part in (prompt, continuation))
+    if continuation and not prompt:
+        raise InvalidInputError("A prompt is empty; give it at least one token.")
+    architecture, length = model.architecture, len(prompt) + len(continuation) - 1
+    if architecture.learned_positions and length > architecture.max_positions:
+        raise InvalidInputError(
+            f"A sequence needs {length:,} positions, but the model has {architecture.max_positions:,}; shorten it."
+        )
+    return prompt, continuation
+
+
+def _agree(model: LanguageModel, arguments: object, has_tokens: bool) -> bool:
+    """Check that the ranks made calls that fit together. Returns whether any of them has tokens to run."""
+    ranks = model.ranks
+    if len(ranks.team) == 1:
+        return has_tokens
+    call = (ranks.leader, hashlib.blake2b(repr(arguments).encode()).digest())
+    calls, working, training = map(
+        set, zip(*ranks.exchange(ranks.team, (call, has_tokens, torch.is_grad_enabled())), strict=True)
+    )
+    if len(calls) > len({leader for leader, _ in calls}) or len(training) > 1:
+        raise RankError("The ranks of a replica made different calls to log_probs; pass the same on each.")
+    if len(working) > 1 and torch.is_grad_enabled():
+        raise RankError(
+            "Replicas that share experts run backward together, but one has no tokens; give it a sequence of weight 0."
+        )
+    return any(working)
+
+
+def _run(model: LanguageModel, tree: _PrefixTree, temperature: float, vocab_size: int) -> Tensor:
+    device, stages = model.device, model.pg_collection.pp
+    sequences = WholeSequences(tree.sequences, model.rotations(max(tree.positions) + 1), device)
+    with model.ranks.fatal():
+        if model.pre_process:
+            hidden = model.embed(
+                *(torch.tensor(x, dtype=torch.int32, device=device) for x in (tree.tokens, tree.positions))
+            )
+        else:
+            shape = (len(tree.tokens), model.config.hidden_size)
+            hidden = regions.receive(regions.new_link(device), shape, model.activation_dtype, stages)
+        hidden = model.run_layers(hidden, sequences)
+        if not model.post_process:
+            return regions.from_last_stage(regions.send_on(hidden, stages), len(tree.targets), stages)
+        scored = np.zeros(len(tree.targets), draws.DRAW)
+        outputs, scored["row"] = np.unique(tree.outputs, return_inverse=True)
+        scored["target"], scored["temperature"], scored["top_p"] = tree.targets, temperature, 1
+        scored["mode"], scored["edited_row"] = draws.LOGPROBS_MODES.index("scaled"), draws.NONE
+        logits = model.logits(hidden.index_select(0, torch.from_numpy(outputs).to(device)))
+        return regions.from_last_stage(_Scores.apply(logits, scored, vocab_size), len(tree.targets), stages)
+
+
+class _Scores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, scored: np.ndarray, vocab_size: int) -> Tensor:
+        ctx.save_for_backward(logits)
+        ctx.scored, ctx.vocab_size = scored, vocab_size
+        drawn = kernels_for(logits.device).sample(logits, scored, vocab_size, vocab_size)
+        return torch.from_numpy(drawn.log_probs).to(logits.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (logits,), temperature = ctx.saved_tensors, float(ctx.scored["temperature"][0])
+        rows, targets = (torch.tensor(ctx.scored[name].tolist(), device=grad.device) for name in ("row", "target"))
+        grad, result = grad / temperature, logits / temperature
+        result[:, ctx.vocab_size :] = -torch.inf
+        result.sub_(result.amax(1, keepdim=True)).exp_()
+        result *= -(grad.new_zeros(len(result)).index_add_(0, rows, grad) / result.sum(1))[:, None]
+        return result.index_put_((rows, targets), grad, accumulate=True), None, None

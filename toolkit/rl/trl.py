@@ -1,0 +1,115 @@
+"""Rollouts for TRL's GRPOTrainer."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megaroll.base.errors import InvalidInputError, UnsupportedError
+from megaroll.base.options import Layout
+from megaroll.checkpoints import hf_config
+from megaroll.checkpoints.checkpoint import Checkpoint
+from megaroll.checkpoints.lazy import in_memory
+from megaroll.checkpoints.tokenizers import TokenizerSource
+from megaroll.controllers.params import SamplingParams
+from megaroll.controllers.text import TextGenerationController
+from megaroll.engines.text import TextEngine
+from megaroll.engines.weight_sources import megatron_tensors
+from megaroll.loading import build_model
+from megaroll.models.ranks import Ranks
+
+
+@dataclass
+class _Policy:
+    engine: TextEngine
+    step: int  # the trainer's, when its weights were copied
+
+
+_policies: "weakref.WeakKeyDictionary[Any, _Policy]" = weakref.WeakKeyDictionary()
+
+
+def trl_rollout_func(prompts: list[Any], trainer: Any, **options: Any) -> dict[str, list[Any]]:
+    """Pass it as `GRPOTrainer(rollout_func=...)`; bind engine options with `functools.partial`.
+
+    The engine is built from `trainer.model` at the first call, and takes its weights after each optimizer step.
+    """
+    settings, step = trainer.args, trainer.state.global_step
+    if getattr(settings, "generation_kwargs", None):
+        raise UnsupportedError("generation_kwargs are not supported; use GRPOConfig's own sampling settings.")
+    params = SamplingParams(
+        temperature=settings.temperature,
+        top_p=settings.top_p,
+        top_k=settings.top_k or 0,
+        min_p=settings.min_p or 0.0,
+        repetition_penalty=settings.repetition_penalty,
+        max_tokens=settings.max_completion_length,
+        logprobs_mode="scaled",  # as TRL computes its own
+    )
+    if (policy := _policies.get(trainer)) is None:
+        with _weights_of(trainer.model) as tensors:
+            policy = _policies[trainer] = _Policy(_new_engine(trainer, tensors, options), step)
+        weakref.finalize(trainer, policy.engine.close)
+    elif policy.step != step:
+        with _weights_of(trainer.model) as tensors:
+            policy.engine.update_weights(tensors, version=step)
+        policy.step = step
+    template = {"chat_template": trainer.chat_template} if getattr(trainer, "chat_template", None) else {}
+    policy.engine.wake()
+    try:
+        # The prompts come repeated, and each copy draws from a stream of its own.
+        results = policy.engine.generate(
+            list(prompts),
+            sampling_params=params,
+            chat_template_kwargs=template | (settings.chat_template_kwargs or {}),
+            tools=getattr(trainer, "tools", None),
+        )
+    finally:
+        policy.engine.sleep()
+    if failed := next((result for result in results if result.error), None):
+        raise InvalidInputError(f"Prompt {failed.prompt_index} of this batch failed: {failed.error}")
+    return {
+        "prompt_ids": [result.prompt_tokens for result in results],
+        "completion_ids": [result.generated_tokens for result in results],
+        "logprobs": [result.generated_log_probs for result in results],
+    }
+
+
+def _new_engine(trainer: Any, tensors: dict[str, torch.Tensor], options: dict[str, Any]) -> TextEngine:
+    model, ranks = trainer.model, Ranks()
+    with ranks.together(ranks.world):
+        architecture = hf_config.to_architecture(hf_config.parse_config(model.config.to_dict()))
+        ends = model.generation_config.eos_token_id
+        checkpoint = Checkpoint(
+            path=Path(model.config.name_or_path),
+            format="huggingface",
+            architecture=architecture,
+            tensors=megatron_tensors({name: in_memory(tensor) for name, tensor in tensors.items()}, architecture),
+            tokenizer_source=TokenizerSource(),
+            end_tokens=tuple(ends if isinstance(ends, list) else [] if ends is None else [ends]),
+        )
+    controller = TextGenerationController(
+        build_model(checkpoint, Layout(), ranks, model.device, None), trainer.processing_class
+    )
+    engine = TextEngine(controller, **{"random_seed": trainer.args.seed} | options | {"share_prompts": False})
+    engine._on_close.append(ranks.close)
+    return engine
+
+
+@contextlib.contextmanager
+def _weights_of(model: Any) -> Iterator[dict[str, torch.Tensor]]:
+    """Under transformers' names. PEFT's adapters are merged in meanwhile."""
+    if any(hasattr(tensor, "ds_id") or hasattr(tensor, "placements") for tensor in model.parameters()):
+        raise UnsupportedError("FSDP and ZeRO stage 3 are not supported; train with whole parameters on each rank.")
+    if not hasattr(model, "peft_config"):
+        yield model.state_dict()
+        return
+    model.merge_adapter()
+    try:
+        named = model.get_base_model().state_dict().items()
+        yield {name.replace(".base_layer", ""): tensor for name, tensor in named if model.prefix not in name}
+    finally:
+        model.unmerge_adapter()
