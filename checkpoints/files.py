@@ -25,7 +25,9 @@ def parsing(path: Path) -> Iterator[None]:
     except Exception as error:
         if _is_lfs_pointer(path):
             raise CheckpointError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder.") from error
-        raise CheckpointError(f"{path} is damaged ({one_line(error)}); copy or download it again.") from error
+        raise CheckpointError(
+            f"{path} is damaged or still being written ({one_line(error)}); wait, or copy it again."
+        ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

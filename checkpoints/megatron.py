@@ -71,7 +71,13 @@ def open_megatron(folder: Path, iteration: int | str | None, overrides: Mapping[
         return _interpret(saved, folder, saved.iteration if iteration is None else iteration, overrides or {})
     except MegarollError:
         raise
-    except (TypeError, ValueError, ArithmeticError, LookupError) as error:  # a setting of the wrong type
+    except (
+        TypeError,
+        ValueError,
+        ArithmeticError,
+        LookupError,
+        AttributeError,
+    ) as error:  # a setting of the wrong type
         where = f"config_overrides {dict(overrides)!r:.200}" if overrides else "the saved settings"
         raise CheckpointError(f"Cannot describe {folder} with {where} ({one_line(error)}); correct them.") from error
 
@@ -90,6 +96,7 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
         source = replace(source, places=(folder / "context" / "nemo_tokenizer", *source.places[1:]))
     rows = tensors[_EMBEDDINGS].shape[0]
     vocab_size, end_tokens = _vocabulary(saved, config, source, "vocab_size" in overrides)
+    end_tokens = list(dict.fromkeys([*yaml_configs.end_tokens(config), *end_tokens]))
     return Checkpoint(
         path=folder,
         format=saved.format,

@@ -48,6 +48,7 @@ REFUSED = (
     "moe_mlp_glu_interleave_size",
     "moe_shared_expert_glu_interleave_size",
     "moe_router_force_load_balancing",
+    "moe_router_force_biased",
     "restore_modelopt_state",
     "spec",
 )
@@ -259,6 +260,8 @@ def _experts(config: Mapping[str, Any], num_layers: int, ffn_hidden_size: int) -
         pattern = [layer % pattern == 0 for layer in range(num_layers)]
     if config["moe_expert_capacity_factor"]:
         logger.warning("This model was trained with moe_expert_capacity_factor; megaroll drops no tokens.")
+    if config["add_bias_linear"] and config["moe_shared_expert_intermediate_size"]:
+        raise UnsupportedError("add_bias_linear is not supported with shared experts, here or in megatron-core.")
     experts = Experts(
         num_experts=_size(config, "num_moe_experts", MAX_EXPERTS),
         topk=config["moe_router_topk"],

@@ -67,6 +67,13 @@ def read_nemo_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         return {"share_embeddings_and_output_weights": True} | _flatten(content["config"]), tokenizer
 
 
+def end_tokens(settings: Mapping[str, Any]) -> list[int]:
+    """Those of the Hugging Face generation config that a model keeps when it is imported."""
+    generation = settings.get("generation_config")
+    found = generation.get("config_dict", generation).get("eos_token_id") if isinstance(generation, dict) else None
+    return [token for token in (found if isinstance(found, list) else [found]) if isinstance(token, int)]
+
+
 def refuse_custom_code(settings: Mapping[str, Any]) -> None:
     kind, spec = _short_name(settings.get("_target_")), _short_name(settings.get("transformer_layer_spec"))
     if kind and not _PLAIN_CLASSES.fullmatch(kind):

@@ -6,8 +6,8 @@ A model is described by Megatron-LM's arguments. Nothing of megaroll is imported
 import argparse
 import contextlib
 import dataclasses
+import importlib.util
 import queue
-import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -48,6 +48,16 @@ LLAMA_ARGS = {
     "bias_swiglu_fusion": False,
     "bias_gelu_fusion": False,
 }
+GPT_ARGS = LLAMA_ARGS | {
+    "group_query_attention": False,
+    "num_query_groups": 1,  # what Megatron-LM saves without groups
+    "untie_embeddings_and_output_weights": False,
+    "normalization": "LayerNorm",
+    "position_embedding_type": "learned_absolute",
+    "swiglu": False,
+    "add_bias_linear": True,
+}
+MOE_ARGS = LLAMA_ARGS | {"num_experts": 8, "moe_router_topk": 2, "moe_ffn_hidden_size": 16}
 
 
 class _OnCpu(TorchFunctionMode):
@@ -66,7 +76,8 @@ class _OnCpu(TorchFunctionMode):
 
 def _writing_in_threads():
     """0.16 writes its files in forked processes, which need psutil and are not safe beside torch's threads."""
-    writer = sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async")
+    name = "megatron.core.dist_checkpointing.strategies.filesystem_async"
+    writer = importlib.util.find_spec(name) and importlib.import_module(name)
     if not hasattr(getattr(writer, "FileSystemWriterAsync", None), "write_preloaded_data_multiproc"):
         return contextlib.nullcontext()
     context = SimpleNamespace(Queue=queue.Queue, JoinableQueue=queue.Queue, Process=threading.Thread)
@@ -100,7 +111,7 @@ def on_cpu(**layout):
 
 
 def build(args, seed=0, **stage):
-    """The model that Megatron-LM builds from `args`, with random weights, norms and biases."""
+    """The model that Megatron-LM builds from `args`, with random weights, norms and biases unless `seed` is None."""
     get = args.get
     model = GPTModel(
         config=(config := _config(args)),
@@ -122,6 +133,8 @@ def build(args, seed=0, **stage):
         seq_len_interpolation_factor=get("rotary_seq_len_interpolation_factor"),
         **stage,
     )
+    if seed is None:
+        return model.eval()
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in weights(model).items():
         is_gain = tensor.ndim == 1 and name.endswith("weight")
@@ -133,18 +146,9 @@ def weights(model):
     return {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
 
 
-def greedy(model, prompt, count):
-    """The greedy tokens after `prompt` and their log-probabilities, without a KV cache."""
-    tokens, log_probs = list(prompt), []
-    for _ in range(count):
-        best = logits(model, tokens)[-1].log_softmax(-1).max(-1)
-        tokens.append(best.indices.item())
-        log_probs.append(best.values.item())
-    return tokens[len(prompt) :], log_probs
-
-
-def logits(model, tokens):
-    return model(torch.tensor([tokens]), torch.arange(len(tokens))[None], None)[0].float()
+def log_probs(model, tokens):
+    """[position, token], from one pass without a KV cache."""
+    return model(torch.tensor([tokens]), torch.arange(len(tokens))[None], None)[0].float().log_softmax(-1)
 
 
 def save_dist(model, args, run, iteration=1, **metadata):
