@@ -106,13 +106,16 @@ class ModelFlags:
     max_batch_size: Annotated[int | None, _engine("Most requests in a step.")] = None
     max_batch_tokens: Annotated[int | None, _engine("Most tokens in a step.")] = None
     kv_cache_tokens: Annotated[int | None, _engine("Size of the KV cache. Default: from free memory.")] = None
-    kv_cache_memory_fraction: Annotated[float, _engine("Share of free memory for the KV cache.")] = (
-        EngineOptions.kv_cache_memory_fraction
-    )
+    kv_cache_memory_fraction: Annotated[
+        float | None, _engine("Share of free memory for the KV cache. Default: 0.5 on a CPU, 0.9 on a GPU.")
+    ] = None
     block_size: Annotated[int, _engine("Tokens in a block of the KV cache.")] = EngineOptions.block_size
     policy: Annotated[str, _engine(f"Order of waiting requests: {', '.join(POLICIES)}.")] = EngineOptions.policy
     no_prefix_caching: Annotated[bool, _engine("Never reuse the KV of a shared prefix.", "--no-prefix-caching")] = False
     no_speculation: Annotated[bool, _engine("Never draft tokens. The output is the same.", "--no-speculation")] = False
+    no_deterministic: Annotated[
+        bool, _engine("On a GPU, use vendor kernels, whose results depend on the batch.", "--no-deterministic")
+    ] = False
     num_threads: Annotated[int | None, _engine("Threads a rank. Default: its share of the cores.")] = None
 
     def __post_init__(self) -> None:
@@ -164,6 +167,7 @@ class ModelFlags:
         options = {name: value for name, value in vars(self).items() if name in names}
         options["prefix_caching"] = False if self.no_prefix_caching else None
         options["speculation"] = False if self.no_speculation else None
+        options["deterministic"] = not self.no_deterministic
         return options | {"config_overrides": _parse_pairs("--config-override", self.config_override) or None}
 
     def load(self, **changes: Any) -> "TextEngine":

@@ -143,6 +143,7 @@ def _settings(model: ModelFlags, sampling: SamplingFlags, inputs: InputFlags, ro
         "tokenizer": model.tokenizer and _absolute(model.tokenizer),
         **{name: getattr(model, name) for name in shaping},
         **dataclasses.asdict(sampling),
+        "deterministic": not model.no_deterministic,
         "chat": inputs.chat,
         "input": digest.hexdigest(),
     }
