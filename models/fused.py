@@ -30,7 +30,8 @@ class FusedStage(Stage):
     @staticmethod
     def supports(model: LanguageModel) -> bool:
         layers = model.decoder.layers
-        return model.device.type == "cpu" and len(layers) > 0 and not layers[0].self_attention.shares_groups
+        plain = len(layers) > 0 and not model.relays and not layers[0].self_attention.shares_groups
+        return model.device.type == "cpu" and plain
 
     def logits(self, hidden: Tensor) -> Tensor:
         if collectives.size_of(self.model.pg_collection.tp) > 1:

@@ -7,42 +7,55 @@
 constexpr int kSpan = 256, kSpanPages = kSpan / kPage;
 constexpr int kTaskRows = 48;  // query heads that one task carries
 constexpr int kScoreStride = kSpan + kPage;
-constexpr int kTileVecs = 4, kStreams = 4;
+constexpr int kTileVecs = 4, kStreams = std::max(2, kTileVecs * kLanes * 4 / kLine);
+constexpr float kPlaces[kPage] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 constexpr int kValueChunk = 64;  // positions whose values stay in L1 across row tiles
 
 // Fetches the pages that are needed next while the present ones are multiplied. Decode is bound by memory,
 // and scattered pages are too short for the hardware's prefetcher.
 class Lookahead {
  public:
-  void restart(i64 part_bytes) { parts_.clear(), next_ = offset_ = 0, part_bytes_ = part_bytes; }
-  void add(const float* part) { parts_.push_back(reinterpret_cast<const char*>(part)); }
-  void drop_fetched() { parts_.erase(parts_.begin(), parts_.begin() + next_), next_ = 0; }
-  bool active() const { return next_ < parts_.size(); }
+  void restart(i64 page_bytes) { pages_.clear(), next_ = offset_ = 0, page_bytes_ = page_bytes; }
+  void add(const float* page) {
+    prefetch_to_l2(page);  // starts the address translation early
+    pages_.push_back(reinterpret_cast<const char*>(page));
+  }
+  void drop_fetched() { pages_.erase(pages_.begin(), pages_.begin() + next_), next_ = 0; }
+  bool active() const { return next_ < pages_.size(); }
 
-  // Where each stream fetches its next `lines` lines.
-  INLINE void take(i64 lines, const char** streams) {
-    const size_t last = parts_.size() - 1;
-    UNROLL for (int s = 0; s < kStreams; ++s)
-      streams[s] = parts_[std::min(next_ + s, last)] + std::min(offset_, part_bytes_ - lines * kLine);
-    offset_ += lines * kLine;
-    if (offset_ >= part_bytes_) offset_ = 0, next_ = std::min(next_ + kStreams, parts_.size());
+  // Spread what is left over this many turns of a tile's loop: a burst would stall the arithmetic.
+  void pace(i64 turns) {
+    const i64 needed = ceil_div(pages_.size() * page_bytes_, kStreams * turns);
+    for (step = kLine; step > 1 && step / 2 >= needed;) step /= 2;
   }
 
+  // Where each stream fetches during the next `turns`.
+  INLINE void take(i64 turns, const char** streams) {
+    const size_t last = pages_.size() - 1;
+    UNROLL for (int s = 0; s < kStreams; ++s) streams[s] = pages_[std::min(next_ + s, last)] + offset_;
+    offset_ += turns * step;
+    if (offset_ >= page_bytes_) offset_ = 0, next_ = std::min(next_ + kStreams, pages_.size());
+  }
+
+  i64 step = 0;  // bytes a turn
+
  private:
-  std::vector<const char*> parts_;  // each the keys or the values of one page
+  std::vector<const char*> pages_;  // the keys and values of one group
   size_t next_ = 0;
-  i64 offset_ = 0, part_bytes_ = 0;
+  i64 offset_ = 0, page_bytes_ = 0;
 };
 
-// sums[r][v] += a[r * a_row + i * a_step] * b[v][i * b_step], for i in [0, count).
-template <int rows, int vecs, int a_row, int a_step, bool fetch>
-INLINE void accumulate(Vec (&sums)[rows][vecs], const float* a, const float* const* b, i64 b_step, i64 count, Lookahead& ahead) {
+// sums[r][v] += a[r * a_row + i] * b[v][i * b_step], for i in [0, count).
+template <int rows, int vecs, bool fetch>
+INLINE void accumulate(Vec (&sums)[rows][vecs], const float* a, i64 a_row, const float* const* b, i64 b_step,
+                       i64 count, Lookahead& ahead) {
   const char* streams[kStreams];
   if (fetch) ahead.take(count, streams);
+  const i64 step = ahead.step;
   for (i64 i = 0; i < count; ++i) {
-    if (fetch) UNROLL for (int s = 0; s < kStreams; ++s) prefetch_to_l2(streams[s] + i * kLine);
+    if (fetch) UNROLL for (int s = 0; s < kStreams; ++s) prefetch_to_l2(streams[s] + i * step);
     Vec values[rows];
-    UNROLL for (int r = 0; r < rows; ++r) values[r] = splat(a[r * a_row + i * a_step]);
+    UNROLL for (int r = 0; r < rows; ++r) values[r] = splat(a[r * a_row + i]);
     UNROLL for (int v = 0; v < vecs; ++v) {
       Vec column = load(b[v] + i * b_step);
       keep_in_register(column);
@@ -52,7 +65,7 @@ INLINE void accumulate(Vec (&sums)[rows][vecs], const float* a, const float* con
 }
 
 struct ScoreTile {
-  const float* queries;  // [channel][kTaskRows]
+  const float* queries;  // [row][padded size]
   const float* const* pages;
   i64 first, size;  // the first position within the span; the head size
   float* scores;
@@ -65,7 +78,7 @@ struct ScoreTile {
       keys[v] = pages[(first + v * kLanes) / kPage] + (first + v * kLanes) % kPage;
       UNROLL for (int r = 0; r < rows; ++r) sums[r][v] = splat(0);
     }
-    accumulate<rows, vecs, 1, kTaskRows, fetch>(sums, queries, keys, kPage, size, ahead);
+    accumulate<rows, vecs, fetch>(sums, queries, round_up(size, kPage), keys, kPage, size, ahead);
     UNROLL for (int r = 0; r < rows; ++r)
       UNROLL for (int v = 0; v < vecs; ++v) store(scores + r * kScoreStride + first + v * kLanes, sums[r][v]);
   }
@@ -87,7 +100,7 @@ struct ValueTile {
       end = std::min<i64>(positions.end, (at / kPage + 1) * kPage);
       const float* values[vecs];
       UNROLL for (int v = 0; v < vecs; ++v) values[v] = pages[at / kPage] + (kPage + at % kPage) * padded + channel + v * kLanes;
-      accumulate<rows, vecs, kScoreStride, 1, fetch>(sums, weights + at, values, padded, end - at, ahead);
+      accumulate<rows, vecs, fetch>(sums, weights + at, kScoreStride, values, padded, end - at, ahead);
     }
     UNROLL for (int r = 0; r < rows; ++r)
       UNROLL for (int v = 0; v < vecs; ++v) store(outputs + r * padded + channel + v * kLanes, sums[r][v]);
@@ -118,7 +131,7 @@ class Attention {
     scores_ = outputs_ + kTaskRows * padded_;
     totals_ = scores_ + kTaskRows * kScoreStride;
     copied_pages_ = totals_ + kTaskRows * kSumLanes;
-    ahead.restart(kPage * padded_ * sizeof(float));
+    ahead.restart(2 * kPage * padded_ * sizeof(float));
   }
 
   void run(Worker& worker) {
@@ -134,6 +147,7 @@ class Attention {
           describe(taken.end, next);
           look_ahead(next, next.first_span());
         }
+        if (ahead_.active()) ahead_.pace(turns_in(task, span));
         attend_span(task, span);
       }
       finish(task);
@@ -159,9 +173,8 @@ class Attention {
   static Range within(Range positions, i64 span) { return overlap({positions.begin - span, positions.end - span}, {0, kSpan}); }
 
   void describe(i64 index, Task& task) const {
-    const i64 bundles = plan_.bundles.size();
-    const Bundle& bundle = plan_.bundles[index / head_parts_ % bundles];
-    task.group = index / head_parts_ / bundles, task.count = bundle.queries.size(), task.shared = bundle.shared;
+    const Bundle& bundle = plan_.bundles[index / head_parts_ / op_.cache.groups];
+    task.group = index / head_parts_ % op_.cache.groups, task.count = bundle.queries.size(), task.shared = bundle.shared;
     task.heads = part_of(op_.heads_per_group, head_parts_, index % head_parts_);
     task.visible = {AttentionPlan::kAllShared, 0};
     for (i64 q = 0; q < task.count; ++q) {
@@ -183,14 +196,21 @@ class Attention {
     }
   }
 
+  i64 turns_in(const Task& task, i64 span) const {
+    i64 tile_positions = 0;
+    each_part(task, span, [&](const int32_t*, Range rows, Range positions) {
+      tile_positions += ceil_div(rows.size(), kAttentionRows) * positions.size();
+    });
+    return 1 + 2 * tile_positions * padded_ / (kTileVecs * kLanes);
+  }
+
   void look_ahead(const Task& task, i64 span) {
     const bool bound_by_compute = task.shared == AttentionPlan::kAllShared && 2 * task.all_rows().size() > kTaskRows;
     if (bound_by_compute || op_.cache.block_size % kPage) return;
-    for (i64 part : {i64(0), kPage * padded_})
-      each_part(task, span, [&](const int32_t* table, Range, Range positions) {
-        for (i64 at = positions.begin / kPage * kPage; at < positions.end; at += kPage)
-          ahead_.add(page_of(op_.cache, slot_of(op_.cache, table, span + at), task.group) + part);
-      });
+    each_part(task, span, [&](const int32_t* table, Range, Range positions) {
+      for (i64 at = positions.begin / kPage * kPage; at < positions.end; at += kPage)
+        ahead_.add(page_of(op_.cache, slot_of(op_.cache, table, span + at), task.group));
+    });
   }
 
   // Point `pages_` at the pages of `positions`. Blocks that are not whole pages are copied together.
@@ -211,15 +231,20 @@ class Attention {
     }
   }
 
+  i64 output_of(const Task& task, i64 query, i64 head) const {
+    return (task.queries[query].row * op_.cache.groups + task.group) * op_.heads_per_group + head;
+  }
+
   void begin(const Task& task) {
     const i64 rows = task.all_rows().size();
     std::fill_n(outputs_, rows * padded_, 0.f);
     std::fill_n(totals_, rows * kSumLanes, 0.f);
-    const float scale = op_.scale;
+    const Vec scale = splat(op_.scale);
     for (i64 q = 0, row = 0; q < task.count; ++q) {
       for (i64 head = task.heads.begin; head < task.heads.end; ++head, ++row) {
         const float* query = head_of(op_.queries, task.queries[q].token, task.group) + head * size_;
-        for (i64 c = 0; c < size_; ++c) queries_[c * kTaskRows + row] = query[c] * scale;
+        scale_row(query, scale, size_, queries_ + row * padded_);
+        for (i64 c = 0; c < size_; c += kLine / 4) prefetch_to_l2(op_.out + output_of(task, q, head) * size_ + c);
         peaks_[row] = op_.sinks ? op_.sinks[task.group * op_.heads_per_group + head] : -kInfinity;
         totals_[row * kSumLanes] = op_.sinks ? 1 : 0;
       }
@@ -232,7 +257,7 @@ class Attention {
       const i64 end = round_up(positions.end, kPage);
       for (i64 first = positions.begin / kPage * kPage; first < end; first += kTileVecs * kLanes)
         for (i64 row = rows.begin; row < rows.end; row += kAttentionRows)
-          run_tile(ScoreTile{queries_ + row, pages_, first, size_, scores_ + row * kScoreStride}, rows.end - row,
+          run_tile(ScoreTile{queries_ + row * padded_, pages_, first, size_, scores_ + row * kScoreStride}, rows.end - row,
                    (end - first) / kLanes, ahead_);
     });
 
@@ -258,20 +283,33 @@ class Attention {
     float* scores = scores_ + row * kScoreStride;
     const i64 first = visible.begin / kPage * kPage, end = round_up(visible.end, kPage);
     std::fill(scores + first, scores + visible.begin, -kInfinity);
-    std::fill(scores + visible.end, scores + end, -kInfinity);
-    const float peak = std::max(peaks_[row], maximum(scores + first, end - first));
-    const Vec decay = exp(splat(peaks_[row] - peak));
-    peaks_[row] = peak;
-    for (i64 c = 0; c < padded_; c += kLanes) store(outputs_ + row * padded_ + c, load(outputs_ + row * padded_ + c) * decay);
-    for (int v = 0; v < kSumLanes; v += kLanes) {
-      Vec sum = load(totals_ + row * kSumLanes + v) * decay;
-      for (i64 at = first + v; at < end; at += kSumLanes) {
-        const Vec weight = exp(load(scores + at) - splat(peak));
-        store(scores + at, weight);
-        sum += weight;
-      }
-      store(totals_ + row * kSumLanes + v, sum);
+    UNROLL for (int v = 0; v < kPage; v += kLanes) {  // whole vectors, which the loads below need not wait for
+      const Vec places = load(kPlaces + v) + splat(end - kPage);
+      float* last = scores + end - kPage + v;
+      store(last, if_less(places, splat(visible.end), load(last), splat(-kInfinity)));
     }
+    const float earlier_peak = peaks_[row];
+    const float peak = peaks_[row] = std::max(earlier_peak, maximum(scores + first, end - first));
+    float* totals = totals_ + row * kSumLanes;
+    Vec sums[kSumVecs];
+    UNROLL for (int v = 0; v < kSumVecs; ++v) sums[v] = load(totals + v * kLanes);
+    if (earlier_peak < peak && earlier_peak > -kInfinity) {
+      const Vec decay = exp(splat(earlier_peak - peak));
+      scale_row(outputs_ + row * padded_, decay, padded_, outputs_ + row * padded_);
+      UNROLL for (Vec& sum : sums) sum *= decay;
+    }
+    // exp is one long chain, so several run side by side.
+    const auto add_weights = [&](i64 at, auto vecs) __attribute__((always_inline)) {
+      constexpr int count = decltype(vecs)::value;
+      Vec weights[count];
+      UNROLL for (int v = 0; v < count; ++v) weights[v] = load(scores + at + v * kLanes) - splat(peak);
+      exp_each(weights);
+      UNROLL for (int v = 0; v < count; ++v) store(scores + at + v * kLanes, weights[v]), sums[v % kSumVecs] += weights[v];
+    };
+    i64 at = first;
+    for (; at + 4 * kLanes <= end; at += 4 * kLanes) add_weights(at, std::integral_constant<int, 4>());
+    for (; at < end; at += kSumLanes) add_weights(at, std::integral_constant<int, kSumVecs>());
+    UNROLL for (int v = 0; v < kSumVecs; ++v) store(totals + v * kLanes, sums[v]);
   }
 
   void add_values(const int32_t* table, i64 group, i64 span, Range rows, Range positions) {
@@ -289,10 +327,9 @@ class Attention {
   void finish(const Task& task) {
     for (i64 q = 0, row = 0; q < task.count; ++q) {
       for (i64 head = task.heads.begin; head < task.heads.end; ++head, ++row) {
-        const i64 index = (task.queries[q].row * op_.cache.groups + task.group) * op_.heads_per_group + head;
+        const i64 index = output_of(task, q, head);
         const float sum = total(totals_ + row * kSumLanes);
-        for (i64 c = 0; c < size_; c += kLanes)
-          store_some(op_.out + index * size_ + c, load(outputs_ + row * padded_ + c) * splat(1 / sum), size_ - c);
+        scale_row(outputs_ + row * padded_, splat(1 / sum), size_, op_.out + index * size_);
         if (op_.log_sums) op_.log_sums[index] = peaks_[row] + log(sum);
       }
     }

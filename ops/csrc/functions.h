@@ -1,14 +1,26 @@
 // Elementary functions and reductions, written out so that no library or vector width decides a bit.
 
 // e^x within 2 ulp. Gives 0 below -87, where results would be subnormal and slow.
-INLINE Vec exp(Vec x) {
-  x = smaller(splat(88), x);
+template <int count>
+INLINE void exp_each(Vec (&x)[count]) {
   const Vec shift = splat(12582912.f + 127);  // leaves the biased exponent in the low bits
-  const Vec shifted = fma(x, splat(1.44269504f), shift), n = shifted - shift;
-  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
-  Vec sum = splat(1.f / 5040);
-  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) sum = fma(sum, r, splat(term));
-  return if_less(x, splat(-87), splat(0), sum * Vec(Bits(shifted) << 23));
+  Vec r[count], sum[count];
+  UNROLL for (int i = 0; i < count; ++i) {
+    const Vec bounded = smaller(splat(88), if_less(x[i], splat(-87), splat(-88), x[i]));  // -88 has exponent bits of 0
+    x[i] = fma(bounded, splat(1.44269504f), shift);
+    const Vec n = x[i] - shift;
+    r[i] = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
+    sum[i] = splat(1.f / 5040);
+  }
+  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f})
+    UNROLL for (int i = 0; i < count; ++i) sum[i] = fma(sum[i], r[i], splat(term));
+  UNROLL for (int i = 0; i < count; ++i) x[i] = sum[i] * Vec(Bits(x[i]) << 23);
+}
+
+INLINE Vec exp(Vec x) {
+  Vec one[1] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 inline double log(double x) {
@@ -50,6 +62,12 @@ INLINE Vec apply_gated(const Activation& activation, Vec gate, Vec up) {
   const Vec limit = splat(activation.clamp);
   return apply(activation.function, smaller(limit, gate)) *
          (larger(-limit, smaller(limit, up)) + splat(activation.linear_offset));
+}
+
+INLINE void scale_row(const float* x, Vec factor, i64 count, float* out) {
+  i64 i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(out + i, load(x + i) * factor);
+  for (; i < count; ++i) out[i] = x[i] * factor[0];
 }
 
 // Sums run in 16 lanes on every machine: element i goes to lane i % 16, and the lanes meet in a fixed tree.

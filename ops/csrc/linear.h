@@ -85,23 +85,49 @@ INLINE void multiply(const Tile& tile, i64 tile_rows, i64 tile_panels) {
 }
 
 // Add the bias, apply the activation, add the residual and write `rows` of one panel.
-inline void write_outputs(const Linear& op, i64 panel, Range rows, const float* sums) {
+template <bool whole, bool gated, class Apply>
+INLINE void write_outputs(const Linear& op, i64 panel, Range rows, const float* sums, Apply apply) {
   const Range outputs[2] = {outputs_of(op.matrix, panel, 0), outputs_of(op.matrix, panel, 1)};
-  const Activation activation = op.activation;
-  const i64 width = op.matrix.outputs / (activation.gated ? 2 : 1);
-  const auto biased = [&](const float* row, int v) __attribute__((always_inline)) {
-    const Vec sum = load(row + v * kLanes);
-    return op.bias ? sum + load_some(op.bias + outputs[v].begin, outputs[v].size()) : sum;
-  };
+  const i64 width = op.matrix.outputs / (gated ? 2 : 1);
+  const i64 lanes[2] = {whole ? kLanes : outputs[0].size(), whole ? kLanes : outputs[1].size()};
+  const float* residual = op.residual;
+  float* out = op.out;
+  Vec biases[2] = {splat(-0.f), splat(-0.f)};  // adding -0 changes no bit
+  UNROLL for (int v = 0; v < 2; ++v)
+    if (op.bias) biases[v] = load_some(op.bias + outputs[v].begin, lanes[v]);
   for (i64 row = rows.begin; row < rows.end; ++row, sums += kPanel) {
-    for (int v = 0; v < (activation.gated || outputs[1].empty() ? 1 : 2); ++v) {
-      Vec y = activation.gated ? apply_gated(activation, biased(sums, 0), biased(sums, 1))
-                               : apply(activation.function, biased(sums, v));
+    Vec y[2] = {load(sums) + biases[0], load(sums + kLanes) + biases[1]};
+    apply(y);
+    UNROLL for (int v = 0; v < (gated ? 1 : 2); ++v) {
       const i64 at = row * width + outputs[v].begin;
-      if (op.residual) y = load_some(op.residual + at, outputs[v].size()) + y;
-      store_some(op.out + at, y, outputs[v].size());
+      store_some(out + at, residual ? load_some(residual + at, lanes[v]) + y[v] : y[v], lanes[v]);
     }
   }
+}
+
+inline void write_outputs(const Linear& op, i64 panel, Range rows, const float* sums) {
+  const Activation activation = op.activation;
+  const auto each = [&](Vec* y) __attribute__((always_inline)) {
+    y[0] = apply(activation.function, y[0]), y[1] = apply(activation.function, y[1]);
+  };
+  const auto gate = [&](Vec* y) __attribute__((always_inline)) { y[0] = apply_gated(activation, y[0], y[1]); };
+  if (outputs_of(op.matrix, panel, 1).size() < kLanes) {
+    activation.gated ? write_outputs<false, true>(op, panel, rows, sums, gate)
+                     : write_outputs<false, false>(op, panel, rows, sums, each);
+  } else if (activation.gated) {
+    write_outputs<true, true>(op, panel, rows, sums, gate);
+  } else if (activation.function == kIdentity) {
+    write_outputs<true, false>(op, panel, rows, sums, [](Vec*) {});
+  } else {
+    write_outputs<true, false>(op, panel, rows, sums, each);
+  }
+}
+
+// Each row's outputs lie far from the next row's, so the hardware would fetch none of them in time.
+INLINE void prefetch_outputs(const Linear& op, i64 panel, Range rows) {
+  const i64 width = op.matrix.outputs / (op.activation.gated ? 2 : 1), first = outputs_of(op.matrix, panel, 0).begin;
+  for (i64 row = rows.begin; row < rows.end; ++row)
+    UNROLL for (int line = 0; line < kPanel; line += kLine / 4) prefetch(op.out + row * width + first + line);
 }
 
 // One thread's part of a product: it packs a block of rows, and multiplies it by groups of panels.
@@ -200,6 +226,7 @@ class Product {
             const i64 at = (panel - panels.begin) * panel_stride_ + rows.begin * kPanel;
             tile.x = packed_at(leaf, chunk, rows.begin), tile.sums = level + at, tile.ahead = next + t * ahead_bytes;
             tile.weights = t == 0 || precision == kFloat32 ? weights : reinterpret_cast<const char*>(widened_);
+            if (last) prefetch_outputs(op_, panel, {rows_.begin + rows.begin, rows_.begin + rows.end});
             if constexpr (precision == kFloat32) multiply<kFloat32, kLater>(tile, rows.size(), 1);
             else t == 0 ? multiply<precision, kFirst>(tile, rows.size(), 1) : multiply<kFloat32, kLater>(tile, rows.size(), 1);
             if (last) write_outputs(op_, panel, {rows_.begin + rows.begin, rows_.begin + rows.end}, sums_ + at);

@@ -79,10 +79,10 @@ inline void run(const Store& op, Worker& worker) {
   const auto slot_of_token = [&](i64 token) {
     return slot_of(op.cache, op.tokens.tables + op.tokens.table_starts[token], op.tokens.positions[token]);
   };
-  // Group by group, as attention shares its work out, so that the same core reads these pages next.
+  // Token by token, as attention shares its work out, so that the same core reads these pages next.
   const Range items = worker.share(rows * op.cache.groups);
   for (i64 item = items.begin; item < items.end; ++item) {
-    const i64 group = item / rows, token = item % rows, slot = slot_of_token(token);
+    const i64 token = item / op.cache.groups, group = item % op.cache.groups, slot = slot_of_token(token);
     float* page = page_of(op.cache, slot, group);
     const float* next_page = token + 1 < rows ? page_of(op.cache, slot_of_token(token + 1), group) : page;
     for (i64 c = 0; next_page != page && c < size; ++c) prefetch_to_l2(next_page + c * kPage);
