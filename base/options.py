@@ -18,11 +18,12 @@ class EngineOptions:
     max_batch_tokens: int | None = None
     max_length: int | None = None
     kv_cache_tokens: int | None = None
-    kv_cache_memory_fraction: float = 0.5
+    kv_cache_memory_fraction: float | None = None
     block_size: int = 16
     policy: str = "fcfs"
     random_seed: int | None = None
     num_threads: int | None = None
+    deterministic: bool = True
     share_prompts: bool = True
     softmax_over_padding: bool = False
     config_overrides: Mapping[str, Any] | None = None
@@ -37,9 +38,11 @@ class EngineOptions:
             checks.integer("num_threads", self.num_threads, 1, 512)
         if self.random_seed is not None:
             checks.integer("random_seed", self.random_seed)
-        checks.positive("kv_cache_memory_fraction", self.kv_cache_memory_fraction, 1)
+        if self.kv_cache_memory_fraction is not None:
+            checks.positive("kv_cache_memory_fraction", self.kv_cache_memory_fraction, 1)
         checks.integer("block_size", self.block_size, 1, 4096)
         checks.one_of("policy", self.policy, POLICIES)
+        checks.flag("deterministic", self.deterministic)
         checks.flag("share_prompts", self.share_prompts)
         checks.flag("softmax_over_padding", self.softmax_over_padding)
         for name in ("prefix_caching", "speculation"):

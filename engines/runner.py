@@ -1,13 +1,15 @@
 """Runs work on the ranks of a replica: the leader sends it out, each stage does its part, the last one samples."""
 
 from collections import deque
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megaroll.base.options import EngineOptions
+from megaroll.engines import routing, sizing
 from megaroll.engines.plan import Work
 from megaroll.models import collectives
 from megaroll.models.fused import FusedStage
@@ -15,9 +17,12 @@ from megaroll.models.language_model import LanguageModel
 from megaroll.models.ranks import OUTCOME, PLAN
 from megaroll.models.stage import Batch, Stage
 from megaroll.ops import native
+from megaroll.ops.backends import uses_triton
 from megaroll.ops.draws import Drawn
 
-_LOGITS_ROWS = 128  # at a time: scoring a long text would otherwise hold tokens x vocabulary floats
+if TYPE_CHECKING:
+    from megaroll.models.cuda_stage import CudaStage
+    from megaroll.ops.cuda.sampling import Drawing
 
 
 class Outcome(NamedTuple):
@@ -26,15 +31,47 @@ class Outcome(NamedTuple):
 
 
 class Runner:
-    def __init__(
-        self, model: LanguageModel, num_blocks: int, block_size: int, num_threads: int, softmax_over_padding: bool
-    ) -> None:
-        self.model, self.num_threads, self._ranks = model, num_threads, model.ranks
-        self.stage = (FusedStage if FusedStage.supports(model) else Stage)(model, num_blocks, block_size)
+    def __init__(self, model: LanguageModel, num_blocks: int, options: EngineOptions) -> None:
+        self.model, self.num_threads, self._ranks = model, sizing.num_threads(options), model.ranks
+        self._cache_size = num_blocks, options.block_size
+        self._gpu_stage = _gpu_stage(model, *self._cache_size, options.deterministic)
+        self.wake()
         self._vocab_size = model.architecture.vocab_size
-        self._softmax_size = model.architecture.padded_vocab_size if softmax_over_padding else self._vocab_size
+        padded_size = model.architecture.padded_vocab_size
+        self._softmax_size = padded_size if options.softmax_over_padding else self._vocab_size
+        self.logits_rows = sizing.defaults(model).logits_rows
         self._followers = [rank for rank in self._ranks.replica if rank != self._ranks.leader]
-        self._outcomes: deque[Outcome | None] = deque()
+        self._outcomes: deque[Outcome | Drawing | None] = deque()
+        # A pipeline overlaps its steps anyway, and replicas that share experts must agree on each.
+        alone = self._ranks.num_stages == 1 and self._ranks.team == self._ranks.replica
+        self.can_run_ahead = self._gpu_stage is not None and alone
+
+    def sleep(self) -> None:
+        """Give back the KV cache, and all else that keeps the weights alive."""
+        if self._gpu_stage is not None:
+            self._gpu_stage.sleep()
+        del self.stage
+
+    def wake(self) -> None:
+        if self._gpu_stage is not None:
+            self._gpu_stage.refresh()
+        host_stage = FusedStage if FusedStage.supports(self.model) and not uses_triton(self.model.device) else Stage
+        self.stage: Stage = self._gpu_stage or host_stage(self.model, *self._cache_size)
+
+    def weights_changed(self) -> None:
+        """The weights have new values or new addresses. The KV cache keeps its contents."""
+        if self._gpu_stage is not None:
+            self._gpu_stage.refresh()
+        elif isinstance(self.stage, FusedStage):  # its recording holds copies of some weights
+            cache = self.stage.cache
+            self.wake()
+            self.stage.cache = cache
+
+    def close(self) -> None:
+        """NCCL cannot destroy a group while a graph that uses it exists."""
+        if self._gpu_stage is not None:
+            self._gpu_stage.forget_graphs()
+            self._gpu_stage.sleep()
 
     def launch(self, work: Work) -> None:
         """On the leader: tell the others, and run our own stage."""
@@ -45,12 +82,16 @@ class Runner:
     def collect(self, work: Work) -> Outcome:
         """On the leader: the outcome of the oldest launched work."""
         if (outcome := self._outcomes.popleft()) is not None:
-            return outcome
+            return _waited_for(outcome)
         if not work.batch.tokens:
             return Outcome(Drawn.empty(work.draws), {})
         outcome = self._ranks.receive(self._ranks.sampler, OUTCOME)
         assert isinstance(outcome, Outcome)
         return outcome
+
+    def forget_outcomes(self) -> None:
+        """On the leader of a replica with one stage: nobody will collect what has been launched."""
+        self._outcomes.clear()
 
     def dismiss_followers(self) -> None:
         if self._followers:
@@ -60,20 +101,23 @@ class Runner:
         """On the other ranks: run what the leader sends, until it dismisses us."""
         while (work := self._ranks.receive(self._ranks.leader, PLAN)) is not None:
             if (outcome := self._run(work)) is not None:
-                self._ranks.send(outcome, [self._ranks.leader], OUTCOME)
+                self._ranks.send(_waited_for(outcome), [self._ranks.leader], OUTCOME)
 
     def sample(self, logits: Tensor, draws: np.ndarray, edited: Tensor | None = None) -> Drawn:
         with native.using_threads(self.num_threads):
             return self.model.kernels.sample(logits, draws, self._vocab_size, self._softmax_size, edited)
 
-    def _run(self, work: Work) -> Outcome | None:
+    def _run(self, work: Work) -> "Outcome | Drawing | None":
         model = self.model
         # Our bits must not depend on the modes of a trainer that calls us.
         with torch.no_grad(), torch.autocast(model.device.type, enabled=False), native.using_threads(self.num_threads):
             if not work.batch.tokens:
                 model.serve_experts()
                 return None
-            hidden = self.stage.forward(work.batch, None if model.pre_process else self._receive_hidden(work.batch))
+            hidden = None if model.pre_process else self._receive_hidden(work.batch)
+            work.batch.needs_python = work.routes is not None
+            with routing.recorded(model, work):
+                hidden = self.stage.forward(work.batch, hidden)
             if model.post_process:
                 return self._draw(hidden, work)
             self._ranks.send_tensor(hidden.clone(), self._neighbour(+1), model.pg_collection.pp)
@@ -91,18 +135,23 @@ class Runner:
         group = self.model.pg_collection.pp
         return dist.get_global_rank(group, collectives.rank_in(group) + direction)
 
-    def _draw(self, hidden: Tensor, work: Work) -> Outcome | None:
-        is_sampler = self._ranks.me == self._ranks.sampler
-        if is_sampler and 0 < len(hidden) <= _LOGITS_ROWS and not work.held:  # nearly every step
-            return Outcome(self.sample(self.stage.logits(hidden), work.draws), {})
+    def _draw(self, hidden: Tensor, work: Work) -> "Outcome | Drawing | None":
+        is_sampler, most = self._ranks.me == self._ranks.sampler, self.logits_rows
+        if 0 < len(hidden) <= most and not work.held:  # nearly every step
+            if self._gpu_stage is not None:
+                # Every rank with the logits draws the same tokens, and so can feed them to its next step.
+                drawing = self._gpu_stage.start_draws(hidden, work.draws, self._vocab_size, self._softmax_size)
+                return drawing if is_sampler else None
+            if is_sampler:
+                return Outcome(self.sample(self.stage.logits(hidden), work.draws), {})
         outcome, rows = Outcome(Drawn.empty(work.draws), {}), work.draws["row"]
         held = np.zeros(len(rows), dtype=bool)
         held[work.held] = True
-        for first in range(0, len(hidden), _LOGITS_ROWS):
-            logits = self.stage.logits(hidden[first : first + _LOGITS_ROWS])
+        for first in range(0, len(hidden), most):
+            logits = self.stage.logits(hidden[first : first + most])
             if not is_sampler:
                 continue
-            here = (rows >= first) & (rows < first + _LOGITS_ROWS)
+            here = (rows >= first) & (rows < first + most)
             indexes = np.flatnonzero(here & ~held)
             draws = work.draws[indexes]
             draws["row"] -= first
@@ -110,3 +159,15 @@ class Runner:
             for row in np.unique(rows[here & held]).tolist():
                 outcome.held_logits[row] = logits[row - first].to("cpu", torch.float32, copy=True).numpy()
         return outcome if is_sampler else None
+
+
+def _gpu_stage(model: LanguageModel, num_blocks: int, block_size: int, deterministic: bool) -> "CudaStage | None":
+    if not uses_triton(model.device):
+        return None
+    from megaroll.models.cuda_stage import CudaStage
+
+    return CudaStage(model, num_blocks, block_size, deterministic) if CudaStage.supports(model) else None
+
+
+def _waited_for(outcome: "Outcome | Drawing") -> Outcome:
+    return outcome if isinstance(outcome, Outcome) else Outcome(outcome.wait(), {})

@@ -1,6 +1,7 @@
 """An engine's limits, from its options, its model and the machine."""
 
 import os
+from typing import NamedTuple
 
 import torch
 
@@ -8,10 +9,33 @@ from megaroll.base import machine
 from megaroll.base.errors import InvalidInputError
 from megaroll.base.options import EngineOptions
 from megaroll.models.language_model import LanguageModel
+from megaroll.ops import native
+from megaroll.ops.backends import uses_triton
 
-DEFAULT_BATCH_SIZE = 128
-DEFAULT_BATCH_TOKENS = 512
+
+class Defaults(NamedTuple):
+    batch_size: int
+    batch_tokens: int
+    memory_fraction: float
+    logits_rows: int  # at a time: scoring a long text would otherwise hold tokens x vocabulary floats
+
+
+_CPU, _GPU = Defaults(128, 512, 0.5, 128), Defaults(512, 8192, 0.9, 1024)
+_GPU_DRAFT_ROWS = 16  # the smallest tile of a product
 _MAX_AUTOMATIC_TOKENS = 1 << 22  # for small models, whose blocks cost less than keeping track of them
+
+
+def defaults(model: LanguageModel) -> Defaults:
+    return _GPU if uses_triton(model.device) else _CPU
+
+
+def draft_rows(options: EngineOptions, model: LanguageModel) -> int:
+    """How many rows a step may be filled up to with guessed tokens; 0 for no speculation."""
+    if uses_triton(model.device):  # a guess needs the last token on the host, so the GPU would wait for it
+        return _GPU_DRAFT_ROWS if options.speculation else 0
+    # With experts, a draft's rows would each read weights of their own, so they are not free.
+    speculates = model.architecture.experts is None if options.speculation is None else options.speculation
+    return native.chosen().tile_rows if speculates else 0
 
 
 def num_threads(options: EngineOptions) -> int:
@@ -25,9 +49,10 @@ def num_threads(options: EngineOptions) -> int:
 
 def num_blocks(options: EngineOptions, model: LanguageModel) -> int:
     token_bytes = model.kernels.kv_bytes_per_token(*model.kv_shape, model.activation_dtype)
-    fitting = machine.free_memory() // machine.local_ranks() // token_bytes
+    fitting = _spare_memory(options, model) // token_bytes
     if options.kv_cache_tokens is None:
-        tokens = min(int(fitting * options.kv_cache_memory_fraction), _MAX_AUTOMATIC_TOKENS)
+        fraction = options.kv_cache_memory_fraction or defaults(model).memory_fraction
+        tokens = min(int(fitting * fraction), _MAX_AUTOMATIC_TOKENS)
         if tokens < max(2, options.block_size):
             raise InvalidInputError("No memory is left for the KV cache; free some, or raise kv_cache_memory_fraction.")
         return tokens // options.block_size
@@ -36,6 +61,26 @@ def num_blocks(options: EngineOptions, model: LanguageModel) -> int:
             f"kv_cache_tokens is {options.kv_cache_tokens:,}, but free memory holds {fitting:,} tokens; lower it."
         )
     return -(-options.kv_cache_tokens // options.block_size)
+
+
+def _spare_memory(options: EngineOptions, model: LanguageModel) -> int:
+    if model.device.type != "cuda":
+        return machine.free_memory() // machine.local_ranks()
+    torch.cuda.empty_cache()
+    return max(0, torch.cuda.mem_get_info(model.device)[0] - step_bytes(options, model))
+
+
+def step_bytes(options: EngineOptions, model: LanguageModel) -> int:
+    """A bound on what a GPU step needs beside the weights and the KV cache."""
+    shape, experts = model.architecture, model.architecture.experts
+    tokens, shards = options.max_batch_tokens or _GPU.batch_tokens, model.config.tensor_model_parallel_size
+    inner = max(shape.ffn_hidden_size, 2 * shape.num_attention_heads * shape.kv_channels)
+    outer = (4 + shards) * shape.hidden_size  # residuals, and the partial sums of products and of ranks
+    if experts is not None:
+        inner, outer = max(inner, experts.topk * experts.ffn_hidden_size), experts.topk * outer
+    logits = min(tokens, _GPU.logits_rows) * shape.padded_vocab_size * (2 if shards == 1 else 3)
+    # The last term is for graphs, attention's splits, and the buffers of NCCL and cuBLAS.
+    return 4 * (tokens * (2 * inner // shards + outer) + logits) + (1 << 30)
 
 
 def max_length(options: EngineOptions, model: LanguageModel, cache_tokens: int) -> int:

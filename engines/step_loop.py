@@ -5,6 +5,7 @@ from collections import deque
 
 from megaroll.controllers.text import TextGenerationController
 from megaroll.engines.commit import Committer
+from megaroll.engines.lookahead import Lookahead
 from megaroll.engines.plan import Plan
 from megaroll.engines.runner import Runner
 from megaroll.engines.scheduler import Scheduler
@@ -18,12 +19,16 @@ class StepLoop:
         self.committer = Committer(scheduler, controller, runner)
         self._in_flight: deque[Plan] = deque()
         self._partners = [rank for rank in self._ranks.leaders if rank in self._ranks.team]
+        self._lookahead = Lookahead(scheduler, runner.logits_rows) if runner.can_run_ahead else None
+        self._ahead: Plan | None = None  # launched, and unknown to the scheduler
 
     def step(self) -> None:
         """Fill the pipeline, and commit its oldest step. The lock is free while the model runs."""
         try:
+            self._adopt_ahead()
             while len(self._in_flight) < self._ranks.num_stages and (plan := self._plan()):
                 self.runner.launch(plan.work)
+            self._launch_ahead()
             self._land_oldest()
         except BaseException as error:
             if len(self._ranks.team) > 1:
@@ -43,10 +48,30 @@ class StepLoop:
     def _plan(self) -> Plan | None:
         with self.scheduler.lock:
             plan = Plan(self.scheduler.schedule(self._ranks.num_stages))
+            if self._lookahead is not None:
+                self._lookahead.scheduled(plan.step)
         if not self.any_partner(bool(plan.step.pieces))[0]:
             return None
         self._in_flight.append(plan)
         return plan
+
+    def _launch_ahead(self) -> None:
+        if self._lookahead is None or not self._in_flight:
+            return
+        with self.scheduler.lock:
+            self._ahead = self._lookahead.plan_after(self._in_flight[0])
+        if self._ahead is not None:
+            self.runner.launch(self._ahead.work)
+
+    def _adopt_ahead(self) -> None:
+        if self._lookahead is None or self._ahead is None:
+            return
+        ahead, self._ahead = self._ahead, None
+        with self.scheduler.lock:
+            if self._lookahead.adopt(ahead):
+                self._in_flight.append(ahead)
+            else:
+                self.runner.forget_outcomes()
 
     def _land_oldest(self) -> None:
         if not self._in_flight:
@@ -59,6 +84,8 @@ class StepLoop:
             self._in_flight.popleft()
 
     def _fail_in_flight(self, error: BaseException) -> None:
+        self._ahead = None
+        self.runner.forget_outcomes()
         if not self._in_flight:
             raise error
         logger.debug("A step failed.", exc_info=error)

@@ -28,7 +28,6 @@ from megaroll.engines.streaming import Chunk, Cursor, in_thread
 from megaroll.engines.weight_keeper import WeightKeeper
 from megaroll.models.compat import AbstractEngine
 from megaroll.models.language_model import LanguageModel
-from megaroll.ops import native
 
 logger = logging.getLogger(__name__)
 
@@ -64,20 +63,17 @@ class TextEngine(AbstractEngine):
         self._on_close: list[Callable[[], None]] = []
 
         limits = Limits(
-            max_batch_size=chosen.max_batch_size or sizing.DEFAULT_BATCH_SIZE,
-            max_batch_tokens=chosen.max_batch_tokens or sizing.DEFAULT_BATCH_TOKENS,
+            max_batch_size=chosen.max_batch_size or sizing.defaults(model).batch_size,
+            max_batch_tokens=chosen.max_batch_tokens or sizing.defaults(model).batch_tokens,
             num_blocks=num_blocks,
             block_size=chosen.block_size,
             policy=chosen.policy,
             prefix_caching=chosen.prefix_caching is not False,
         )
-        # With experts, a draft's rows would each read weights of their own, so they are not free.
-        speculates = model.architecture.experts is None if chosen.speculation is None else chosen.speculation
-        self.scheduler = Scheduler(
-            limits, controller.finish, Drafter(native.chosen().tile_rows) if speculates else None
-        )
+        draft_rows = sizing.draft_rows(chosen, model)
+        self.scheduler = Scheduler(limits, controller.finish, Drafter(draft_rows) if draft_rows else None)
         self.scheduler.accept = self._accept
-        runner = Runner(model, num_blocks, chosen.block_size, sizing.num_threads(chosen), chosen.softmax_over_padding)
+        runner = Runner(model, num_blocks, chosen)
         self._open_driver: Driver | None = Driver(StepLoop(self.scheduler, controller, runner))
         self._weights = WeightKeeper(self._open_driver, chosen.config_overrides)
         self._intake = Intake(controller, self.max_length, self.scheduler.get_new_request_id)
@@ -212,6 +208,7 @@ class TextEngine(AbstractEngine):
         if self._open_driver is None:
             return
         self._open_driver.close()
+        self._open_driver.loop.runner.close()
         self._open_driver = self.scheduler.accept = None
         del self.text_generation_controller, self._intake, self._weights
         while self._on_close:

@@ -27,9 +27,15 @@ class Batch:
     outputs: "array[int]" = field(default_factory=_int32s)  # the tokens whose logits are wanted, ascending
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # made before the step
     length: int = 0  # of the longest sequence
+    feed: "array[int]" = field(
+        default_factory=_int32s
+    )  # in place of `tokens`: the previous step's draws that gave them
+    needs_python: bool = False  # something watches the modules run, which a replayed graph would skip
 
 
 class Stage:
+    first_positions = 2048  # of the RoPE table
+
     def __init__(self, model: LanguageModel, num_blocks: int, block_size: int) -> None:
         self.model = model
         self.cache = model.kernels.kv_cache(*model.kv_shape, num_blocks, block_size, model.activation_dtype)
@@ -46,7 +52,7 @@ class Stage:
         model = self.model
         if model.architecture.rope and (self.rotations is None or len(self.rotations.table) < batch.length):
             # Grown on demand: a table for a million positions is large, and rarely used.
-            size = max(2048, 1 << batch.length.bit_length())
+            size = max(self.first_positions, 1 << batch.length.bit_length())
             self.rotations = rope.rotations(model.architecture.rope, model.config.kv_channels, size, model.device)
         return self._run(batch, hidden)
 

@@ -78,6 +78,9 @@ class Kernels(Protocol):
     def empty_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> Matrix:
         """A matrix of zeros. `gated` says that its first half are gate rows, and its second their up rows."""
 
+    def wrap_matrix(self, weight: Tensor, gated: bool = False) -> Matrix | None:
+        """A matrix that reads `weight` in place, or None if this back end needs a packed copy."""
+
     def kv_cache(
         self, layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype
     ) -> KVCache: ...
@@ -87,8 +90,11 @@ class Kernels(Protocol):
     def embed(self, table: Any, ids: Tensor, first_id: int = 0) -> Tensor:
         """Rows `ids - first_id` of a matrix; zeros where that is out of range."""
 
-    def linear(self, x: Tensor, matrix: Any, bias: Tensor | None = None, leaves: int = 1) -> Tensor:
-        """`x @ W.T + bias`, summed over `leaves` (1, 2, 4 or 8) equal runs of inputs that meet in a balanced tree."""
+    def linear(self, x: Tensor, matrix: Any, bias: Tensor | None = None, leaves: int = 1, wide: bool = False) -> Tensor:
+        """`x @ W.T + bias`, summed over `leaves` (1, 2, 4 or 8) equal runs of inputs that meet in a balanced tree.
+
+        The result is rounded to the precision of `x`, unless `wide` keeps it in float32.
+        """
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
 

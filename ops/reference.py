@@ -54,6 +54,10 @@ def empty_matrix(outputs: int, inputs: int, dtype: torch.dtype, gated: bool = Fa
     return PlainMatrix(torch.zeros(outputs, inputs, dtype=dtype))
 
 
+def wrap_matrix(weight: Tensor, gated: bool = False) -> PlainMatrix:
+    return PlainMatrix(weight)
+
+
 def kv_cache(layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype) -> PlainCache:
     return PlainCache(torch.zeros(layers, 2, blocks, block_size, groups, head_size, dtype=dtype))
 
@@ -68,7 +72,8 @@ def embed(table: PlainMatrix, ids: Tensor, first_id: int = 0) -> Tensor:
     return table.weight[rows * ours].float() * ours[..., None]
 
 
-def linear(x: Tensor, matrix: PlainMatrix, bias: Tensor | None = None, leaves: int = 1) -> Tensor:
+def linear(x: Tensor, matrix: PlainMatrix, bias: Tensor | None = None, leaves: int = 1, wide: bool = False) -> Tensor:
+    x = x.float() if wide else x
     return F.linear(x, matrix.weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 

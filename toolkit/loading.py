@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from megaroll.base import checks
-from megaroll.base.errors import InvalidInputError
 from megaroll.base.options import EngineOptions, Layout
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.source import Source
@@ -18,7 +17,7 @@ from megaroll.models.config import transformer_config
 from megaroll.models.groups import check_world, new_groups
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.ranks import Ranks, join_world
-from megaroll.ops.backends import kernels_for
+from megaroll.ops.backends import choose_device
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -85,17 +84,6 @@ def build_model(
         model = LanguageModel(checkpoint.architecture, config, groups, ranks, device, checkpoint.end_tokens)
         load_weights(model, checkpoint.read, dtype)
     return model
-
-
-def choose_device(device: str | torch.device) -> torch.device:
-    if device == "auto":
-        device = "cpu"
-    try:
-        chosen = torch.device(device)
-    except (RuntimeError, TypeError):
-        raise InvalidInputError(f"device must be auto, cpu or cuda, not {device!r:.60}.") from None
-    kernels_for(chosen)
-    return chosen
 
 
 def choose_dtype(dtype: str | torch.dtype) -> torch.dtype | None:

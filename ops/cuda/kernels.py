@@ -1,0 +1,37 @@
+"""The Triton kernels behind `interface.Kernels`."""
+
+import torch
+from torch import Tensor
+
+from megaroll.ops import reference
+from megaroll.ops.cuda import attention, products, rowwise, runtime, sampling
+from megaroll.ops.cuda.cache import PagedCache
+from megaroll.ops.reference import PlainMatrix
+
+
+class TritonKernels:
+    embed = staticmethod(rowwise.embed)
+    linear = staticmethod(products.linear)
+    normalize = staticmethod(rowwise.normalize)
+    activate = staticmethod(rowwise.activate)
+    attend = staticmethod(attention.attend)
+    sample = staticmethod(sampling.sample)
+    kv_bytes_per_token = staticmethod(reference.kv_bytes_per_token)
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
+    def empty_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> PlainMatrix:
+        weight = runtime.allocate((outputs, inputs), dtype, self.device, "the next weight", "raise tensor_parallel")
+        return PlainMatrix(weight.zero_())
+
+    def wrap_matrix(self, weight: Tensor, gated: bool = False) -> PlainMatrix:
+        return PlainMatrix(weight)
+
+    def kv_cache(
+        self, layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype
+    ) -> PagedCache:
+        return PagedCache(layers, groups, head_size, blocks, block_size, dtype, self.device)

@@ -1,0 +1,271 @@
+"""Matrix products whose rows do not depend on the batch, on weights that are read where they lie.
+
+An output is one chain of multiply-adds through each leaf of the inputs, and the leaves meet in a balanced tree.
+Tile sizes decide only which program works on a chain. The weights are the left operand, so that a single token and a
+full tile use the same tensor-core instruction: Hopper's needs 64 rows, but takes few columns.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from megaroll.ops.cuda import runtime
+from megaroll.ops.cuda.functions import applied, gated, rounded
+from megaroll.ops.cuda.rowwise import activation_settings, add_and_normalize
+from megaroll.ops.cuda.runtime import cdiv, power_of_two
+from megaroll.ops.interface import Activation
+from megaroll.ops.reference import PlainMatrix
+
+_MOST_LEAVES = 4  # in one program: a deeper tree would need more registers than a multiprocessor has
+
+
+class Stack:
+    """Tensors of one shape, one for each expert, as a table of their addresses. It does not keep them alive."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        first = tensors[0]
+        self.like = torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device="meta")
+        assert all(
+            (each.shape, each.stride(), each.dtype) == (first.shape, first.stride(), first.dtype) for each in tensors
+        )
+        addresses = [each.data_ptr() for each in tensors]
+        self.aligned = not any(address % 16 for address in addresses)
+        self.addresses = runtime.upload(np.array(addresses, np.int64), first.device)
+
+
+class Routed(NamedTuple):
+    """Rows that are sorted by expert: `counts[e]` of them for expert e."""
+
+    counts: Tensor
+    scales: Tensor | None = None  # [rows]: multiplies each row after the activation
+
+
+class _Tile(NamedTuple):
+    tokens: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+    parts: int
+
+
+def linear(x: Tensor, matrix: PlainMatrix, bias: Tensor | None = None, leaves: int = 1, wide: bool = False) -> Tensor:
+    rows, dtype = x.reshape(-1, x.shape[-1]), torch.float32 if wide else x.dtype
+    if leaves == 1:
+        out = multiply(rows, matrix.weight, bias, dtype=dtype)[0]
+    else:
+        out = add_parts(multiply(rows, matrix.weight, leaves=leaves, dtype=torch.float32), dtype, bias)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
+def add_parts(parts: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    if len(parts) == 1 and bias is None:
+        return parts[0].to(dtype)
+    out = parts.new_empty(parts.shape[1:], dtype=dtype)
+    add_and_normalize(parts, bias, total=out)
+    return out
+
+
+def multiply(
+    x: Tensor,
+    weight: Tensor | Stack,
+    bias: Tensor | Stack | None = None,
+    *,
+    dtype: torch.dtype,
+    leaves: int = 1,
+    activation: Activation | None = None,
+    routed: Routed | None = None,
+) -> Tensor:
+    """[rows, inputs] to [parts, rows, outputs]: subtrees of the sum, which `add_parts` finishes. One leaf is one part.
+
+    With an activation, the product is rounded to `dtype` before and after the bias, as in Megatron's MLP.
+    """
+    matrix = weight.like if isinstance(weight, Stack) else weight
+    (rows, inputs), is_gated = x.shape, activation is not None and activation.gated
+    assert matrix.shape[1] == inputs and inputs % leaves == 0 and (matrix.stride(1) == 1 or inputs == 1)
+    assert leaves == 1 or (bias is None and activation is None)
+    assert all(part.like.dtype == x.dtype for part in (weight, bias) if isinstance(part, Stack))
+    outputs, experts = len(matrix) // (2 if is_gated else 1), 1 if routed is None else len(routed.counts)
+    on_tensor_cores = x.dtype == matrix.dtype != torch.float32
+    expected = rows if routed is None else cdiv(2 * rows, experts)  # twice the mean, since routing is uneven
+    busy = min(experts, rows)
+    tile = _choose_tile(power_of_two(expected), busy * outputs, leaves, is_gated, on_tensor_cores, x.device)
+    token_tiles = cdiv(rows, tile.tokens) if routed is None else min(rows, rows // tile.tokens + experts)
+    unit = math.gcd(inputs // leaves, tile.inputs)  # tells the compiler how well the leaves are aligned
+    out = x.new_empty(tile.parts, rows, outputs, dtype=dtype)
+    runtime.launch(
+        _multiply,
+        (token_tiles * cdiv(outputs, tile.outputs), tile.parts),
+        x.contiguous(),
+        *(part.addresses if isinstance(part, Stack) else part for part in (weight, bias)),
+        *(routed or (None, None)),
+        *(out, rows, token_tiles, experts, outputs, inputs, matrix.stride(0), inputs // leaves // unit),
+        **activation_settings(activation),
+        LEAVES=leaves // tile.parts,
+        UNIT=unit,
+        EXPERTS=power_of_two(experts),
+        ALIGNED=isinstance(weight, Stack) and weight.aligned,
+        TOKENS=tile.tokens,
+        OUTPUTS=tile.outputs,
+        INPUTS=tile.inputs,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose_tile(
+    rows: int, outputs: int, leaves: int, is_gated: bool, on_tensor_cores: bool, device: torch.device
+) -> _Tile:
+    multiprocessors, shared_bytes = runtime.limits(device)
+    if not on_tensor_cores:
+        tokens, width, depth, stages = 16 if rows <= 32 else 64, 64, 32, 3
+    elif rows <= 64:  # bound by memory: narrow tiles, with many loads under way
+        tokens, width, depth, stages = max(16, rows), 64, 64 if is_gated else 128, 5 if rows <= 16 else 4
+    elif rows * outputs * leaves < 128 * 128 * multiprocessors * 3 // 4:
+        tokens, width, depth, stages = 64, 64, 64, 4
+    else:
+        roomy = not is_gated and leaves == 1 and rows >= 256 and rows * outputs >= 4 * 256 * 128 * multiprocessors
+        tokens, width, depth, stages = 256 if roomy else 128, 128, 64, 4
+    stage_bytes = (tokens + width * (2 if is_gated else 1)) * depth * (2 if on_tensor_cores else 4)
+    parts, programs = cdiv(leaves, _MOST_LEAVES), cdiv(rows, tokens) * cdiv(outputs, width)
+    # Two narrow tiles fit on a multiprocessor, and one wide tile.
+    while parts < leaves and 2 * parts * programs <= multiprocessors * (1 if width == 128 else 2):
+        parts *= 2
+    return _Tile(tokens, width, depth, 8 if width == 128 else 4, min(stages, shared_bytes // stage_bytes), parts)
+
+
+@triton.jit
+def _expert_rows(
+    counts: tensor, experts: tensor, tile: tensor, EXPERTS: constexpr, TOKENS: constexpr
+) -> tuple[tensor, tensor, tensor]:
+    """The expert of a tile, the tile's first row, and the end of that expert's rows."""
+    each = tl.arange(0, EXPERTS)
+    sizes = tl.load(counts + each, each < experts, 0).to(tl.int32)
+    tiles = (sizes + TOKENS - 1) // TOKENS
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32), 0)
+    first = tl.sum(tl.where(before, sizes - tiles * TOKENS, 0), 0) + tile * TOKENS
+    return expert, first, tl.sum(tl.where(each <= expert, sizes, 0), 0)
+
+
+@triton.jit
+def _accumulate(weights: tensor, x: tensor, sums: tensor) -> tensor:
+    if weights.dtype == x.dtype and x.dtype != tl.float32:
+        sums = tl.dot(weights, x, sums)
+    else:
+        sums = tl.dot(weights.to(tl.float32), x.to(tl.float32), sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def _biased(sums: tensor, bias: tensor, columns: tensor, inside: tensor, DTYPE: constexpr) -> tensor:
+    sums = rounded(sums, DTYPE)
+    if bias is not None:
+        sums = rounded(sums + tl.load(bias + columns, inside, 0.0).to(tl.float32), DTYPE)
+    return sums
+
+
+# With the leaf's size unknown, no loop is ever folded away, which would let the compiler merge a leaf into its sibling.
+@triton.jit(do_not_specialize=["rows", "token_tiles", "experts", "leaf_units"])
+def _multiply(
+    x: tensor,
+    weight: tensor,
+    bias: tensor,
+    counts: tensor,
+    scales: tensor,
+    out: tensor,
+    rows: tensor,
+    token_tiles: tensor,
+    experts: tensor,
+    outputs: tensor,
+    inputs: tensor,
+    weight_stride: tensor,
+    leaf_units: tensor,
+    clamp: tensor,
+    offset: tensor,
+    FUNCTION: constexpr,
+    GATED: constexpr,
+    LEAVES: constexpr,
+    UNIT: constexpr,
+    EXPERTS: constexpr,
+    ALIGNED: constexpr,
+    TOKENS: constexpr,
+    OUTPUTS: constexpr,
+    INPUTS: constexpr,
+) -> None:
+    # Programs go through bands of 8 token tiles, so that those that run together share operands in the L2 cache.
+    band_programs = 8 * ((outputs + OUTPUTS - 1) // OUTPUTS)
+    band, place = tl.program_id(0) // band_programs * 8, tl.program_id(0) % band_programs
+    height = tl.minimum(token_tiles - band, 8)
+    first_row, end_row = (band + place % height) * TOKENS, rows
+    if counts is not None:
+        expert, first_row, end_row = _expert_rows(counts, experts, band + place % height, EXPERTS, TOKENS)
+        if expert >= experts:
+            return
+        weight = tl.load(weight + expert).to(x.dtype)
+        if ALIGNED:
+            weight = tl.multiple_of(weight, 16)
+        if bias is not None:
+            bias = tl.load(bias + expert).to(x.dtype)
+
+    tokens = first_row + tl.arange(0, TOKENS)[None, :]
+    columns = place // height * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    real_tokens, real_columns = tokens < end_row, columns < outputs
+    depths, leaf_size = tl.arange(0, INPUTS), leaf_units * UNIT
+    first_input = tl.program_id(1) * LEAVES * leaf_size
+    x_tile = x + tokens.to(tl.int64) * inputs + first_input + depths[:, None]
+    weight_tile = weight + columns.to(tl.int64) * weight_stride + first_input + depths[None, :]
+    up_offset = tl.cast(outputs, tl.int64) * weight_stride
+
+    sums = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+    ups, pair, total = sums, sums, sums
+    steps = (leaf_size + INPUTS - 1) // INPUTS
+    # One loop over all the leaves, so that the loads run ahead across their borders.
+    for step in range(LEAVES * steps):
+        if UNIT == INPUTS:
+            at, x_mask, weight_mask = step * INPUTS, real_tokens, real_columns
+        else:
+            at, within = step // steps * leaf_size + step % steps * INPUTS, step % steps * INPUTS + depths < leaf_size
+            x_mask, weight_mask = real_tokens & within[:, None], real_columns & within[None, :]
+        values = tl.load(x_tile + at, x_mask, 0.0)
+        sums = _accumulate(tl.load(weight_tile + at, weight_mask, 0.0), values, sums)
+        if GATED:
+            ups = _accumulate(tl.load(weight_tile + up_offset + at, weight_mask, 0.0), values, ups)
+        if LEAVES > 1:  # noqa: SIM102 (this one is decided when compiling)
+            if (step + 1) % steps == 0:
+                pair += sums
+                sums = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+                if LEAVES > 2:  # noqa: SIM102
+                    if step + 1 == 2 * steps:
+                        total = pair
+                        pair = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+    if LEAVES > 2:
+        sums = total + pair
+    elif LEAVES > 1:
+        sums = pair
+
+    DTYPE: constexpr = out.dtype.element_ty
+    if FUNCTION is not None:
+        sums = _biased(sums, bias, columns, real_columns, DTYPE)
+        if GATED:
+            sums = gated(
+                sums, _biased(ups, bias, outputs + columns, real_columns, DTYPE), clamp, offset, FUNCTION, DTYPE
+            )
+        else:
+            sums = applied(sums, FUNCTION)
+    elif bias is not None:
+        sums += tl.load(bias + columns, real_columns, 0.0).to(tl.float32)
+    if scales is not None:
+        sums = rounded(sums, DTYPE) * tl.load(scales + tokens, real_tokens, 0.0).to(tl.float32)
+    out_rows = tl.program_id(1).to(tl.int64) * rows + tokens
+    tl.store(out + out_rows * outputs + columns, sums, real_tokens & real_columns)

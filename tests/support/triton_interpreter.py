@@ -1,0 +1,89 @@
+"""Brings Triton's interpreter closer to a GPU, and stands in for CUDA graphs there."""
+
+import dataclasses
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+ENVIRONMENT = {"TRITON_INTERPRET": "1", "MEGAROLL_KERNELS": "triton"}
+INTERPRETING = all(os.environ.get(name) == value for name, value in ENVIRONMENT.items())
+
+
+def install():
+    """For the rest of this process.
+
+    As it comes, the interpreter multiplies bfloat16 as integers, truncates where a GPU rounds, and leaves the order
+    of a product's sum to BLAS.
+    """
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder, plain_cast = interpreter.interpreter_builder, interpreter.InterpreterBuilder.cast_impl
+
+    def floats(handle):
+        return (handle.data.astype(np.uint32) << 16).view(np.float32) if handle.dtype == tl.bfloat16 else handle.data
+
+    def cast(self, source, to):
+        if source.dtype == tl.bfloat16:
+            return interpreter.TensorHandle(floats(source), tl.float32)
+        if to.scalar == tl.bfloat16:
+            bits = torch.from_numpy(source.data.copy()).bfloat16().view(torch.uint16)
+            return interpreter.TensorHandle(bits.numpy(), tl.bfloat16)
+        return plain_cast(self, source, to)
+
+    def dot(self, a, b, sums, *_):
+        """As tensor cores do: 16 products at a time join the float32 sum."""
+        left, right, total = floats(a).astype(np.float64), floats(b).astype(np.float64), sums.data
+        for first in range(0, len(right), 16):
+            total = (total + left[:, first : first + 16] @ right[first : first + 16]).astype(np.float32)
+        return interpreter.TensorHandle(total, tl.float32)
+
+    interpreter.InterpreterBuilder.cast_impl, interpreter.InterpreterBuilder.create_dot = cast, dot
+    # For speed: no checks for integer overflow, and the language is patched once and not at every call.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
+    np.seterr(all="ignore")
+
+
+class _Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op is not torch.ops.aten._local_scalar_dense.default, "a capture cannot wait for the GPU"
+        out = op(*args, **kwargs or {})
+
+        def again():
+            for old, new in zip(tree_leaves(out), tree_leaves(op(*args, **kwargs or {})), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+        self.steps.append(again)
+        return out
+
+
+def record(_, function):
+    """`runtime.Recorder.record` with a CUDA graph's rules: a replay runs the same operations on the same memory."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    tape, run = _Tape(), InterpretedFunction.run
+
+    def noted(kernel, *args, **settings):
+        tape.steps.append(lambda: run(kernel, *args, **settings))
+
+    with tape, mock.patch.object(InterpretedFunction, "run", noted):
+        result = function()
+
+    def replay():
+        for step in tape.steps:
+            step()
+        return result
+
+    return replay
