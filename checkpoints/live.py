@@ -86,7 +86,8 @@ class LiveModel:
         """This rank's parameters and buffers, under their paths in a twin."""
         found, offset = {}, 0
         for chunk in self.chunks:
-            buffers = (item for item in chunk.named_buffers() if item[0].endswith(".expert_bias"))
+            biased = chunk.config.moe_router_enable_expert_bias
+            buffers = [item for item in chunk.named_buffers() if item[0].endswith(".expert_bias")] if biased else []
             for name, tensor in (*chunk.named_parameters(remove_duplicate=False), *buffers):
                 if path := _path(name, offset):
                     _check_readable(name, tensor)

@@ -1,5 +1,6 @@
 """Megatron's self-attention over the paged KV cache."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megaroll.models import collectives, regions
-from megaroll.models.compat import SelfAttention
+from megaroll.models.compat import SelfAttention, make_sharded_tensors_for_checkpoint
 from megaroll.models.sequences import WholeSequences
 from megaroll.ops.backends import kernels_for
 from megaroll.ops.interface import KVCache, Places, Rotations, Softmax
@@ -41,6 +42,14 @@ class PagedAttention(torch.nn.Module):
         self.softmax_offset = (
             torch.nn.Parameter(torch.zeros(self.heads, dtype=config.params_dtype)) if learned else None
         )
+        if self.softmax_offset is not None:
+            vars(self.softmax_offset).update(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
+        self.tp_group = pg_collection.tp
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
+        groups = {"tp_group": self.tp_group, "dp_cp_group": (metadata or {}).get("dp_cp_group")}
+        state = self.state_dict(keep_vars=True)
+        return make_sharded_tensors_for_checkpoint(state, prefix, {"softmax_offset": 0}, sharded_offsets, **groups)
 
     def softmax(self, device: torch.device) -> Softmax:
         sinks = torch.zeros(self.heads, device=device) if self.off_by_one else self.softmax_offset
@@ -73,6 +82,12 @@ class PagedAttention(torch.nn.Module):
 
 
 class Attention(SelfAttention):
+    def __init__(self, *args: Any, pg_collection: Any, **kwargs: Any) -> None:
+        if pg_collection.tp is None:  # megatron-core 0.21 insists on a group, even outside torch.distributed
+            pg_collection = copy.copy(pg_collection)
+            pg_collection.tp = torch.distributed.ProcessGroup(torch.distributed.HashStore(), 0, 1)
+        super().__init__(*args, pg_collection=pg_collection, **kwargs)
+
     @property
     def shares_groups(self) -> bool:
         """Whether there are more ranks than query groups, so that several hold the same keys and values."""

@@ -20,8 +20,9 @@ def linear(weight: Tensor, bias: Tensor | None, x: Tensor, product: Callable[[Te
     return _Linear.apply(weight, bias, x, product) if tracked(weight, bias, x) else product(x)
 
 
-def embed(weight: Tensor, table: Matrix, ids: Tensor, first_id: int) -> Tensor:
-    return _Embed.apply(weight, table, ids, first_id)
+def embed(weight: Tensor, table: Matrix, ids: Tensor, first_id: int, tied: bool) -> Tensor:
+    """A `tied` table gets a dense gradient from the output layer, to which ours need only add its few rows."""
+    return _Embed.apply(weight, table, ids, first_id, tied)
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -33,6 +34,8 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
     kernels = kernels_for(x.device)
+    if activation == Activation("silu") and tracked(x):  # the common case, whose gradient needs no second pass
+        return _Silu.apply(x)
     return recomputed(lambda x: kernels.activate(x, activation), lambda x: reference.activate(x, activation), x)
 
 
@@ -59,6 +62,17 @@ class _Recomputed(torch.autograd.Function):
         return None, None, *(next(grads) if need else None for need in needs)
 
 
+class _Silu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return kernels_for(x.device).activate(x, Activation("silu"))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return torch.ops.aten.silu_backward(grad, *ctx.saved_tensors)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bias: Any, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
@@ -79,12 +93,13 @@ class _Linear(torch.autograd.Function):
 
 class _Embed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, table: Matrix, ids: Tensor, first_id: int) -> Tensor:
-        ctx.rows, ctx.shape = ids.flatten().long() - first_id, weight.shape
+    def forward(ctx: Any, weight: Tensor, table: Matrix, ids: Tensor, first_id: int, tied: bool) -> Tensor:
+        ctx.rows, ctx.shape, ctx.tied = ids.flatten().long() - first_id, weight.shape, tied
         return kernels_for(ids.device).embed(table, ids, first_id)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         ours = (ctx.rows >= 0) & (ctx.rows < ctx.shape[0])
-        table = grad.new_zeros(ctx.shape, dtype=torch.float32)
-        return table.index_add_(0, ctx.rows[ours], grad.flatten(0, -2)[ours].float()), None, None, None
+        rows, values = ctx.rows[None, ours], grad.flatten(0, -2)[ours].float()
+        table = torch.sparse_coo_tensor(rows, values, ctx.shape, check_invariants=False).coalesce()
+        return table if ctx.tied else table.to_dense(), None, None, None, None

@@ -10,6 +10,7 @@ from torch import Tensor
 Group = dist.ProcessGroup | None
 
 MAX_LEAVES = 8  # TP 1, 2, 4 and 8 all cut a sum at the same places
+_SCATTERED_SUM = 1 << 18  # elements; below it, one collective is quicker than two
 
 
 def size_of(group: Group) -> int:
@@ -43,7 +44,12 @@ def gather(x: Tensor, group: Group) -> list[Tensor]:
 
 def add_across(partial: Tensor, group: Group) -> Tensor:
     """The sum of the ranks' partial sums, in the tree that one rank uses for its leaves. May overwrite `partial`."""
-    if size_of(group) != 2:
+    ranks = size_of(group)
+    if ranks > 2 and partial.numel() >= _SCATTERED_SUM and partial.numel() % ranks == 0:
+        # Each rank adds up one slice, so that the traffic does not grow with their number.
+        slices = exchange_rows(partial.reshape(ranks, -1), [1] * ranks, [1] * ranks, group)
+        return torch.cat(gather(tree_sum(slices.unbind()), group)).view(partial.shape)
+    if ranks != 2:
         return tree_sum(gather(partial, group))
     dist.all_reduce(partial, group=group)  # two terms have only one order
     return partial

@@ -58,6 +58,7 @@ with quietly():
         TransformerLayerSubmodules,
         get_transformer_layer_offset,
     )
+    from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 
 __all__ = [
     "MLP",
@@ -88,5 +89,6 @@ __all__ = [
     "get_bias_dropout_add",
     "get_num_layers_to_build",
     "get_transformer_layer_offset",
+    "make_sharded_tensors_for_checkpoint",
     "quietly",
 ]

@@ -15,7 +15,7 @@ def transformer_config(architecture: Architecture, layout: Layout, dtype: torch.
     same_names = (
         "num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels normalization "
         "layernorm_epsilon layernorm_zero_centered_gamma qk_layernorm qk_l2_norm gated_linear_unit "
-        "activation_func_clamp_value glu_linear_offset add_bias_linear add_qkv_bias softmax_scale softmax_type"
+        "glu_linear_offset add_bias_linear add_qkv_bias softmax_scale softmax_type"
     )
     config = TransformerConfig(
         **{name: getattr(architecture, name) for name in same_names.split()},
@@ -31,6 +31,7 @@ def transformer_config(architecture: Architecture, layout: Layout, dtype: torch.
         perform_initialization=False,
     )
     # Set after Megatron's checks, which hold for its own experts and attention kernels but not for ours.
+    config.activation_func_clamp_value = architecture.activation_func_clamp_value
     for name, value in (_attention(architecture) | _experts(architecture, layout)).items():
         setattr(config, name, value)
     return config

@@ -66,6 +66,8 @@ class LanguageModel(compat.GPTModel):
                     config.hidden_size, rows, bias=False, skip_weight_param_allocation=tied, **shared
                 )
                 self.output_layer.wide = True
+                if tied:
+                    self.embedding.word_embeddings.tied = True
         self.architecture, self.ranks, self.device, self.end_tokens = architecture, ranks, device, end_tokens
         self.kernels = kernels_for(device)
         self.activation_dtype = self.kernels.activation_dtype(config.params_dtype)

@@ -77,10 +77,12 @@ class RowLinear(HasMatrix, RowParallelLinear):
 
 class Embedding(HasMatrix, VocabParallelEmbedding):
     vocab_start_index: int
+    tied = False  # to an output layer on this rank
 
     def forward(self, ids: Tensor) -> Tensor:
         if self.matrix is not None:
             rows = kernels_for(ids.device).embed(self.matrix, ids, self.vocab_start_index)
         else:
-            rows = autograd.embed(self.weight, live_matrices.matrix_of(self.weight, False), ids, self.vocab_start_index)
+            table = live_matrices.matrix_of(self.weight, False)
+            rows = autograd.embed(self.weight, table, ids, self.vocab_start_index, self.tied)
         return regions.add_across(rows, self.tp_group)

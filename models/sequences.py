@@ -40,6 +40,7 @@ class WholeSequences:
         places = positions, np.repeat(blocks.cumsum() - blocks, lengths), np.arange(blocks.sum())
         self._places = Places(*(torch.tensor(part, dtype=torch.int32, device=device) for part in places))
         self._sources, self._firsts = (torch.tensor(x, device=device) for x in (sources.clip(0), firsts[found >= 0]))
+        self._in_place = np.array_equal(sources, np.arange(len(sources)))
         self._cache: KVCache | None = None
 
     @classmethod
@@ -67,7 +68,7 @@ class WholeSequences:
                 *heads, sinks = inputs
                 return attend(*(x.index_select(0, self._sources) for x in heads), sinks).index_select(0, self._firsts)
 
-            return run
+            return attend if self._in_place else run
 
         return autograd.recomputed(laid_out(kernel), laid_out(plain), queries, keys, values, softmax.sinks)
 

@@ -1,5 +1,6 @@
 """Which part of each unsharded tensor a rank holds, and loading those parts."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -46,7 +47,7 @@ class Shard:
     name: str
     part: Part  # has fewer rows than the parameter, where TP pads the vocabulary
 
-    @property
+    @functools.cached_property
     def attribute(self) -> str:
         return self.path.rpartition(".")[2]
 
@@ -95,7 +96,7 @@ def load(model: LanguageModel, read: Read, dtype: torch.dtype | None) -> None:
         if not shard.is_matrix:
             store(model, shard, torch.cat([shard.read(read, run) for run in shard.part.rows]))
             continue
-        _make_matrix(model, shard, dtype or read(shard.name, slice(0, 1), slice(0, 1)).dtype)
+        _make_matrix(model, shard, precision_for(model, shard, read(shard.name, slice(0, 1), slice(0, 1)).dtype))
         step, written = max(1, _READ_ELEMENTS // len(shard.part.columns)), 0
         for run in shard.part.rows:
             for start in run[::step]:

@@ -1,25 +1,29 @@
 """Checksums of tensors' bits. They tell that a weight changed when no version counter does."""
 
+import ctypes
 import functools
+import itertools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import xxhash
 from torch import Tensor
 
 _ROW_WORDS, _BLOCK_ROWS = 4096, 4096
+_PIECE_BYTES = 16 << 20  # worth a thread
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
     """One for each of `tensors`, which are on one device. An accelerator is waited for once."""
     if not tensors or tensors[0].is_cpu:
-        return [xxhash.xxh3_64_intdigest(_flat(tensor, torch.uint8).numpy().data) for tensor in tensors]
+        return _hashes([tensor.contiguous() for tensor in tensors])
     return torch.stack([keyed_sum(tensor) for tensor in tensors]).tolist()
 
 
 def keyed_sum(tensor: Tensor) -> Tensor:
     """The sum modulo 2**64 of each word times odd keys for its place, so that no change to one word can cancel."""
-    words = _flat(tensor, torch.int32 if tensor.dtype.itemsize == 4 else torch.int16)
+    words = tensor.detach().reshape(-1).view(torch.int32 if tensor.dtype.itemsize == 4 else torch.int16)
     column_keys, row_keys, block_key = _keys(tensor.device)
     total = column_keys.new_zeros(())
     for block in words.split(_ROW_WORDS * _BLOCK_ROWS):
@@ -30,8 +34,18 @@ def keyed_sum(tensor: Tensor) -> Tensor:
     return total
 
 
-def _flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.detach().contiguous().view(-1).view(dtype)
+def _hashes(tensors: Sequence[Tensor]) -> list[int]:
+    pieces = [_pieces(tensor) for tensor in tensors]
+    threads = min(torch.get_num_threads(), sum(tensor.nbytes for tensor in tensors) // _PIECE_BYTES)
+    with ThreadPoolExecutor(max(1, threads)) as pool:
+        digests = (pool.map if threads > 1 else map)(xxhash.xxh3_64_digest, itertools.chain(*pieces))
+        return [xxhash.xxh3_64_intdigest(b"".join(itertools.islice(digests, len(each)))) for each in pieces]
+
+
+def _pieces(tensor: Tensor) -> list[memoryview]:
+    # Not through numpy, after which a trainer could no longer resize the storage to offload it.
+    data = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+    return [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
 
 
 @functools.cache

@@ -25,6 +25,8 @@ def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None
             overrides = EngineOptions.from_keywords(options).config_overrides
             if options.pop("share_prompts", False):
                 raise InvalidInputError("Attached replicas each serve their own prompts; leave share_prompts out.")
+            if options.get("kv_cache_memory_fraction") is None:  # on a GPU too: the trainer has yet to take its share
+                options["kv_cache_memory_fraction"] = 0.5
             trainer = LiveModel(training_model)
             if isinstance(tokenizer, str | PathLike):
                 tokenizer = TokenizerSource().at(tokenizer).load()

@@ -1,0 +1,130 @@
+"""GRPO on SmolLM2: learn to name the largest of three numbers.
+
+python scripts/examples/grpo.py --output grpo-run
+torchrun --nproc-per-node 2 scripts/examples/grpo.py --output grpo-run [--pp 2]
+"""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import re
+import time
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import psutil
+import torch
+import torch.distributed as dist
+
+import megaroll
+from megaroll import SamplingParams, rl
+
+GROUP_SIZE, TEMPERATURE, ANSWER_TOKENS = 8, 1.0, 4
+
+
+def question(numbers: tuple[int, ...]) -> str:
+    a, b, c = random.sample(numbers, 3)
+    return f"The largest of the numbers {a}, {b} and {c} is"
+
+
+def reward(prompt: str, answer: str) -> float:
+    return float(re.findall(r"\d+", answer)[:1] == [max(re.findall(r"\d+", prompt), key=int)])
+
+
+def mean_over_ranks(values: list[float]) -> float:
+    totals = torch.tensor([sum(values), len(values)], dtype=torch.float64)
+    if dist.is_initialized():
+        dist.all_reduce(totals)
+    return round((totals[0] / totals[1]).item(), 4)
+
+
+def evaluate(engine: megaroll.TextEngine, prompts: list[str]) -> float:
+    results = engine.generate(prompts, sampling_params=SamplingParams.greedy(max_tokens=ANSWER_TOKENS))
+    return mean_over_ranks([reward(result.prompt, result.generated_text) for result in results])
+
+
+def train_step(
+    engine: megaroll.TextEngine, model: torch.nn.Module, optimizer: torch.optim.Optimizer, prompts: list[str]
+) -> dict:
+    start = time.perf_counter()
+    engine.generate([])  # any call picks up the last step's weights; this one is here only to time that
+    pickup = time.perf_counter() - start
+
+    params = SamplingParams(n=GROUP_SIZE, max_tokens=ANSWER_TOKENS, temperature=TEMPERATURE, logprobs_mode="scaled")
+    rollouts = rl.rollout(engine, prompts, sampling_params=params)
+    rewards = torch.tensor([[reward(sample.prompt, sample.text) for sample in group] for group in rollouts.groups])
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+
+    values = rl.log_probs(model, rollouts.prompt_tokens, rollouts.tokens, temperature=TEMPERATURE)
+    log_ratios = torch.nn.utils.rnn.pad_sequence(values, batch_first=True).cpu() - rollouts.log_probs
+    # The ratios are exactly 1, so with one update a batch there is nothing to clip or correct.
+    loss = -(log_ratios.exp() * advantages.view(-1, 1))[rollouts.mask].mean()
+    loss.backward()
+    rl.finalize_grads(model)
+    optimizer.step()
+    optimizer.zero_grad()
+    return {
+        "reward": mean_over_ranks(rewards.flatten().tolist()),
+        "mismatch": log_ratios.abs().max().item(),
+        "seconds": round(time.perf_counter() - start, 3),
+        "pickup_seconds": round(pickup, 4),
+        "memory_mb": psutil.Process().memory_info().rss >> 20,
+    }
+
+
+def plot(log: list[dict], path: Path) -> None:
+    figure, axes = plt.subplots(figsize=(6, 3), layout="constrained")
+    for key, label, style in (("reward", "training samples", "-"), ("unseen", "unseen prompts, greedy", "o-")):
+        axes.plot(*zip(*((row["step"], row[key]) for row in log if key in row), strict=True), style, label=label)
+    axes.set(xlabel="step", ylabel="reward", ylim=(0, 1))
+    axes.legend(loc="lower right")
+    with plt.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--output", type=Path, required=True, help="a new folder for checkpoints, log and plot")
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--prompts", type=int, default=48, help="a step, for each replica")
+    parser.add_argument("--unseen", type=int, default=100, help="prompts to evaluate on")
+    parser.add_argument("--every", type=int, default=6, help="steps between evaluations and checkpoints")
+    parser.add_argument("--lr", type=float, default=1e-5)
+    parser.add_argument("--tp", type=int, default=1)
+    parser.add_argument("--pp", type=int, default=1)
+    args = parser.parse_args()
+
+    model = rl.training_model(args.model, dtype="float32", tensor_parallel=args.tp, pipeline_parallel=args.pp)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0, fused=True)
+    engine = megaroll.attach(model, random_seed=0)
+    data_parallel, is_first = model.pg_collection.dp, os.environ.get("RANK", "0") == "0"
+    replica, replicas = (data_parallel.rank(), data_parallel.size()) if data_parallel else (0, 1)
+
+    random.seed(0)
+    triples = list(itertools.combinations(range(10, 100), 3))
+    random.shuffle(triples)
+    unseen = [question(numbers) for numbers in triples[: args.unseen]][replica::replicas]
+    training = map(question, itertools.cycle(triples[args.unseen :][replica::replicas]))
+
+    log = []
+    for step in range(args.steps + 1):
+        row = {"step": step}
+        if step:
+            row |= train_step(engine, model, optimizer, list(itertools.islice(training, args.prompts)))
+        if step % args.every == 0 or step == args.steps:
+            row["unseen"] = evaluate(engine, unseen)
+            rl.save_checkpoint(model, args.output, step)
+        log.append(row)
+        if is_first:
+            print(json.dumps(row), flush=True)
+            (args.output / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in log))
+    if is_first:
+        plot(log, args.output / "reward.svg")
+    engine.close()
+
+
+if __name__ == "__main__":
+    main()
