@@ -1,5 +1,6 @@
 """What this machine, or the container that we run in, has to spare."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -35,6 +36,12 @@ def free_memory() -> int:
         if (text := _read(folder / limit)).isdigit():
             free = min(free, int(text) - _field(folder / "memory.stat", used))
     return max(0, free)
+
+
+def trim_heap() -> None:
+    """Give freed buffers back to the system. glibc keeps those that lie between live objects."""
+    if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(0)
 
 
 def _field(path: Path, name: str) -> int:

@@ -72,8 +72,11 @@ class Driver:
     def advance(self, call: Call, seconds: float) -> list[Request]:
         """One round: step for about `seconds`, but at least once. Returns the requests that have news."""
         if len(call.peers) == len(self._ranks.team) == 1:
-            with deferred_interrupt():
+            with deferred_interrupt() as interrupts:
+                deadline = time.monotonic() + seconds
                 self._step_alone(call)
+                while call.open and not (call.changed or interrupts) and time.monotonic() < deadline:
+                    self._step_alone(call)
                 return self.share_news(call)
         with self._ranks.fatal():
             if self._ranks.is_leader:

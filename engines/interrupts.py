@@ -7,14 +7,15 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def deferred_interrupt() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
-        yield
-        return
+def deferred_interrupt() -> Iterator[list[int]]:
+    """Yields the signals that have arrived, so that a long block can end early."""
     arrived: list[int] = []
+    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+        yield arrived
+        return
     handler = signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
     try:
-        yield
+        yield arrived
     finally:
         signal.signal(signal.SIGINT, handler)
     if arrived:

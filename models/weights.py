@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megaroll.base import machine
 from megaroll.models import collectives, live_matrices
 from megaroll.models.attention import PagedAttention
 from megaroll.models.experts import ExactRouter
@@ -20,7 +21,7 @@ from megaroll.models.linear import ColumnLinear, Embedding, HasMatrix, RowLinear
 Read = Callable[[str, slice, slice], Tensor]
 
 _EMBEDDING = "embedding.word_embeddings.weight"
-_READ_ELEMENTS = 4 << 20  # at a time, so that loading needs little beside the weights
+_READ_ELEMENTS = 1 << 20  # at a time, so that loading needs little beside the weights
 
 
 class Part(NamedTuple):
@@ -104,6 +105,7 @@ def load(model: LanguageModel, read: Read, dtype: torch.dtype | None) -> None:
                 shard.module.matrix.write(written, rows)
                 written += len(rows)
     tie(model)
+    machine.trim_heap()
 
 
 def load_for_training(model: LanguageModel, read: Read, dtype: torch.dtype) -> None:

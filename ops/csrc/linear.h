@@ -6,7 +6,7 @@ constexpr int kMaxPanels = 4;
 constexpr i64 kMaxChunk = 256;  // inputs: a widened chunk of one panel stays in L1
 constexpr i64 kMaxBlockRows = 264;
 constexpr int kTreeLevels = 4;  // partial sums that 8 leaves need at once
-constexpr int kStreamAhead = 1024;  // bytes
+constexpr int kStreamAhead = 512;  // bytes
 
 struct Tile {
   const float* x;  // [inputs / kQuad][rows][kQuad]
@@ -154,6 +154,7 @@ class Product {
 
   void run(Worker& worker) {
     const i64 panels = panel_count(matrix_);
+    if (*op_.rows <= kRows) return stream(worker, panels);
     for (Range items; !(items = worker.take(blocks_ * panels, group_)).empty();) {
       while (!items.empty()) {
         const i64 block = items.begin / panels, end = std::min(items.end, (block + 1) * panels);
@@ -165,6 +166,27 @@ class Product {
   }
 
  private:
+  // One tile of rows, bound by memory. The panels of a group lie far apart, and the next group goes on from
+  // each, so that a thread reads a few long streams.
+  void stream(Worker& worker, i64 panels) {
+    constexpr i64 step = kPanel * (precision == kFloat32 ? 4 : 2);
+    const i64 groups = ceil_div(ceil_div(panels, worker.count), group_);  // of each thread
+    Tile tile{};
+    tile.inputs = leaf_, tile.panel_bytes = groups * panel_bytes(matrix_);
+    tile.panel_stride = panel_stride_, tile.level_stride = group_ * panel_stride_;
+    pack_block(0);
+    for (Range taken; !(taken = worker.take(groups * worker.count, 1)).empty();) {
+      const Range share = part_of(panels, worker.count, taken.begin / groups);
+      const i64 first = share.begin + taken.begin % groups, count = ceil_div(share.end - first, groups);
+      for (i64 leaf = 0; leaf < op_.leaves && count > 0; ++leaf) {
+        tile.x = packed_at(leaf, 0, 0), tile.weights = panel_data(matrix_, first) + leaf * leaf_ * step;
+        tile.sums = sums_ + __builtin_popcount(leaf) * tile.level_stride, tile.merges = __builtin_ctz(~leaf);
+        multiply<precision, kAlone>(tile, rows_.size(), count);
+      }
+      for (i64 p = 0; p < count; ++p) write_outputs(op_, first + p * groups, rows_, sums_ + p * panel_stride_);
+    }
+  }
+
   Range inputs_of(i64 leaf, i64 chunk) const {
     return {leaf * leaf_ + chunk * chunk_, leaf * leaf_ + std::min(leaf_, (chunk + 1) * chunk_)};
   }
@@ -207,13 +229,6 @@ class Product {
         float* level = sums_ + __builtin_popcount(leaf) * tile.level_stride;
         tile.inputs = inputs.size(), tile.resume = chunk > 0;
         tile.merges = chunk + 1 == chunks_per_leaf_ ? __builtin_ctz(~leaf) : 0;
-        if (tiles_ == 1) {
-          tile.x = packed_at(leaf, chunk, 0), tile.sums = level;
-          tile.weights = panel_data(matrix_, panels.begin) + inputs.begin * step;
-          multiply<precision, kAlone>(tile, rows_.size(), panels.size());
-          for (i64 p = 0; last && p < panels.size(); ++p) write_outputs(op_, panels.begin + p, rows_, sums_ + p * panel_stride_);
-          continue;
-        }
         const i64 ahead_bytes = ceil_div(inputs.size() * step, tiles_);
         tile.ahead_step = std::min<i64>(kLine, ceil_div(2 * ahead_bytes, inputs.size()));
         for (i64 panel = panels.begin; panel < panels.end; ++panel) {
