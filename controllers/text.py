@@ -9,6 +9,7 @@ from megaroll.controllers.detokenizer import Detokenizer
 from megaroll.controllers.request import Decoding, Request
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.models.language_model import LanguageModel
+from megaroll.models.linear import RowLinear
 
 # Text this many times longer than the context cannot fit, and is refused without the wait for tokenizing it.
 MAX_CHARACTERS_A_TOKEN = 128
@@ -19,7 +20,9 @@ class TextGenerationController:
 
     def __init__(self, model: LanguageModel, tokenizer: Any) -> None:
         if not isinstance(model, LanguageModel):
-            raise UnsupportedError(f"Cannot run a {type(model).__name__}; pass the model of `megaroll.load(...)`.")
+            raise UnsupportedError(f"Cannot run a {type(model).__name__}; use `megaroll.load` or `megaroll.attach`.")
+        if any(isinstance(part, RowLinear) and part.matrix is None for part in model.modules()):
+            raise UnsupportedError("This model is being trained, so its weights change; use `megaroll.attach(model)`.")
         self.model, self.tokenizer = model, tokenizer
         self.vocab_size = model.architecture.vocab_size
         self._text = Tokenizer(tokenizer)
