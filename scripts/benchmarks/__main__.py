@@ -12,7 +12,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import arguments, chart, machine, models, summary, table
+from benchmarks import arguments, chart, gpu, machine, models, summary, table
 from benchmarks.entries import ENTRIES, Entry, Role
 from benchmarks.errors import BenchmarkError
 from benchmarks.measure import measure, prepare
@@ -72,6 +72,8 @@ def main(args: argparse.Namespace) -> None:
         raise BenchmarkError("The benchmark reads /proc, so it runs only on Linux.")
     args.cache = args.cache.resolve()
     args.cache.mkdir(parents=True, exist_ok=True)
+    if args.device == "cuda":
+        return gpu.main(args)
     entries, skipped = choose_entries(args, machine.features())
     model = models.find(args.model, args.cache)
     if args.prepare:

@@ -6,30 +6,53 @@ import secrets
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks import models
+from benchmarks import gpu, gpu_models, models
 from benchmarks.entries import ENTRIES, Role
 from benchmarks.workloads import STANDARD
 
 
 def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    engines = [entry.name for entry in ENTRIES]
-    workloads = [workload.name for workload in STANDARD]
+    devices = argparse.ArgumentParser(prog="scripts/benchmark", add_help=False)
+    devices.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda has its own --help (cpu)")
+    on_gpu = devices.parse_known_args(argv)[0].device == "cuda"
+    engines = list(gpu.CONTENDERS) if on_gpu else [entry.name for entry in ENTRIES]
+    workloads = [workload.name for workload in (gpu.WORKLOADS if on_gpu else STANDARD)]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megaroll" / "benchmark"
 
     parser = argparse.ArgumentParser(
         prog="scripts/benchmark",
-        description="Times megaroll beside other CPU engines, on Linux. Keep the machine idle meanwhile.",
+        description="Times megaroll beside other engines, on Linux. Keep the machine idle meanwhile.",
+        parents=[devices],
     )
     add = parser.add_argument
-    add("--model", default=models.DEFAULT, help=f"a Llama's folder or hub name, or {models.RANDOM_1B} (%(default)s)")
-    add(
-        "--engines",
-        type=_names_from(engines),
-        default=[entry.name for entry in ENTRIES if entry.role != Role.REDUCED],
-        metavar="A,B",
-        help=f"from {', '.join(engines)} (all that compute in float32)",
-    )
-    add("--reduced-precision", action="store_true", help="add the bfloat16 and 8-bit modes of the chosen peers")
+    if on_gpu:
+        add(
+            "--model",
+            default=",".join(gpu_models.SHAPES),
+            metavar="A,B",
+            help="these, or Llamas' folders (%(default)s)",
+        )
+        add(
+            "--engines",
+            type=_names_from(engines),
+            default=engines,
+            metavar="A,B",
+            help=f"from {', '.join(engines)} (all)",
+        )
+    else:
+        add(
+            "--model", default=models.DEFAULT, help=f"a Llama's folder or hub name, or {models.RANDOM_1B} (%(default)s)"
+        )
+        add(
+            "--engines",
+            type=_names_from(engines),
+            default=[entry.name for entry in ENTRIES if entry.role != Role.REDUCED],
+            metavar="A,B",
+            help=f"from {', '.join(engines)} (all that compute in float32)",
+        )
+        add("--reduced-precision", action="store_true", help="add the bfloat16 and 8-bit modes of the chosen peers")
+        add("--small", action="store_true", help=f"use smaller workloads, as {models.RANDOM_1B} always does")
+        add("--threads", type=_positive, default=2, help="threads of each engine (%(default)s)")
     add(
         "--workloads",
         type=_names_from(workloads),
@@ -37,9 +60,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         metavar="A,B",
         help=f"from {', '.join(workloads)} (all)",
     )
-    add("--small", action="store_true", help=f"use smaller workloads, as {models.RANDOM_1B} always does")
     add("--runs", type=_positive, default=3, help="timed runs of each workload on each engine (%(default)s)")
-    add("--threads", type=_positive, default=2, help="threads of each engine (%(default)s)")
     add("--seed", type=int, default=secrets.randbits(32), help="of the prompts' token ids (a fresh one)")
     add("--output", type=Path, help="folder for results.md, results.json and results.svg (a new one in the cache)")
     add("--cache", type=Path, default=cache, help="folder for the peers, their exports and logs (%(default)s)")

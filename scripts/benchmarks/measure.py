@@ -70,7 +70,7 @@ def measure(
                 packages=entry.environment.reported_packages,
             )
             for workload in map(Workload.warm_up, workloads):
-                _run(worker, workload, workload.draw_prompts(rng, vocab_size))
+                run_once(worker, workload, workload.draw_prompts(rng, vocab_size))
             workers.append(worker)
 
         measured.limits.append(machine.measure_limits(limits_program, threads))
@@ -78,7 +78,7 @@ def measure(
             for workload in workloads:
                 prompts = workload.draw_prompts(rng, vocab_size)
                 for worker in _rotated(workers, run):
-                    trial = _run(worker, workload, prompts)
+                    trial = run_once(worker, workload, prompts)
                     measured.trials.setdefault((worker.name, workload.name), []).append(trial)
                     speed = workload.counted_tokens / trial.seconds
                     progress = f"Run {run + 1}/{runs} {workload.name:8} {worker.name:22}"
@@ -100,7 +100,7 @@ def _rotated(workers: list[WorkerProcess], run: int) -> list[WorkerProcess]:
     return workers[first:] + workers[:first]
 
 
-def _run(worker: WorkerProcess, workload: Workload, prompts: Prompts) -> Trial:
+def run_once(worker: WorkerProcess, workload: Workload, prompts: Prompts) -> Trial:
     trial = Trial(**worker.ask("run", workload=asdict(workload), prompts=prompts))
     check_counts(worker.name, workload, trial)
     return trial

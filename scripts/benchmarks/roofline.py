@@ -63,8 +63,8 @@ class Shape:
         return 2 * self.num_layers * self.num_kv_heads * self.head_size
 
 
-def tokens_per_second(workload: Workload, shape: Shape, limits: Limits) -> float:
-    """The roofline for 16-bit weights, a float32 KV cache and float32 arithmetic.
+def tokens_per_second(workload: Workload, shape: Shape, limits: Limits, kv_bytes: int = KV_BYTES) -> float:
+    """The roofline for 16-bit weights, and a KV cache of `kv_bytes` a value.
 
     A step is its matrix products, then its attention, each bound by arithmetic or by reading, whichever is
     slower. The samples of a prompt share its prefill and one read of its KV. Every token goes through every
@@ -78,7 +78,7 @@ def tokens_per_second(workload: Workload, shape: Shape, limits: Limits) -> float
         )
         attention = limits.seconds(
             4 * attended_pairs * shape.num_layers * shape.num_heads * shape.head_size,
-            KV_BYTES * kv_tokens * shape.kv_values_per_token,
+            kv_bytes * kv_tokens * shape.kv_values_per_token,
         )
         return products + attention
 

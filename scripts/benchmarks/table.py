@@ -33,7 +33,7 @@ def markdown(report: Report) -> str:
     flops, bandwidth = limits.flops_per_second / 1e9, limits.bytes_per_second / 1e9
     heading = f"{report.title}, seed: {report.seed}\n\n"
     heading += f"Limits: {flops:.0f} GFLOP/s in float32, {bandwidth:.1f} GB/s read."
-    return "\n\n".join([heading, *map(_table, [speeds, ratios, shares, agreements, memory]), _notes(report)]) + "\n"
+    return "\n\n".join([heading, *map(as_table, [speeds, ratios, shares, agreements, memory]), _notes(report)]) + "\n"
 
 
 def _notes(report: Report) -> str:
@@ -56,7 +56,7 @@ def _megabytes(size: int) -> str:
     return f"{size / 1e6:.0f}"
 
 
-def _table(rows: Rows) -> str:
+def as_table(rows: Rows) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

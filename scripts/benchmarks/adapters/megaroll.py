@@ -13,7 +13,7 @@ from megaroll import SamplingParams, load
 class Engine(Adapter):
     def __init__(self, model: Path, exports: dict[str, Path], threads: int, settings: dict[str, Any]) -> None:
         super().__init__(model, exports, threads, settings)
-        self.engine = load(str(model), device="cpu", num_threads=threads, **settings)
+        self.engine = load(str(model), num_threads=threads, **{"device": "cpu"} | settings)
 
     def reset(self, workload: Workload) -> None:
         self.engine.reset_prefix_cache()
