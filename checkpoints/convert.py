@@ -1,8 +1,9 @@
 """Converting between Hugging Face and `torch_dist`, in bounded memory."""
 
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError
@@ -21,6 +22,7 @@ def convert(
     to: Literal["hf", "megatron"],
     iteration: int | str | None = None,
     tokenizer: str | PathLike[str] | None = None,
+    config_overrides: Mapping[str, Any] | None = None,
 ) -> Path:
     """Write the model and its tokenizer to `dest`, which appears only after it has read back equal.
 
@@ -28,7 +30,7 @@ def convert(
     """
     checks.one_of("to", to, ("hf", "megatron"))
     dest = Path(dest).expanduser()
-    checkpoint = open_checkpoint(source, iteration=iteration)
+    checkpoint = open_checkpoint(source, iteration=iteration, config_overrides=config_overrides)
     loaded = checkpoint.load_tokenizer(tokenizer)
     checkpoint = checkpoint.with_tokenizer(loaded)
     eos = getattr(loaded, "eos_token_id", None)

@@ -191,7 +191,7 @@ def _write_shards(folder: Path, tensors: Mapping[str, LazyTensor]) -> None:
         size += tensor.num_bytes
     if len(shards) == 1:
         return write_safetensors(folder / "model.safetensors", tensors)
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         write_safetensors(folder / file, shard)

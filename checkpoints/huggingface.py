@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from megaroll.base import checks
 from megaroll.base.errors import CheckpointError
 from megaroll.checkpoints import hf_config, hf_names
 from megaroll.checkpoints.checkpoint import Checkpoint, check_architecture, check_tensors
@@ -100,5 +101,5 @@ def _end_tokens(folder: Path, config: Any, vocab_size: int, overrides: Mapping[s
     path, tokens = folder / "generation_config.json", config.eos_token_id
     if path.exists() and "eos_token_id" not in overrides:
         tokens = read_json(path).get("eos_token_id", tokens)
-    tokens = tokens if isinstance(tokens, list) else [tokens]
-    return tuple(token for token in tokens if isinstance(token, int) and 0 <= token < vocab_size)
+    tokens = tokens if isinstance(tokens, list) else [] if tokens is None else [tokens]
+    return tuple(token for token in tokens if 0 <= checks.integer(f"eos_token_id of {folder}", token) < vocab_size)

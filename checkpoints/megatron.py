@@ -16,6 +16,7 @@ from megaroll.checkpoints.tokenizers import TokenizerSource, megatron_tokenizer
 
 NOTES_VERSION = 1  # of the "megaroll" entry that our writer adds to the common state
 _EMBEDDINGS = "embedding.word_embeddings.weight"
+_SWITCHABLE = {*megatron_args.NAMES, *megatron_config.DEFAULTS}
 _TOKENIZER_NAMES = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "tiktoken_pattern")
 
 
@@ -84,6 +85,9 @@ def open_megatron(folder: Path, iteration: int | str | None, overrides: Mapping[
 
 def _interpret(saved: Saved, folder: Path, iteration: int | str | None, overrides: Mapping[str, Any]) -> Checkpoint:
     config, tokenizer_settings = _settings(saved, overrides)
+    for name, value in config.items():
+        if name in _SWITCHABLE and isinstance(value, str) and value.lower() in ("true", "false"):
+            raise CheckpointError(f"{name} is the text {value!r}; write it without quotes.")
     megatron_config.refuse_unsupported(config)
     yaml_configs.refuse_custom_code(config)
     yaml_configs.refuse_class_defaults(config)

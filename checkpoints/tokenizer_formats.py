@@ -39,6 +39,8 @@ def from_tokenizer_json(content: Mapping[str, Any]) -> Any:
 
 def from_gpt2(vocab: dict[str, int], merges: str) -> Any:
     pairs = [line.split() for line in merges.splitlines() if line.strip() and not line.startswith("#version")]
+    if not pairs:
+        raise ValueError("its merges file is empty")
     core = Tokenizer(models.BPE(vocab, [(left, right) for left, right in pairs]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
@@ -66,7 +68,7 @@ def from_tiktoken(
 def from_sentencepiece(data: bytes, *, add_bos: bool) -> Any:
     from sentencepiece import sentencepiece_model_pb2
 
-    proto = sentencepiece_model_pb2.ModelProto.FromString(data)
+    proto = sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]  # made at import
     core = Tokenizer(_sentencepiece_model(proto))
     core.normalizer = _sentencepiece_normalizer(proto.normalizer_spec)
     if whole := sorted(_pieces(proto, "USER_DEFINED"), key=len, reverse=True):

@@ -99,6 +99,7 @@ class TokenizerSource:
             tokenizer.add_tokens(list(self.special_tokens), special_tokens=True)
         if self.chat_template:
             tokenizer.chat_template = self.chat_template
+        tokenizer.encode("a")  # transformers looks at some settings only now
         return tokenizer
 
     def _convert(self, file: Path) -> Any:

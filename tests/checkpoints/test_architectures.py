@@ -46,7 +46,7 @@ CHANGES = [
     (LLAMA_ARGS, {"swiglu": False, "quick_geglu": True}),
     (QUICK_GEGLU, {"activation_func_clamp_value": 0.5}),
     (QUICK_GEGLU, {"glu_linear_offset": 1.0}),
-    (LLAMA_ARGS, {"activation_func_clamp_value": 0.5}),
+    (SHARED, {"activation_func_clamp_value": 0.5}),
     (LLAMA_ARGS, {"position_embedding_type": "none"}),
     (LLAMA_ARGS, {"position_embedding_type": "learned_absolute"}),
     (LLAMA_ARGS, {"rotary_base": 500}),
@@ -84,6 +84,9 @@ CHANGES = [
     (MOE_ARGS, {"add_bias_linear": True}),
     (MOE_ARGS, {"swiglu": False, "squared_relu": True}),
 ]
+if "activation_func_tanh_clamp_scale" in stock.FIELDS:  # the release whose fused SwiGLU clamps
+    FUSED = SHARED | {"bias_swiglu_fusion": True, "activation_func_tanh_clamp_scale": None}
+    CHANGES.append((FUSED, {"activation_func_clamp_value": 0.5}))
 # Settings that we ignore, as they change nothing in float32.
 NO_EFFECT = [
     (LLAMA_ARGS, {"bias_swiglu_fusion": True}),

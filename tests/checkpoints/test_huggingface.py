@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support import command
 from support import stock_megatron as stock
 from support.checkpoint_runs import assert_matches, greedy
 from support.tiny_hf import save_tiny
@@ -118,6 +119,14 @@ def test_refusals(change, cause, llama):
         greedy(llama)
 
 
+def test_end_tokens_come_from_the_generation_config(llama):
+    (llama / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
+    assert open_checkpoint(llama).end_tokens == (5, 6)
+    (llama / "generation_config.json").write_text('{"eos_token_id": "5"}')
+    with pytest.raises(InvalidInputError, match="eos_token_id"):
+        open_checkpoint(llama)
+
+
 def test_missing_unused_and_misshapen_tensors_are_all_named(llama):
     weights = load_file(llama / "model.safetensors")
     weights["model.extra"] = weights.pop("model.norm.weight")
@@ -127,12 +136,15 @@ def test_missing_unused_and_misshapen_tensors_are_all_named(llama):
         greedy(llama)
 
 
-def test_megatron_to_hf_drops_padding_and_shards(legacy, tmp_path, monkeypatch):
+def test_megatron_to_hf_drops_padding_and_shards(legacy, tiny, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(hf_writer, "_SHARD_BYTES", 40_000)
-    run, prompt = legacy(vocab_size=100), [5, 17, 3]
-    model, log_probs = reference(convert(run, tmp_path / "hf", to="hf"))
+    run, prompt = legacy(), [5, 17, 3]
+    flags = ["--to", "hf", "--config-override", "vocab_size=100", "--tokenizer", tiny("llama")]
+    assert command.run_here(capfd, "convert", run, tmp_path / "hf", *flags).returncode == 0
+    assert AutoTokenizer.from_pretrained(tmp_path / "hf").eos_token == "<|end|>"
+    model, log_probs = reference(tmp_path / "hf")
     assert model.lm_head.out_features == 100 and (tmp_path / "hf" / "model.safetensors.index.json").exists()
-    assert_matches(greedy(run, prompt), log_probs, 5e-4, prompt)
+    assert_matches(greedy(run, prompt, config_overrides={"vocab_size": 100}), log_probs, 5e-4, prompt)
 
 
 def test_a_failed_conversion_leaves_nothing_and_loses_nothing(legacy, llama, tmp_path):

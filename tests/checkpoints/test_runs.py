@@ -96,6 +96,7 @@ def test_what_is_no_checkpoint(tiny, tmp_path):
 def test_weights_that_do_not_fit_the_arguments(legacy, trained):
     state = trained().state
     fails(legacy(num_layers=3), "missing: decoder.layers.2.")
+    fails(legacy(rotary_interleaved="false"), "rotary_interleaved is the text 'false'")
     fails(legacy(num_layers=1), "unused: decoder.layers.1.")
     fails(legacy(ffn_hidden_size=64), r"wrong shape: .*linear_fc1.weight is \[96, 32\], not \[128, 32\]")
     fails(legacy(state | {"output_layer.weight": torch.zeros(128, 32, dtype=torch.int8)}), "int8", UnsupportedError)

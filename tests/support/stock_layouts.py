@@ -3,6 +3,7 @@
 A job has a `source` iteration, Megatron-LM `args` with the new layout, and a `dest` for `torch_dist/` and `legacy/`.
 """
 
+import importlib
 import json
 import multiprocessing
 import sys
@@ -53,7 +54,8 @@ def run_rank(rank, path):
 
 
 if __name__ == "__main__":
-    # Forking imports Megatron once instead of four times.
+    # Forking imports Megatron once, not four times. Compute nothing before it: torch's threads do not survive a fork.
+    importlib.import_module("megatron.core.dist_checkpointing.strategies.torch")
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=run_rank, args=(rank, sys.argv[1]), daemon=True) for rank in range(WORLD)]
     for process in ranks:

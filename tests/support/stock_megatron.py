@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
@@ -69,7 +70,7 @@ class _OnCpu(TorchFunctionMode):
             return torch.device("cpu") if args and args[0] == "cuda" else function(*args, **kwargs)
         if function is torch.Tensor.cuda:
             return args[0]
-        if str(kwargs.get("device")).startswith("cuda"):
+        if str(kwargs.get("device")).startswith(("cuda", "0")):
             kwargs["device"] = "cpu"
         return function(*args, **kwargs)
 
@@ -83,6 +84,13 @@ def _writing_in_threads():
     context = SimpleNamespace(Queue=queue.Queue, JoinableQueue=queue.Queue, Process=threading.Thread)
     context.Manager = lambda: context
     return mock.patch.multiple(writer, mp=SimpleNamespace(get_context=lambda _: context), _process_memory=lambda: 0)
+
+
+def _rope_cache_with_a_device_number():
+    """0.21 makes its key with `torch.device("cuda", current_device())`, which takes only a number."""
+    if not (method := getattr(RotaryEmbedding, "_get_cached_emb", None)):
+        return contextlib.nullcontext()
+    return mock.patch.object(RotaryEmbedding, "_get_cached_emb", mock.patch("torch.cuda.current_device", int)(method))
 
 
 @contextlib.contextmanager
@@ -99,6 +107,7 @@ def on_cpu(**layout):
             mock.patch("torch.cuda.synchronize"),
             mock.patch("torch.cuda.is_current_stream_capturing", lambda: False),
             _writing_in_threads(),
+            _rope_cache_with_a_device_number(),
             mock.patch.object(tensor_parallel, "get_cuda_rng_tracker", mock.MagicMock()),
             mock.patch.object(moe_utils, "te_general_gemm", None, create=True),
             torch.compiler.set_stance("force_eager"),

@@ -56,6 +56,8 @@ Source = Annotated[
     typer.Argument(metavar="SOURCE", help="A run folder, an iteration folder, a Hugging Face folder or a hub name."),
 ]
 Iteration = Annotated[str | None, _model("An iteration's number, or release. Default: the newest.", metavar="N")]
+Tokenizer = Annotated[str | None, _model("A tokenizer to use in place of the checkpoint's.")]
+ConfigOverride = Annotated[list[str] | None, _model("Change an architecture setting. Repeatable.", metavar="KEY=VALUE")]
 
 
 def parse_iteration(text: str | None) -> int | str | None:
@@ -66,7 +68,7 @@ def parse_iteration(text: str | None) -> int | str | None:
     return int(text)
 
 
-def _parse_pairs(flag: str, pairs: list[str] | None) -> dict[str, Any]:
+def parse_pairs(flag: str, pairs: list[str] | None) -> dict[str, Any]:
     """Read KEY=VALUE pairs. A value is JSON if it can be, and text otherwise."""
     parsed = {}
     for pair in pairs or ():
@@ -86,12 +88,10 @@ class ModelFlags:
 
     source: Source
     iteration: Iteration = None
-    tokenizer: Annotated[str | None, _model("A tokenizer to use in place of the checkpoint's.")] = None
+    tokenizer: Tokenizer = None
     device: Annotated[str, _model("Where the model runs.")] = "auto"
     dtype: Annotated[str, _model("The weights' precision: auto (as stored), bfloat16, float16 or float32.")] = "auto"
-    config_override: Annotated[
-        list[str] | None, _model("Change an architecture setting. Repeatable.", metavar="KEY=VALUE")
-    ] = None
+    config_override: ConfigOverride = None
     softmax_over_padding: Annotated[
         bool,
         _model("Count the vocabulary's padding in the softmax, as Megatron's loss does.", "--softmax-over-padding"),
@@ -168,7 +168,7 @@ class ModelFlags:
         options["prefix_caching"] = False if self.no_prefix_caching else None
         options["speculation"] = False if self.no_speculation else None
         options["deterministic"] = not self.no_deterministic
-        return options | {"config_overrides": _parse_pairs("--config-override", self.config_override) or None}
+        return options | {"config_overrides": parse_pairs("--config-override", self.config_override) or None}
 
     def load(self, **changes: Any) -> "TextEngine":
         """Every rank calls this. `changes` are further keywords of `megaroll.load`."""
@@ -220,6 +220,6 @@ class SamplingFlags:
 
         fields = {name: value for name, value in vars(self).items() if value is not None}
         fields["skip_special_tokens"] = not fields.pop("keep_special_tokens")
-        if biases := _parse_pairs("--logit-bias", self.logit_bias):
+        if biases := parse_pairs("--logit-bias", self.logit_bias):
             fields["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}
         return SamplingParams(**fields)
