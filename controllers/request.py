@@ -1,14 +1,28 @@
 """One sample of one prompt: the request while it runs, and the result afterwards."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from megaroll.base.prefix_hash import Salt
 from megaroll.controllers.detokenizer import Detokenizer
 from megaroll.controllers.params import SamplingParams
 from megaroll.models.compat import InferenceRequest, Status
 
 _PER_TOKEN = ("generated_tokens", "generated_log_probs", "weight_versions", "generated_top_logprobs")
 _AT_END = ("prompt_log_probs", "prompt_top_logprobs", "routed_experts", "num_cached_tokens", "finish_reason", "error")
+
+
+class Insert(NamedTuple):
+    """Embeddings for `length` positions from `start`, in place of those of the tokens there."""
+
+    start: int
+    length: int
+    key: bytes  # a digest of the source: equal keys are encoded once
+    load: Callable[[], Tensor]  # gives the source, of which `LanguageModel.encode` makes the embeddings
+    setback: int = 0  # how many rows of a learned position table the tokens after it move back by
 
 
 @dataclass(kw_only=True)
@@ -21,6 +35,12 @@ class Decoding:
     detokenizer: Detokenizer | None = None
     streamed: bool = False
     continuation: list[int] | None = None  # tokens to score, in place of drawing any
+    salts: list[Salt] = field(default_factory=list)  # all beside the tokens that the prefix cache's keys must cover
+    inserts: list[Insert] = field(default_factory=list)
+
+    def add_insert(self, insert: Insert) -> None:
+        self.inserts.append(insert)
+        self.salts.append((insert.start, b"%b %d" % (insert.key, insert.setback)))
 
 
 @dataclass(kw_only=True, repr=False)

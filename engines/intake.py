@@ -95,5 +95,5 @@ def fingerprint(groups: Iterable[Samples]) -> bytes:
         params = dataclasses.replace(request.sampling_params, logits_processor=None)
         decoding = request.decoding
         parts = (request.prompt_index, request.prompt_tokens, decoding.continuation, decoding.streamed, params)
-        digest.update(repr(parts).encode())
+        digest.update(repr((parts, decoding.salts)).encode())
     return digest.digest()

@@ -25,7 +25,7 @@ class Lookahead:
     def plan_after(self, plan: Plan) -> Plan | None:
         """The step after `plan`, if both only decode and the scheduler would add nothing."""
         scheduler, pieces = self._scheduler, plan.step.pieces
-        if plan.work.held or plan.scorings or plan.work.routes is not None:
+        if plan.work.held or plan.work.inserts or plan.scorings or plan.work.routes is not None:
             return None
         if not len(pieces) == len(plan.turns) == len(scheduler.active_request_pool) or len(pieces) > self._most:
             return None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megaroll.controllers import sampling
+from megaroll.engines.inserts import StepInserts
 from megaroll.engines.scheduler import Step
 from megaroll.engines.sequence import Piece, Sequence
 from megaroll.models.stage import Batch
@@ -18,6 +19,7 @@ class Work(NamedTuple):
     draws: np.ndarray  # by ascending row
     held: list[int]  # draws that the leader makes, from logits that it first edits
     routes: dict[int, np.ndarray] | None = None  # by layer; filled in if a request wants its routing
+    inserts: StepInserts | None = None
 
 
 class Scoring(NamedTuple):
@@ -45,6 +47,7 @@ class Plan:
         self._batch = Batch(block_copies=self.step.block_copies)
         self._draws: list[sampling.Draw] = []
         self._held: list[int] = []
+        self._inserts = StepInserts()
         for piece in self.step.pieces:
             offset = self._add_tokens(piece)
             if piece.sequence.to_score:
@@ -52,7 +55,8 @@ class Plan:
             if piece.sequence.generates and piece.end == len(piece.sequence.tokens):
                 self._add_turns(piece, offset)
         routed = any(piece.sequence.request.routed_experts is not None for piece in self.step.pieces)
-        self.work = Work(self._batch, sampling.as_array(self._draws), self._held, {} if routed else None)
+        draws = sampling.as_array(self._draws)
+        self.work = Work(self._batch, draws, self._held, {} if routed else None, self._inserts or None)
 
     def _add_tokens(self, piece: Piece) -> int:
         """Returns what to add to one of the piece's positions to get its place in the batch."""
@@ -63,6 +67,8 @@ class Plan:
         batch.table_starts.fromlist([len(batch.tables)] * (stop - start))
         batch.tables.fromlist(sequence.blocks)
         batch.length = max(batch.length, stop)
+        if inserts := sequence.request.decoding.inserts:
+            self._inserts.add(inserts, range(start, stop), offset)
         return offset
 
     def _add_scores(self, piece: Piece, offset: int) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megaroll.base.options import EngineOptions
 from megaroll.engines import routing, sizing
+from megaroll.engines.inserts import Inserter
 from megaroll.engines.plan import Work
 from megaroll.models import collectives
 from megaroll.models.fused import FusedStage
@@ -34,6 +35,7 @@ class Runner:
     def __init__(self, model: LanguageModel, num_blocks: int, options: EngineOptions) -> None:
         self.model, self.num_threads, self._ranks = model, sizing.num_threads(options), model.ranks
         self._cache_size = num_blocks, options.block_size
+        self.inserter = Inserter(model)
         self._gpu_stage = _gpu_stage(model, *self._cache_size, options.deterministic)
         self.wake()
         self._vocab_size = model.architecture.vocab_size
@@ -50,6 +52,7 @@ class Runner:
         """Give back the KV cache, and all else that keeps the weights alive."""
         if self._gpu_stage is not None:
             self._gpu_stage.sleep()
+        self.inserter.forget()
         del self.stage
 
     def wake(self) -> None:
@@ -60,6 +63,7 @@ class Runner:
 
     def weights_changed(self) -> None:
         """The weights have new values or new addresses. The KV cache keeps its contents."""
+        self.inserter.forget()
         if self._gpu_stage is not None:
             self._gpu_stage.refresh()
         elif isinstance(self.stage, FusedStage):  # its recording holds copies of some weights
@@ -75,6 +79,8 @@ class Runner:
 
     def launch(self, work: Work) -> None:
         """On the leader: tell the others, and run our own stage."""
+        if work.inserts:
+            self.inserter.load_sources(work.inserts)
         if self._followers:
             self._ranks.send(work, self._followers, PLAN)
         self._outcomes.append(self._run(work))
@@ -105,7 +111,21 @@ class Runner:
 
     def sample(self, logits: Tensor, draws: np.ndarray, edited: Tensor | None = None) -> Drawn:
         with native.using_threads(self.num_threads):
+            draws, edited = self._without_placeholders(logits, draws, edited)
             return self.model.kernels.sample(logits, draws, self._vocab_size, self._softmax_size, edited)
+
+    def _without_placeholders(
+        self, logits: Tensor, draws: np.ndarray, edited: Tensor | None = None
+    ) -> tuple[np.ndarray, Tensor | None]:
+        """Rule them out for drawing. They still count in the model's own log-probabilities."""
+        if not (tokens := [token for token in self.model.placeholders if 0 <= token < self._vocab_size]):
+            return draws, edited
+        if edited is None:
+            draws, edited = draws.copy(), logits[:, : self._vocab_size].clone(memory_format=torch.contiguous_format)
+            draws["edited_row"] = draws["row"]
+        for token in tokens:
+            edited[:, token].fill_(-torch.inf)
+        return draws, edited
 
     def _run(self, work: Work) -> "Outcome | Drawing | None":
         model = self.model
@@ -115,6 +135,8 @@ class Runner:
                 model.serve_experts()
                 return None
             hidden = None if model.pre_process else self._receive_hidden(work.batch)
+            if work.inserts and model.pre_process:
+                hidden = self.inserter.embed(work.batch, work.inserts)
             work.batch.needs_python = work.routes is not None
             with routing.recorded(model, work):
                 hidden = self.stage.forward(work.batch, hidden)
@@ -140,7 +162,9 @@ class Runner:
         if 0 < len(hidden) <= most and not work.held:  # nearly every step
             if self._gpu_stage is not None:
                 # Every rank with the logits draws the same tokens, and so can feed them to its next step.
-                drawing = self._gpu_stage.start_draws(hidden, work.draws, self._vocab_size, self._softmax_size)
+                logits = self.stage.logits(hidden)
+                draws, edited = self._without_placeholders(logits, work.draws)
+                drawing = self._gpu_stage.start_draws(logits, draws, self._vocab_size, self._softmax_size, edited)
                 return drawing if is_sampler else None
             if is_sampler:
                 return Outcome(self.sample(self.stage.logits(hidden), work.draws), {})

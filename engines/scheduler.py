@@ -200,7 +200,7 @@ class Scheduler(compat.Scheduler):
         # so even the later sequences of this same step can use them.
         full_blocks = end // self.limits.block_size
         if self.limits.prefix_caching and full_blocks > sequence.num_published:
-            extend_keys(sequence.keys, sequence.tokens, self.limits.block_size)
+            self._extend_keys(sequence)
             for index in range(sequence.num_published, full_blocks):
                 self.pool.publish(sequence.blocks[index], sequence.keys[index])
             sequence.num_published = full_blocks
@@ -248,9 +248,12 @@ class Scheduler(compat.Scheduler):
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         if not self.limits.prefix_caching:
             return []
-        extend_keys(sequence.keys, sequence.tokens, self.limits.block_size)
+        self._extend_keys(sequence)
         first_logits = sequence.to_score.start if sequence.to_score else len(sequence.tokens) - 1
         return self.pool.find(islice(sequence.keys, first_logits // self.limits.block_size))
+
+    def _extend_keys(self, sequence: Sequence) -> None:
+        extend_keys(sequence.keys, sequence.tokens, self.limits.block_size, sequence.request.decoding.salts)
 
     def _add_drafts(self, drafter: Drafter, step: Step) -> None:
         for piece, draft in zip(step.pieces, drafter.propose(step.pieces), strict=True):

@@ -44,9 +44,11 @@ class CudaStage(Stage):
     def logits(self, hidden: Tensor) -> Tensor:
         return self._layers.logits(hidden)
 
-    def start_draws(self, hidden: Tensor, draws: np.ndarray, vocab_size: int, softmax_size: int) -> Drawing:
+    def start_draws(
+        self, logits: Tensor, draws: np.ndarray, vocab_size: int, softmax_size: int, edited: Tensor | None = None
+    ) -> Drawing:
         """Sample without waiting. The next batch may name the tokens in its `feed`."""
-        drawing = Drawing(self.logits(hidden), draws, vocab_size, softmax_size)
+        drawing = Drawing(logits, draws, vocab_size, softmax_size, edited)
         self._drawn = drawing.tokens
         return drawing
 
@@ -70,7 +72,8 @@ class CudaStage(Stage):
             self.forget_graphs()
             self._layers, self._addresses = self._make_layers(model), addresses
         self._may_have_moved = False
-        if count > GRAPH_TOKENS or self._spread_experts or batch.needs_python:
+        embedded = model.pre_process and hidden is not None  # the graphs start from the tokens
+        if count > GRAPH_TOKENS or self._spread_experts or batch.needs_python or embedded:
             return self._run_eagerly(batch, hidden)
         if self._graphs is None or not self._graphs.fits(self, batch):
             self.forget_graphs()
@@ -88,7 +91,8 @@ class CudaStage(Stage):
             length = max(2 * attention.SPLIT, runtime.power_of_two(batch.length))
         if (size, length) not in graphs.replays:
             hints = attention.Hints(graphs.every_token[:size], length)
-            step = functools.partial(self._step, graphs.integers, GRAPH_TOKENS, size, size, graphs.hidden[:size], hints)
+            inputs = None if model.pre_process else graphs.hidden[:size]
+            step = functools.partial(self._step, graphs.integers, GRAPH_TOKENS, size, size, inputs, hints)
             graphs.replays[size, length] = graphs.recorder.record(step)
         return graphs.replays[size, length]()[: len(batch.outputs) if model.post_process else count]
 
@@ -112,7 +116,7 @@ class CudaStage(Stage):
         model = self.model
         tokens, outputs, positions, table_starts, _ = integers[: _FIELDS * stride].view(_FIELDS, stride)[:, :count]
         places = Places(positions, table_starts, integers[_FIELDS * stride :])
-        if model.pre_process:
+        if hidden is None:
             hidden = model.embed(tokens, positions)
         hidden = self._layers.run(
             hidden, AttentionContext(self.cache, model.first_layer, places, self.rotations), hints

@@ -60,7 +60,7 @@ class _Recording:
         self._tokens, self._outputs, positions, starts = torch.zeros(4, max_tokens, dtype=torch.int32, device="cpu")
         self._places = Places(positions, starts, torch.zeros(max_tables, dtype=torch.int32, device="cpu"))
         self._addresses = [tensor.data_ptr() for tensor in (self._tokens, self._outputs, *self._places)]
-        self._num_tokens, self._num_outputs = Rows(), Rows()
+        self._num_tokens, self._num_outputs, self._num_to_embed = Rows(), Rows(), Rows()
         self._steps: list[Callable[[], None]] = []
         self._open: Program | None = None
 
@@ -89,6 +89,7 @@ class _Recording:
         for address, values in zip(self._addresses, inputs, strict=True):
             ctypes.memmove(address, values.buffer_info()[0], len(values) * values.itemsize)
         self._num_tokens.value, self._num_outputs.value = len(batch.tokens), len(batch.outputs)
+        self._num_to_embed.value = len(batch.tokens) if hidden is None else 0
         if hidden is not None:
             self._input[: len(hidden)] = hidden
         for step in self._steps:
@@ -120,9 +121,9 @@ class _Recording:
         model, table = self._model, self._model.embedding.word_embeddings
         if model.architecture.learned_positions or collectives.size_of(table.tp_group) > 1:
             buffers = self._input, self._tokens, self._places.positions
-            self._call(self._num_tokens, lambda out, *ids: out.copy_(model.embed(*ids)), *buffers)
+            self._call(self._num_to_embed, lambda out, *ids: len(out) and out.copy_(model.embed(*ids)), *buffers)
         else:
-            self._program.embed(self._num_tokens, table.matrix, self._tokens, 0, self._input)
+            self._program.embed(self._num_to_embed, table.matrix, self._tokens, 0, self._input)
 
     def _record_layer(self, layer: Any, outputs_only: bool) -> None:
         rows, hidden, attention = self._num_tokens, self._result, layer.self_attention

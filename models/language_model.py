@@ -30,6 +30,7 @@ class LanguageModel(compat.GPTModel):
 
     tokenizer: Any = None  # the checkpoint's, for a model in training
     chosen_dtype: torch.dtype | None = None  # None keeps the precision that weights come in
+    placeholders: tuple[int, ...] = ()  # tokens that only mark the place of other embeddings, and are never drawn
 
     def __init__(
         self,
@@ -106,6 +107,10 @@ class LanguageModel(compat.GPTModel):
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """[tokens] to [tokens, hidden]."""
         return self.embedding(tokens[None], positions[None])[:, 0]
+
+    def encode(self, sources: Sequence[Tensor]) -> list[Tensor]:
+        """The embeddings [length, hidden] for each source that a request brings. Here, they are the sources."""
+        return [source.to(self.device, self.activation_dtype) for source in sources]
 
     def run_layers(self, hidden: Tensor, context: AttentionContext | WholeSequences) -> Tensor:
         """The general path: Megatron's own decoder, with the final norm on the last stage."""

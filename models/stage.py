@@ -42,7 +42,7 @@ class Stage:
         self.rotations: Rotations | None = None
 
     def forward(self, batch: Batch, hidden: Tensor | None) -> Tensor:
-        """Run `batch`, from the previous stage's `hidden` [tokens, hidden size] if there is one.
+        """Run `batch`, from `hidden` [tokens, hidden size] if given: the previous stage's, or ready embeddings.
 
         The last stage returns the rows `batch.outputs` after the final norm, the others all rows.
         The result is valid until the next call.
