@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -29,12 +30,15 @@ def usable_cores() -> int:
 
 
 def free_memory() -> int:
-    """Bytes that can be had without swapping, within the container's limit."""
+    """Bytes that can be had without swapping, within the container's limit and the process's own."""
     free = _field(Path("/proc/meminfo"), "MemAvailable:") * 1024
     free = free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     for folder, limit, used in ((_CGROUP, "memory.max", "anon"), (_CGROUP / "memory", "memory.limit_in_bytes", "rss")):
         if (text := _read(folder / limit)).isdigit():
             free = min(free, int(text) - _field(folder / "memory.stat", used))
+    for kind, used in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
+        if (allowed := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free = min(free, allowed - _field(Path("/proc/self/status"), used) * 1024)
     return max(0, free)
 
 

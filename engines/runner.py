@@ -167,7 +167,10 @@ class Runner:
                 drawing = self._gpu_stage.start_draws(logits, draws, self._vocab_size, self._softmax_size, edited)
                 return drawing if is_sampler else None
             if is_sampler:
-                return Outcome(self.sample(self.stage.logits(hidden), work.draws), {})
+                drawn = None
+                if isinstance(self.stage, FusedStage) and not self.model.placeholders:
+                    drawn = self.stage.draw(work.draws, self._vocab_size, self._softmax_size)
+                return Outcome(drawn or self.sample(self.stage.logits(hidden), work.draws), {})
         outcome, rows = Outcome(Drawn.empty(work.draws), {}), work.draws["row"]
         held = np.zeros(len(rows), dtype=bool)
         held[work.held] = True

@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,8 @@ from megaroll.models.language_model import LanguageModel
 from megaroll.models.linear import RowLinear
 from megaroll.models.stage import Batch, Stage
 from megaroll.ops import memory
+from megaroll.ops.draws import Drawn
+from megaroll.ops.head import RecordedHead
 from megaroll.ops.interface import Activation, Places, Rotations
 from megaroll.ops.program import Program, Rows
 
@@ -44,6 +47,12 @@ class FusedStage(Stage):
         program.run()
         return self._logits[: len(hidden)]
 
+    def draw(self, draws: np.ndarray, vocab_size: int, softmax_size: int) -> Drawn | None:
+        """Sample from the step that has just run, if it is small and plain enough for the recorded head."""
+        if self._recording is None or not RecordedHead.takes(draws) or self.model.config.tensor_model_parallel_size > 1:
+            return None
+        return self._recording.head(vocab_size, softmax_size).draw(draws)
+
     def _run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         if self._recording is None or not self._recording.fits(batch, self.rotations):
             self._recording = _Recording(self, 1 << len(batch.tokens).bit_length(), 4096 + 4 * len(batch.tables))
@@ -63,6 +72,7 @@ class _Recording:
         self._num_tokens, self._num_outputs, self._num_to_embed = Rows(), Rows(), Rows()
         self._steps: list[Callable[[], None]] = []
         self._open: Program | None = None
+        self._head: RecordedHead | None = None
 
         self._input = self._result = self._buffer("hidden", model.config.hidden_size)
         if model.pre_process:
@@ -95,6 +105,12 @@ class _Recording:
         for step in self._steps:
             step()
         return self._result[: len(batch.outputs if self._model.post_process else batch.tokens)]
+
+    def head(self, vocab_size: int, softmax_size: int) -> RecordedHead:
+        if self._head is None:
+            matrix: Any = self._model.output_layer.matrix
+            self._head = RecordedHead(self._num_outputs, self._result, matrix, vocab_size, softmax_size)
+        return self._head
 
     @property
     def _program(self) -> Program:

@@ -104,8 +104,8 @@ def load(model: LanguageModel, read: Read, dtype: torch.dtype | None) -> None:
                 rows = shard.read(read, range(start, min(start + step, run.stop)))
                 shard.module.matrix.write(written, rows)
                 written += len(rows)
+        machine.trim_heap()
     tie(model)
-    machine.trim_heap()
 
 
 def load_for_training(model: LanguageModel, read: Read, dtype: torch.dtype) -> None:

@@ -8,13 +8,21 @@ import weakref
 
 import torch
 
+from megaroll.base.errors import MegarollError
+
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 64 << 20
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 def _map(size: int) -> mmap.mmap:
-    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    try:
+        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    except OSError as error:
+        raise MegarollError(
+            f"Could not get {size / 1e6:,.0f} MB of memory ({error.strerror}); "
+            "raise the limit, or lower kv_cache_tokens."
+        ) from error
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         region.madvise(mmap.MADV_HUGEPAGE)
     return region

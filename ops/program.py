@@ -124,7 +124,15 @@ class Program:
         )
 
     def sample(
-        self, logits: Tensor, draws: np.ndarray, vocab_size: int, softmax_size: int, edited: Tensor | None, out: Drawn
+        self,
+        logits: Tensor,
+        draws: np.ndarray,
+        vocab_size: int,
+        softmax_size: int,
+        edited: Tensor | None,
+        out: Drawn,
+        *,
+        rows: Rows | None = None,
     ) -> None:
         stride = logits.shape[-1]
         assert draws.dtype == DRAW and draws.flags.c_contiguous and vocab_size <= softmax_size <= stride
@@ -132,7 +140,7 @@ class Program:
         inputs = draws.ctypes.data, self._floats(logits, stride), self._floats(edited, vocab_size)
         outputs = [part.ctypes.data for part in (out.tokens, out.top_tokens, out.log_probs, out.top_log_probs)]
         sizes = stride, vocab_size, softmax_size, out.top_tokens.shape[1]
-        self._add(abi.Sample, Rows(len(draws)), *inputs, *sizes, *outputs)
+        self._add(abi.Sample, Rows(len(draws)) if rows is None else rows, *inputs, *sizes, *outputs)
 
     def _add(self, struct: Any, rows: Rows, *fields: Any) -> None:
         op = struct(ctypes.addressof(rows), *fields)
