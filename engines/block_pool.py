@@ -51,6 +51,11 @@ class BlockPool:
         if key not in self._by_key and block not in self._keys:
             self._by_key[key], self._keys[block] = block, key
 
+    def withdraw(self, block: int) -> None:
+        """Its only holder is about to overwrite it."""
+        if block in self._keys:
+            del self._by_key[self._keys.pop(block)]
+
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the longest published prefix."""
         blocks = []

@@ -57,6 +57,7 @@ class Committer:
                     request.prompt_top_logprobs.append(_top(drawn, index))
         sequence.to_score = range(positions.stop, sequence.to_score.stop)
         if not sequence.generates and not sequence.to_score:
+            self._scheduler.branch(sequence)
             self._scheduler.finish(sequence, "stop")
 
     def _draw_held(self, plan: Plan, outcome: Outcome, turns: list[Turn], depth: int) -> None:

@@ -12,7 +12,7 @@ from megaroll.controllers.params import SamplingParams, from_megatron
 from megaroll.controllers.request import Request
 from megaroll.controllers.text import TextGenerationController
 
-Samples = list[Request]  # of one prompt
+Samples = list[Request]  # of one prompt, or a family to score
 # The prompt's tokens and, when scoring, the continuation's.
 Tokenize = Callable[[], tuple[list[int], list[int] | None]]
 
@@ -91,7 +91,7 @@ def pairs(prompts: Any, continuations: Any) -> list[tuple[Any, Any]]:
 def fingerprint(groups: Iterable[Samples]) -> bytes:
     """Equal on two ranks if they made the same call."""
     digest = hashlib.blake2b()
-    for request, *_ in groups:
+    for request in (request for group in groups for request in group if request.sample_index == 0):
         params = dataclasses.replace(request.sampling_params, logits_processor=None)
         decoding = request.decoding
         parts = (request.prompt_index, request.prompt_tokens, decoding.continuation, decoding.streamed, params)

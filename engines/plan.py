@@ -16,7 +16,7 @@ class Work(NamedTuple):
     """All that a rank needs to run a step. With no tokens, it only serves the experts of other replicas."""
 
     batch: Batch
-    draws: np.ndarray  # by ascending row
+    draws: np.ndarray
     held: list[int]  # draws that the leader makes, from logits that it first edits
     routes: dict[int, np.ndarray] | None = None  # by layer; filled in if a request wants its routing
     inserts: StepInserts | None = None
@@ -72,16 +72,15 @@ class Plan:
         return offset
 
     def _add_scores(self, piece: Piece, offset: int) -> None:
-        sequence, outputs = piece.sequence, self._batch.outputs
-        request = sequence.request
-        positions = range(max(piece.start, sequence.to_score.start), min(piece.end, sequence.to_score.stop))
-        if not positions:
-            return
-        targets = request.prompt_tokens + (request.decoding.continuation or [])
-        self.scorings.append(Scoring(sequence, positions, len(self._draws)))
-        for position in positions:
-            self._draws.append(sampling.score(request, len(outputs), targets[position + 1]))
-            outputs.append(position + offset)
+        scored, outputs = list(piece.sequence.scored(piece.start, piece.end)), self._batch.outputs
+        wanted = sorted({position for _, positions in scored for position in positions})
+        rows = {position: row for row, position in enumerate(wanted, len(outputs))}
+        outputs.fromlist([position + offset for position in wanted])
+        for sequence, positions in scored:
+            request = sequence.request
+            targets = request.prompt_tokens + (request.decoding.continuation or [])
+            self.scorings.append(Scoring(sequence, positions, len(self._draws)))
+            self._draws += [sampling.score(request, rows[position], targets[position + 1]) for position in positions]
 
     def _add_turns(self, piece: Piece, offset: int) -> None:
         outputs, count = self._batch.outputs, 1 + len(piece.draft)

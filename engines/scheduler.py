@@ -10,6 +10,7 @@ from typing import Any
 from megaroll.base.errors import InvalidInputError
 from megaroll.base.prefix_hash import extend_keys
 from megaroll.controllers.request import Request
+from megaroll.engines import families
 from megaroll.engines.block_pool import BlockPool
 from megaroll.engines.sequence import Piece, Sequence
 from megaroll.engines.speculation import Drafter
@@ -84,13 +85,17 @@ class Scheduler(compat.Scheduler):
         return int(request.request_id)
 
     def submit(self, samples: list[Sequence]) -> None:
-        """Queue the samples of one prompt. The first prefills for all."""
+        """Queue the samples of one prompt, or a family to score. The first prefills for all."""
         for sequence in samples:
             request = sequence.request
             request.status, sequence.samples = compat.Status.WAITING_IN_QUEUE, samples
             self._sequences[request.request_id] = sequence
             self.requests[request.request_id] = self.waiting_request_pool[request.request_id] = request
-        self._queue_with_forks(samples)
+        if samples[0].generates:
+            self._queue_with_forks(samples)
+        else:
+            families.link(samples)
+            self._waiting.push(samples[0])
 
     def abort_request(self, request_id: int, *, exception: Any = None) -> None:
         """End a request now, or after its step if one is running. Does nothing if it has finished."""
@@ -142,6 +147,21 @@ class Scheduler(compat.Scheduler):
             else:
                 self._waiting.push(fork)
 
+    def branch(self, parent: Sequence) -> None:
+        """Start the forks of a sequence that has scored all its tokens, each on the blocks that it shares."""
+        forks, parent.forks, size = parent.forks, [], self.limits.block_size
+        for fork in forks:
+            fork.parent, shared = None, parent.blocks[: -(-fork.num_shared // size)]
+            missing = -(-len(fork.tokens) // size) - len(shared)
+            if len(self._running) >= self.max_batch_size or missing >= self.pool.num_available:
+                self._waiting.push(fork)
+                continue
+            self.pool.hold(shared)
+            fork.blocks = shared + [self.pool.allocate() for _ in range(missing)]
+            fork.num_computed, fork.num_published, fork.was_admitted = fork.num_shared, fork.num_shared // size, True
+            fork.keys = parent.keys[: fork.num_published]
+            self._activate(fork)
+
     def land(self, step: Step) -> None:
         """End a step's flight, after its tokens are committed."""
         for piece in step.pieces:
@@ -162,7 +182,9 @@ class Scheduler(compat.Scheduler):
         self.completed_request_pool[request_id] = self.requests.pop(request_id)
         if sequence.parent is not None:
             sequence.parent.forks.remove(sequence)
-        if sequence.forks:
+        if not sequence.generates:
+            self._pass_on_forks(sequence)
+        elif sequence.forks:
             self._queue_with_forks(sequence.forks)
         sequence.forks, sequence.samples = [], []
         self._close(request, reason, error)
@@ -189,6 +211,14 @@ class Scheduler(compat.Scheduler):
         for fork in forks:
             fork.parent = first
         self._waiting.push(first)
+
+    def _pass_on_forks(self, ended: Sequence) -> None:
+        for fork in ended.forks:
+            fork.parent, fork.num_shared = ended.parent, ended.num_shared
+            if ended.parent is None:
+                self._waiting.push(fork)
+            else:
+                ended.parent.forks.append(fork)
 
     def _take(self, sequence: Sequence, step: Step) -> None:
         start = sequence.num_computed
@@ -223,6 +253,7 @@ class Scheduler(compat.Scheduler):
             step.preempted = True
             if victim is sequence:
                 return False
+        self.pool.withdraw(blocks[index])  # a fork may be left alone with a full block of its parent's
         return True
 
     def _admit(self) -> Sequence | None:
@@ -231,7 +262,7 @@ class Scheduler(compat.Scheduler):
         cached = self._cached_blocks(sequence)
         missing = -(-len(sequence.tokens) // self.limits.block_size) - len(cached)
         if self._running:
-            seats = sum(1 + len(other.forks) for other in (*self._running.values(), sequence))
+            seats = sum(other.num_seats for other in (*self._running.values(), sequence))
             idle = sum(self.pool.holders[block] == 0 for block in cached)
             # A spare block a seat, lest the next step preempt what this one admits.
             if seats > self.max_batch_size or idle + missing + seats > self.pool.num_available:
@@ -249,8 +280,7 @@ class Scheduler(compat.Scheduler):
         if not self.limits.prefix_caching:
             return []
         self._extend_keys(sequence)
-        first_logits = sequence.to_score.start if sequence.to_score else len(sequence.tokens) - 1
-        return self.pool.find(islice(sequence.keys, first_logits // self.limits.block_size))
+        return self.pool.find(islice(sequence.keys, sequence.first_logits // self.limits.block_size))
 
     def _extend_keys(self, sequence: Sequence) -> None:
         extend_keys(sequence.keys, sequence.tokens, self.limits.block_size, sequence.request.decoding.salts)

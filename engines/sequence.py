@@ -1,6 +1,6 @@
 """A request as the scheduler sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class Sequence:
     # The other samples of its prompt wait, without blocks, as forks of the one that prefills for them all.
     forks: list["Sequence"] = field(default_factory=list)
     parent: "Sequence | None" = None
+    num_shared: int = 0  # when scoring, forks form a tree: this many first tokens are also the parent's
 
     # For speculation.
     samples: list["Sequence"] = field(default_factory=list)
@@ -45,6 +46,23 @@ class Sequence:
     @property
     def finished(self) -> bool:
         return self.request.finish_reason is not None
+
+    @property
+    def num_seats(self) -> int:
+        return 1 + sum(fork.num_seats for fork in self.forks) if self.forks else 1
+
+    @property
+    def first_logits(self) -> int:
+        """The first position that must run, even if its KV is at hand."""
+        return min((positions.start for _, positions in self.scored()), default=len(self.tokens) - 1)
+
+    def scored(self, start: int = 0, end: int | None = None) -> Iterator[tuple["Sequence", range]]:
+        """Who still needs the logits of which of its positions in [start, end). Descendants come first."""
+        end = len(self.tokens) if end is None else end
+        for fork in () if self.generates else self.forks:
+            yield from fork.scored(start, min(end, fork.num_shared))
+        if positions := range(max(start, self.to_score.start), min(end, self.to_score.stop)):
+            yield self, positions
 
 
 class Piece(NamedTuple):

@@ -16,7 +16,7 @@ from megaroll.controllers.params import SamplingParams
 from megaroll.controllers.request import Request
 from megaroll.controllers.sampling import derive_seed
 from megaroll.controllers.text import TextGenerationController
-from megaroll.engines import intake, sizing
+from megaroll.engines import families, intake, sizing
 from megaroll.engines.driver import Call, Driver
 from megaroll.engines.intake import Intake, Samples
 from megaroll.engines.interrupts import deferred_interrupt
@@ -109,19 +109,18 @@ class TextEngine(AbstractEngine):
         continuations: Any,
         *,
         temperature: float = 1.0,
+        top_logprobs: int = 0,
         add_special_tokens: bool = True,
         chat_template_kwargs: dict[str, Any] | None = None,
         tools: list[Any] | None = None,
     ) -> list[Request]:
-        """Each continuation's tokens and log-probabilities, in the fields where `generate` puts its own."""
+        """Each continuation's tokens and log-probabilities, in the fields where `generate` puts its own.
+
+        What sequences have in common at their start, such as the context of several choices, is computed once.
+        """
         settings = intake.tokenizer_settings(add_special_tokens, chat_template_kwargs, tools)
-
-        def requests() -> list[Samples]:
-            params = SamplingParams(temperature=checks.positive("temperature", temperature), logprobs_mode="scaled")
-            pairs = enumerate(intake.pairs(prompts, continuations))
-            return [self._intake.for_scoring(*pair, params, index, settings) for index, pair in pairs]
-
-        return self._complete(requests)
+        results = self._complete(lambda: self._to_score(prompts, continuations, settings, temperature, top_logprobs))
+        return sorted(results, key=lambda result: result.prompt_index)
 
     def stream(
         self,
@@ -243,6 +242,25 @@ class TextEngine(AbstractEngine):
                 finished.setdefault(request.prompt_index, []).append(request)
                 if len(finished[request.prompt_index]) == unfinished[request.prompt_index]:
                     yield sorted(finished.pop(request.prompt_index), key=lambda sample: sample.sample_index)
+
+    def _score_as_finished(self, prompts: Any, continuations: Any, top_logprobs: int) -> Iterator[Request]:
+        with self._call(lambda: self._to_score(prompts, continuations, {}, 1.0, top_logprobs)) as (call, requests):
+            yield from self._news(call, requests, _REPORT_SECONDS)
+
+    def _to_score(
+        self, prompts: Any, continuations: Any, settings: dict[str, Any], temperature: float, top_logprobs: int
+    ) -> list[Samples]:
+        temperature = checks.positive("temperature", temperature)
+        params = SamplingParams(temperature=temperature, logprobs_mode="scaled", top_logprobs=top_logprobs)
+        pairs = enumerate(intake.pairs(prompts, continuations))
+        return self._in_families([self._intake.for_scoring(*pair, params, index, settings) for index, pair in pairs])
+
+    def _in_families(self, alone: list[Samples]) -> list[Samples]:
+        limits = self.scheduler.limits
+        if not limits.prefix_caching:
+            return alone
+        running = [request for (request,) in alone if request.finish_reason is None]
+        return [group for group in alone if group[0].finish_reason] + families.split(running, limits.max_batch_size)
 
     def _to_generate(
         self,
