@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from megaroll.controllers.params import SamplingParams
     from megaroll.controllers.text import TextGenerationController
     from megaroll.engines.text import TextEngine
+    from megaroll.evaluation.lm_eval_model import LMEvalModel as LMEvalModel
     from megaroll.loading import load
 
 __version__ = "0.1.0"
 __all__ = ["MegarollError", "SamplingParams", "TextEngine", "TextGenerationController", "attach", "load"]
 
 _MODULES = {
+    "LMEvalModel": "megaroll.evaluation.lm_eval_model",  # not in __all__, since it needs the `eval` extra
     "MegarollError": "megaroll.base.errors",
     "SamplingParams": "megaroll.controllers.params",
     "TextEngine": "megaroll.engines.text",
@@ -34,4 +36,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted({*__all__, *_MODULES})

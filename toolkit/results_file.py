@@ -60,7 +60,7 @@ class ResultsFile:
         # Cut before recording, so that old rows never lie beside new settings.
         self._file.truncate(max((offset + size for offset, size in self._spans.values()), default=0))
         record = {"version": VERSION, "settings": self._settings, "chosen": dict(chosen)}
-        _replace(self._record, [json.dumps(record, indent=2).encode(), b"\n"])
+        replace_file(self._record, [json.dumps(record, indent=2).encode(), b"\n"])
 
     def write(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Append all the samples of one prompt."""
@@ -76,7 +76,7 @@ class ResultsFile:
         assert self._file is not None
         descriptor = self._file.fileno()
         spans = (self._spans[index] for index in sorted(self._spans))
-        _replace(self._target, (os.pread(descriptor, size, offset) for offset, size in spans))
+        replace_file(self._target, (os.pread(descriptor, size, offset) for offset, size in spans))
 
     def close(self) -> None:
         if self._file is not None:
@@ -131,7 +131,7 @@ class ResultsFile:
         return InvalidInputError(f"Cannot resume {self.path}: {reason}")
 
 
-def _replace(path: Path, pieces: Iterable[bytes]) -> None:
+def replace_file(path: Path, pieces: Iterable[bytes]) -> None:
     """Write `path` whole or not at all."""
     partial = path.with_name(f".{path.name}.partial")
     try:

@@ -60,7 +60,7 @@ def read_rows(path: Path, fields: Collection[str], encoding: str | None = None) 
     try:
         if suffix not in SUFFIXES:
             raise InvalidInputError(f"its name must end in one of {', '.join(SUFFIXES)}.")
-        text = _read_text(path, encoding)
+        text = read_text(path, encoding)
         if suffix == ".txt":
             return [checked_row(place, line) for place, line in _filled_lines(text)]
         if suffix in (".csv", ".tsv"):
@@ -107,7 +107,8 @@ def _error_row(place: str, value: Any, error: str) -> Row:
     return Row(place, _SURROGATE.sub("\ufffd", excerpt[:1000]), error)
 
 
-def _read_text(path: Path, encoding: str | None) -> str:
+def read_text(path: Path, encoding: str | None) -> str:
+    """With plain line ends. Bytes that are not UTF-8 come as surrogates."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InvalidInputError(f"it is larger than {MAX_FILE_BYTES:,} bytes; split it.")
     if not path.is_file():

@@ -10,6 +10,7 @@ from megaroll import __version__
 from megaroll.base.errors import MegarollError
 from megaroll.cli import console, launch
 from megaroll.cli.convert import convert
+from megaroll.cli.eval import evaluate
 from megaroll.cli.flags import with_flag_groups
 from megaroll.cli.generate import generate
 from megaroll.cli.inspect import inspect
@@ -17,6 +18,7 @@ from megaroll.cli.inspect import inspect
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["--help", "-h"]})
 for command in (generate, inspect, convert):
     app.command()(with_flag_groups(command))
+app.command("eval")(with_flag_groups(evaluate))
 
 
 def _print_version(asked: bool) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
@@ -82,6 +83,10 @@ def parse_pairs(flag: str, pairs: list[str] | None) -> dict[str, Any]:
     return parsed
 
 
+def _absolute(path_or_name: str) -> str:
+    return os.path.realpath(path_or_name) if os.path.exists(path_or_name) else path_or_name
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     """The arguments of `megaroll.load`."""
@@ -148,6 +153,16 @@ class ModelFlags:
 
         overrides = self._options()["config_overrides"]
         return open_checkpoint(self.source, iteration=parse_iteration(self.iteration), config_overrides=overrides)
+
+    def shaping_settings(self) -> dict[str, Any]:
+        """Those, beside the iteration, that results depend on. They do not on the layout, batching or cache."""
+        names = ("device", "dtype", "config_override", "softmax_over_padding", "max_length")
+        return {
+            "source": _absolute(self.source),
+            "tokenizer": self.tokenizer and _absolute(self.tokenizer),
+            **{name: getattr(self, name) for name in names},
+            "deterministic": not self.no_deterministic,
+        }
 
     def _check_world(self) -> None:
         if self.ranks_to_start > MAX_LOCAL_RANKS:

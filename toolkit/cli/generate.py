@@ -137,20 +137,13 @@ def _settings(model: ModelFlags, sampling: SamplingFlags, inputs: InputFlags, ro
     digest = hashlib.sha256()
     for prompt in rows:
         digest.update(json.dumps([prompt.place, prompt.row, prompt.value]).encode())
-    shaping = ("iteration", "device", "dtype", "config_override", "softmax_over_padding", "max_length")
     return {
-        "source": _absolute(model.source),
-        "tokenizer": model.tokenizer and _absolute(model.tokenizer),
-        **{name: getattr(model, name) for name in shaping},
+        **model.shaping_settings(),
+        "iteration": model.iteration,
         **dataclasses.asdict(sampling),
-        "deterministic": not model.no_deterministic,
         "chat": inputs.chat,
         "input": digest.hexdigest(),
     }
-
-
-def _absolute(path_or_name: str) -> str:
-    return os.path.realpath(path_or_name) if os.path.exists(path_or_name) else path_or_name
 
 
 def _choose(model: ModelFlags) -> dict[str, Any]:

@@ -8,7 +8,22 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from megaroll.cli.console import stderr
 
-_SECONDS_BETWEEN_LINES = 30
+SECONDS_BETWEEN_LINES = 30
+
+
+def progress_bar(unit: str) -> Progress:
+    return Progress(
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn(unit + "  {task.description}", markup=False),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
+        console=stderr,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        disable=not stderr.is_terminal,
+    )
 
 
 class Meter:
@@ -18,18 +33,7 @@ class Meter:
         self.num_prompts = num_prompts
         self.num_finished = self.num_failed = self.num_prompt_tokens = self.num_generated_tokens = 0
         self._start = self._last_line = time.monotonic()
-        self._bar = Progress(
-            BarColumn(),
-            MofNCompleteColumn(),
-            TextColumn("prompts  {task.description}"),
-            TimeElapsedColumn(),
-            TimeRemainingColumn(),
-            console=stderr,
-            transient=True,
-            redirect_stdout=False,
-            refresh_per_second=4,
-            disable=not stderr.is_terminal,
-        )
+        self._bar = progress_bar("prompts")
         self._task = self._bar.add_task("", total=num_prompts)
 
     def __enter__(self) -> Self:
@@ -45,7 +49,7 @@ class Meter:
         self.num_prompt_tokens += num_prompt_tokens
         self.num_generated_tokens += sum(len(row["tokens"]) for row in rows)
         self._bar.update(self._task, completed=self.num_finished, description=self._rate())
-        if not stderr.is_terminal and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+        if not stderr.is_terminal and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             stderr.print(f"{self.num_finished:,} of {self.num_prompts:,} prompts, {self._rate()}")
 

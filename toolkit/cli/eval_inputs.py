@@ -1,0 +1,105 @@
+"""The files that `megaroll eval` takes, as tasks. Any bad row is refused, since leaving it out would change a figure."""
+
+from pathlib import Path
+from typing import Any
+
+from megaroll.base.errors import InvalidInputError
+from megaroll.cli import prompts
+from megaroll.evaluation.answers import Question
+from megaroll.evaluation.loss import IndexedLossTask, TextLossTask
+from megaroll.evaluation.tasks import Task
+from megaroll.rows import Row, field_key, read_rows, read_text
+
+MAX_TEXT_CHARACTERS = 2**26  # a .txt file is tokenized in one piece
+
+_ANSWER_FIELDS = ("answer", "answers", "target")
+_INDEXED = (".bin", ".idx")
+
+
+def loss_task(path: Path, *, field: str, encoding: str | None, limit: int | None) -> Task:
+    is_prefix = not path.is_file() and any(Path(f"{path}{suffix}").exists() for suffix in _INDEXED)
+    if is_prefix or path.suffix in _INDEXED:
+        prefix = path if is_prefix else path.with_suffix("")
+        return IndexedLossTask(prefix.name, prefix, limit)
+    if path.suffix.lower() == ".txt":
+        documents = {str(path): _whole_text(path, encoding, limit)}
+    else:
+        rows = read_rows(path, (field,), encoding)[:limit]
+        documents = {f"{path}, {row.place}": _text(path, row, field) for row in rows}
+    if not any(text.strip() for text in documents.values()):
+        raise InvalidInputError(f"{path} holds no text.")
+    return TextLossTask(path.stem, documents)
+
+
+def questions(
+    path: Path,
+    *,
+    prompt_field: str | None,
+    answer_field: str | None,
+    encoding: str | None,
+    limit: int | None,
+    chat: bool,
+    system_prompt: str | None,
+) -> list[Question]:
+    try:
+        rows = prompts.from_file(path, chat=chat, field=prompt_field, encoding=encoding)
+    except InvalidInputError as error:
+        try:
+            rows = prompts.from_file(path, chat=chat, field=prompt_field or "question", encoding=encoding)
+        except InvalidInputError:
+            raise error from None
+    found = []
+    for row in rows[:limit]:
+        place = f"{path}, {row.place}"
+        if row.value is None:
+            raise InvalidInputError(f"{place}: {row.error}")
+        answers = _answers(place, row.row, (answer_field,) if answer_field else _ANSWER_FIELDS)
+        found.append(Question(place=place, prompt=_with_system_prompt(row.value, system_prompt), answers=answers))
+    return found
+
+
+def _whole_text(path: Path, encoding: str | None, limit: int | None) -> str:
+    try:
+        text = read_text(path, encoding)
+        text = text if limit is None else "\n".join(text.split("\n", limit)[:limit])
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise InvalidInputError(f"it has over {MAX_TEXT_CHARACTERS:,} characters; pass --limit, or use JSON lines.")
+        text.encode()
+    except InvalidInputError as error:
+        raise InvalidInputError(f"Cannot read {path}: {error}") from None
+    except UnicodeEncodeError as error:
+        line = text.count("\n", 0, error.start) + 1
+        raise InvalidInputError(f"{path}, line {line}: not valid UTF-8; save it so, or name its --encoding.") from None
+    return text
+
+
+def _text(path: Path, row: Row, field: str) -> str:
+    if row.error:
+        raise InvalidInputError(f"{path}, {row.place}: {row.error}")
+    text = _cell(row.value, (field,)) if isinstance(row.value, dict) else row.value
+    if not isinstance(text, str):
+        raise InvalidInputError(f"{path}, {row.place}: the row has no text in {field}; add it, or pass --text-field.")
+    return text
+
+
+def _answers(place: str, row: dict[str, Any], fields: tuple[str, ...]) -> list[str]:
+    given = _cell(row, fields)
+    answers = given if isinstance(given, list) else [given]
+    if not answers or not all(isinstance(answer, str | int | float) and str(answer).strip() for answer in answers):
+        raise InvalidInputError(
+            f"{place}: the row has no text or number in {fields[0]}; add it, or pass --answer-field."
+        )
+    return list(map(str, answers))
+
+
+def _cell(row: dict[str, Any], fields: tuple[str, ...]) -> Any:
+    cells = {field_key(name): value for name, value in row.items()}
+    return next((cells[key] for key in map(field_key, fields) if key in cells), None)
+
+
+def _with_system_prompt(prompt: str | list[Any], system_prompt: str | None) -> str | list[Any]:
+    if system_prompt and isinstance(prompt, str):
+        return f"{system_prompt}\n\n{prompt}"
+    if system_prompt and isinstance(prompt[0], dict) and prompt[0].get("role") != "system":
+        return [{"role": "system", "content": system_prompt}, *prompt]
+    return prompt

@@ -1,0 +1,61 @@
+"""What `megaroll eval` shows: its progress, and the tables of figures."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from megaroll.cli.console import printable, stderr
+from megaroll.cli.progress import SECONDS_BETWEEN_LINES, progress_bar
+from megaroll.evaluation import curves
+from megaroll.evaluation.iterations import Iteration, label
+from megaroll.evaluation.store import Store
+from megaroll.evaluation.sweep_model import SweepModel
+
+_WIDTH_IN_A_FILE = 1000
+
+
+@contextmanager
+def progress(model: SweepModel, iteration: Iteration, task: str) -> Iterator[None]:
+    """A bar on a terminal, a line now and then in a log, and a line at the end."""
+    title = printable(task if iteration is None else f"Iteration {iteration}, {task}")
+    bar, start = progress_bar("requests"), time.monotonic()
+    row, last_line = bar.add_task(title, total=None), start
+
+    def show(num_done: int, count: int) -> None:
+        nonlocal last_line
+        bar.update(row, completed=num_done, total=count)
+        if not stderr.is_terminal and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            stderr.print(f"{title}: {num_done:,} of {count:,} requests")
+
+    model.on_progress = show
+    bar.start()
+    try:
+        yield
+    finally:
+        bar.live.stop()
+    stderr.print(f"{title}: done in {time.monotonic() - start:.1f} s")
+
+
+def print_tables(store: Store, stream: TextIO) -> None:
+    """One for each task. The tasks that a group sums up are left to the files."""
+    width = None if stream.isatty() else _WIDTH_IN_A_FILE
+    console = Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
+    tasks = curves.by_task(store.ordered())
+    for task, every in tasks.items():
+        if not (shown := [curve for curve in every if curve.group is None]):
+            continue
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+        for title in ("iteration", *(f"{printable(curve.metric)}  " for curve in shown)):
+            table.add_column(title, justify="right", overflow="fold")
+        for each in curves.iterations_of(shown):
+            table.add_row(label(each), *(curve.text(each) + (" *" if curve.is_best(each) else "  ") for curve in shown))
+        console.print(printable(task), style="bold")
+        console.print(table, "", sep="")
+    if (best := curves.best_iteration(tasks)) is not None:
+        console.print(f"Best checkpoint, by its mean rank: {best}. A * marks each metric's best.")

@@ -1,0 +1,81 @@
+"""The samples whose answer changed between checkpoints, in the compact form that the report's script reads."""
+
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from megaroll.evaluation.iterations import Iteration, label, order
+from megaroll.evaluation.store import Record, Store
+
+_MAX_CHARACTERS = 8_000_000  # of all the samples' texts in a report
+_PROMPT_CHARACTERS, _ANSWER_CHARACTERS = 500, 800
+
+_Answer = tuple[str, float | None]  # with its score
+
+
+@dataclass
+class _History:
+    prompt: str
+    target: str
+    answers: dict[Iteration, _Answer] = field(default_factory=dict)
+
+
+class Changes:
+    """Reads each file of samples once, however often the report is written."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._stamps: dict[tuple[Iteration, str], str] = {}
+        self._tasks: dict[str, dict[int, _History]] = {}
+
+    def tasks(self) -> list[dict[str, Any]]:
+        stamps = {key: record.stamp for key, record in self._store.records.items()}
+        if not self._stamps.items() <= stamps.items():  # a checkpoint was replaced
+            self._stamps, self._tasks = {}, {}
+        for record in self._store.ordered():
+            if (record.iteration, record.name) not in self._stamps:
+                self._read(record)
+        self._stamps = stamps
+        budget = _MAX_CHARACTERS // max(1, len(self._tasks))
+        compared = (_compared(name, histories, budget) for name, histories in self._tasks.items())
+        return [task for task in compared if len(task["iterations"]) > 1]
+
+    def _read(self, record: Record) -> None:
+        for sample in self._store.samples(record):
+            if (answer := sample["answer"]) is None:
+                continue
+            histories = self._tasks.setdefault(sample["task"], {})
+            if sample["id"] not in histories:
+                prompt = sample["prompt"] or ""
+                start = "…" * (len(prompt) > _PROMPT_CHARACTERS)
+                histories[sample["id"]] = _History(start + prompt[-_PROMPT_CHARACTERS:], _short(sample["target"] or ""))
+            histories[sample["id"]].answers[record.iteration] = (_short(answer), sample["score"])
+
+
+def _short(text: str) -> str:
+    """Both ends of a long text. A checksum of the rest keeps different texts different."""
+    if len(text) <= _ANSWER_CHARACTERS:
+        return text
+    half = _ANSWER_CHARACTERS // 2
+    return f"{text[:half]} [… {len(text) - 2 * half:,} characters, {zlib.crc32(text.encode()):08x} …] {text[-half:]}"
+
+
+def _compared(name: str, histories: dict[int, _History], budget: int) -> dict[str, Any]:
+    """Every sample that ever changed has its scores, so the counts are exact; texts go only as far as `budget`."""
+    iterations = sorted(next(iter(histories.values())).answers, key=order)
+    rows = []
+    for index, history in sorted(histories.items(), key=lambda item: not _score_changed(item[1])):
+        answers = [history.answers.get(iteration, ("", None)) for iteration in iterations]
+        versions = {answer: place for place, answer in enumerate(dict.fromkeys(answers))}
+        if len(versions) == 1:
+            continue
+        row = {"id": index, "at": [versions[answer] for answer in answers], "scores": [score for _, score in versions]}
+        budget -= len(history.prompt) + len(history.target) + sum(len(text) for text, _ in versions)
+        if budget >= 0:
+            row |= {"prompt": history.prompt, "target": history.target, "answers": [text for text, _ in versions]}
+        rows.append(row)
+    return {"name": name, "iterations": list(map(label, iterations)), "count": len(histories), "rows": rows}
+
+
+def _score_changed(history: _History) -> bool:
+    return len({score for _, score in history.answers.values()}) > 1

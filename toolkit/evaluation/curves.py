@@ -1,0 +1,74 @@
+"""Each metric over the iterations, and the best checkpoint."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from megaroll.evaluation.iterations import Iteration, order
+from megaroll.evaluation.store import Record
+
+
+class Point(NamedTuple):
+    value: float
+    stderr: float | None
+
+
+@dataclass
+class Curve:
+    task: str
+    metric: str
+    higher_is_better: bool | None
+    group: str | None
+    points: dict[Iteration, Point] = field(default_factory=dict)  # oldest first
+
+    def merit(self, iteration: Iteration) -> float:
+        return self.points[iteration].value * (1 if self.higher_is_better else -1)
+
+    def is_best(self, iteration: Iteration) -> bool:
+        """Of equals, the earliest is."""
+        ranked = self.higher_is_better is not None and len(self.points) > 1
+        return ranked and iteration == max(self.points, key=self.merit)
+
+    def text(self, iteration: Iteration) -> str:
+        if (point := self.points.get(iteration)) is None:
+            return "-"
+        return number(point.value) + ("" if point.stderr is None else f" ± {number(point.stderr)}")
+
+
+def by_task(records: Iterable[Record]) -> dict[str, list[Curve]]:
+    """From records in the order of their iterations."""
+    tasks: dict[str, dict[str, Curve]] = {}
+    for record in records:
+        for figure in record.figures:
+            new = Curve(figure.task, figure.metric, figure.higher_is_better, figure.group)
+            curve = tasks.setdefault(figure.task, {}).setdefault(figure.metric, new)
+            if figure.value is not None:
+                curve.points[record.iteration] = Point(figure.value, figure.stderr)
+    return {task: list(curves.values()) for task, curves in tasks.items()}
+
+
+def iterations_of(curves: Iterable[Curve]) -> list[Iteration]:
+    return sorted({iteration for curve in curves for iteration in curve.points}, key=order)
+
+
+def best_iteration(tasks: dict[str, list[Curve]]) -> Iteration:
+    """Of those with every figure, the one with the best mean rank, where each task counts alike. None if no choice."""
+    ranked = [
+        [curve for curve in curves if curve.group is None and curve.higher_is_better is not None and curve.points]
+        for curves in tasks.values()
+    ]
+    every = [curve for curves in ranked for curve in curves]
+    rivals = [each for each in iterations_of(every) if all(each in curve.points for curve in every)]
+
+    def rank(curve: Curve, iteration: Iteration) -> int:
+        return sum(curve.merit(other) > curve.merit(iteration) for other in rivals)
+
+    def mean_rank(iteration: Iteration) -> float:
+        return sum(statistics.fmean(rank(curve, iteration) for curve in curves) for curves in ranked if curves)
+
+    return min(rivals, key=mean_rank) if len(rivals) > 1 else None
+
+
+def number(value: float) -> str:
+    return f"{value:.4f}" if abs(value) < 100 else f"{value:,.1f}" if abs(value) < 1e7 else f"{value:.3e}"

@@ -1,0 +1,138 @@
+"""An engine as evaluation uses it: log-likelihoods and completions, where any failure is an error."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from megaroll.base.errors import CheckpointError, InvalidInputError
+from megaroll.controllers.sampling import FAILURES
+from megaroll.ops.draws import NOT_FINITE
+
+if TYPE_CHECKING:
+    from megaroll.controllers.params import SamplingParams
+    from megaroll.controllers.request import Request
+    from megaroll.engines.text import TextEngine
+
+Pair = tuple[list[int], list[int]]  # a context and its continuation
+
+_TOKENS_A_CALL = 1 << 21  # each costs a few Python objects until its call ends
+
+
+class Likelihood(NamedTuple):
+    log_prob: float
+    is_greedy: bool
+    num_tokens: int
+
+
+class PromptError(InvalidInputError):
+    """The prompt at `index` could not run."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+class Model:
+    """Under torchrun, every rank makes the same calls."""
+
+    def __init__(self, engine: "TextEngine") -> None:
+        self.engine = engine
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.engine.text_generation_controller.tokenizer
+
+    @property
+    def end_token(self) -> int:
+        named = [getattr(self.tokenizer, name, None) for name in ("eos_token_id", "eod")]
+        for token in (*named, *self.engine.model.end_tokens):
+            if token is not None:
+                return int(token)
+        raise InvalidInputError("The tokenizer has no end token to start a text with; name one that has.")
+
+    @property
+    def first_token(self) -> int:
+        """What the first token of a text is conditioned on."""
+        begin = getattr(self.tokenizer, "bos_token_id", None)
+        return self.end_token if begin is None else begin
+
+    def fitting(self, num_tokens: int) -> int:
+        """How many of so many tokens the model can take at once."""
+        return min(num_tokens, self.engine.max_length)
+
+    def windows(self, tokens: Sequence[int]) -> Iterator[Pair]:
+        """Pairs that predict each token but the first once. The last takes as much context as fits."""
+        size = max(1, self.fitting(len(tokens) - 1))
+        for start in range(1, len(tokens), size):
+            end = min(start + size, len(tokens))
+            window = list(map(int, tokens[end - size - 1 : end]))
+            yield window[: start - end], window[start - end :]
+
+    def likelihoods(self, pairs: Iterable[Pair], count: int) -> list[Likelihood]:
+        """Of `count` pairs. A context that is too long loses its start."""
+        found: list[Likelihood] = []
+        for chunk in _chunks(map(self._fitted, pairs)):
+            found += self._score(chunk, len(found), count)
+        return found
+
+    def completions(self, prompts: list[Any], params: list["SamplingParams"], **inputs: Any) -> list[list["Request"]]:
+        """The samples of each prompt. `inputs` hold one further value for each, such as its images."""
+        found = {}
+        for samples in self.engine._generate_as_finished(prompts, params, **inputs):
+            found[samples[0].prompt_index] = samples
+            self._report(len(found), len(prompts))
+        ordered = [found[index] for index in range(len(prompts))]
+        _check(sample for samples in ordered for sample in samples)
+        return ordered
+
+    def _fitted(self, pair: Pair) -> Pair:
+        context, continuation = pair
+        room = self.fitting(len(context) + len(continuation) - 1) + 1 - len(continuation)
+        if room < 1:
+            raise InvalidInputError(
+                f"A text to score has {len(continuation):,} tokens, but max_length is {self.engine.max_length:,}; "
+                "raise it, or shorten the text."
+            )
+        return context[-room:], continuation
+
+    def _score(self, pairs: list[Pair], num_done: int, count: int) -> list[Likelihood]:
+        contexts, continuations = zip(*pairs, strict=True)
+        results = []
+        for result in self.engine._score_as_finished(contexts, continuations, top_logprobs=1):
+            results.append(result)
+            self._report(num_done + len(results), count)
+        results.sort(key=lambda result: result.prompt_index)
+        _check(results)
+        return [
+            Likelihood(math.fsum(result.generated_log_probs), _is_greedy(result), len(result.generated_tokens))
+            for result in results
+        ]
+
+    def _report(self, num_done: int, count: int) -> None:
+        """Called as the requests of a call finish."""
+
+
+def _chunks(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
+    chunk, size = list[Pair](), 0
+    for pair in pairs:
+        if size > _TOKENS_A_CALL and (pair[0] != chunk[-1][0] or len(pair[0]) == 1):  # choices stay together
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(pair)
+        size += len(pair[0]) + len(pair[1])
+    if chunk:
+        yield chunk
+
+
+def _is_greedy(result: "Request") -> bool:
+    likeliest = result.generated_top_logprobs or []
+    return all(token in top for token, top in zip(result.generated_tokens, likeliest, strict=True))
+
+
+def _check(results: Iterable["Request"]) -> None:
+    """Only once a call has ended, so that every rank raises alike."""
+    for result in results:
+        if result.error == FAILURES[NOT_FINITE]:
+            raise CheckpointError("The logits hold NaN or infinity; the weights are damaged, or training has diverged.")
+        if result.error is not None:
+            raise PromptError(result.error, result.prompt_index)

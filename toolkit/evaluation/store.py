@@ -1,0 +1,197 @@
+"""A sweep's output folder.
+
+`figures/ITERATION/TASK.json` is written after that task's samples, and marks it as finished. `results.jsonl` and the
+report are made from those records. `settings.json` says what they were computed with.
+"""
+
+import fcntl
+import json
+import math
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from megaroll.base.errors import InvalidInputError
+from megaroll.evaluation.iterations import Iteration, label, order
+from megaroll.evaluation.tasks import Figure, Outcome, Task
+from megaroll.results_file import json_line, replace_file
+
+VERSION = 1
+
+_FOLDERS = ("figures", "samples")
+_FILES = ("results.jsonl", "failures.jsonl", "report.html")
+_START_OVER = "pass --overwrite to start over, or choose another --output."
+
+
+@dataclass(frozen=True)
+class Record:
+    """A task's figures at one checkpoint. `stamp` tells whether that has been replaced since."""
+
+    iteration: Iteration
+    name: str
+    stamp: str
+    figures: list[Figure]
+
+
+class Store:
+    def __init__(self, folder: Path, model: Mapping[str, Any], tasks: Sequence[Task], overwrite: bool = False) -> None:
+        """Lock the folder, and refuse it if it holds results of other settings. Nothing is deleted before `save`."""
+        self.folder = folder
+        self.records: dict[tuple[Iteration, str], Record] = {}
+        self.failures: dict[Iteration, str] = {}
+        mine = {task.name: {**task.settings, "parts": task.parts} for task in tasks}
+        self.settings = json.loads(json.dumps({"version": VERSION, "model": model, "tasks": mine}))
+        self._started, self._overwrite = False, overwrite
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lock = (folder / ".lock").open("w")
+        try:
+            self._take_lock()
+            if not (folder / "settings.json").exists():
+                self._refuse_foreign_files()
+            elif not overwrite:
+                self._resume()
+            _refuse_repeats([*((task.name, task.parts) for task in tasks), *self._other_tasks(mine)])
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def is_done(self, iteration: Iteration, name: str, stamp: str) -> bool:
+        record = self.records.get((iteration, name))
+        return record is not None and record.stamp == stamp
+
+    def save(self, iteration: Iteration, name: str, stamp: str, outcome: Outcome) -> None:
+        self._start()
+        for key in [key for key, old in self.records.items() if old.iteration == iteration and old.stamp != stamp]:
+            self._path("figures", *key).unlink()  # of weights that are gone
+            self._path("samples", *key).unlink(missing_ok=True)
+            del self.records[key]
+        record = Record(iteration, name, stamp, outcome.figures)
+        samples = ({"iteration": iteration, **vars(sample)} for sample in outcome.samples)
+        _write_lines(self._path("samples", iteration, name), samples)
+        _write_lines(self._path("figures", iteration, name), [asdict(record)])
+        self.records[iteration, name] = record
+
+    def ordered(self) -> list[Record]:
+        names = list(self.settings["tasks"])
+        return sorted(self.records.values(), key=lambda record: (order(record.iteration), names.index(record.name)))
+
+    def samples(self, record: Record) -> Iterator[dict[str, Any]]:
+        """None if the user has deleted them to save space."""
+        if (path := self._path("samples", record.iteration, record.name)).exists():
+            with path.open("rb") as lines:
+                try:
+                    yield from map(json.loads, lines)
+                except ValueError:
+                    raise InvalidInputError(f"{path} is damaged; delete it, and repeat the command.") from None
+
+    def publish(self, report: str) -> None:
+        self._start()
+        rows = ({"iteration": each.iteration, **vars(figure)} for each in self.ordered() for figure in each.figures)
+        _write_lines(self.folder / "results.jsonl", rows)
+        failures = ({"iteration": each, "error": self.failures[each]} for each in sorted(self.failures, key=order))
+        _write_lines(self.folder / "failures.jsonl", failures)
+        replace_file(self.folder / "report.html", [report.encode(errors="replace")])
+
+    def _start(self) -> None:
+        if self._started:
+            return
+        if self._overwrite:  # first, so that old results never lie beside new settings
+            for name in _FILES:
+                (self.folder / name).unlink(missing_ok=True)
+            for name in _FOLDERS:
+                if (self.folder / name).exists():
+                    shutil.rmtree(self.folder / name)
+        replace_file(self.folder / "settings.json", [json.dumps(self.settings, indent=2).encode(), b"\n"])
+        self._started = True
+
+    def _path(self, kind: str, iteration: Iteration, name: str) -> Path:
+        return self.folder / kind / label(iteration) / f"{quote(name, safe='')}.json{'l' * (kind == 'samples')}"
+
+    def _take_lock(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InvalidInputError(f"Another sweep is writing {self.folder}; wait for it, or stop it.") from None
+        except OSError:
+            pass  # a file system without locks
+
+    def _refuse_foreign_files(self) -> None:
+        for name in (*_FOLDERS, *_FILES):
+            if (self.folder / name).exists():
+                raise InvalidInputError(f"{self.folder} has {name}, but no settings.json; choose another --output.")
+
+    def _resume(self) -> None:
+        path = self.folder / "settings.json"
+        try:
+            before = _read(path)
+            for path in sorted(self.folder.glob("figures/*/*.json")):
+                stored = _read(path)
+                figures = [Figure(**figure) for figure in stored["figures"]]
+                record = Record(stored["iteration"], stored["name"], stored["stamp"], figures)
+                self.records[record.iteration, record.name] = record
+            path = self.folder / "settings.json"
+            finished = {name for _, name in self.records}
+            model, tasks = dict(before["model"]), {name: dict(before["tasks"][name]) for name in finished}
+            tasks = {name: tasks[name] for name in before["tasks"] if name in tasks}
+        except InvalidInputError:
+            raise
+        except (ValueError, LookupError, TypeError):
+            raise InvalidInputError(f"{path} is damaged; {_START_OVER}") from None
+        if finished:
+            self._refuse_change("", model, self.settings["model"])
+        for name in finished & self.settings["tasks"].keys():
+            self._refuse_change(f" of {name}", tasks[name], self.settings["tasks"][name])
+        self.settings["tasks"] = tasks | self.settings["tasks"]
+
+    def _other_tasks(self, mine: Mapping[str, Any]) -> list[tuple[str, list[str]]]:
+        return [(name, task["parts"]) for name, task in self.settings["tasks"].items() if name not in mine]
+
+    def _refuse_change(self, whose: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        for name in now:
+            if before.get(name) != now[name]:
+                hashed = name in ("data", "definition", "parts")
+                change = f"other {name}" if hashed else f"{name} {before.get(name)!r}, not {now[name]!r}"
+                raise InvalidInputError(f"{self.folder} has results{whose} with {change}; repeat that, {_START_OVER}")
+
+
+def _refuse_repeats(tasks: Iterable[tuple[str, list[str]]]) -> None:
+    owners: dict[str, str] = {}
+    for name, parts in tasks:
+        for part in dict.fromkeys([name, *parts]):
+            if part in owners:
+                raise InvalidInputError(
+                    f"{part} would be reported twice, by {owners[part]} and by {name}; leave one out, or rename a file."
+                )
+            owners[part] = name
+
+
+def _read(path: Path) -> dict[str, Any]:
+    content = json.loads(path.read_bytes())
+    if (version := content["version"]) != VERSION:
+        raise InvalidInputError(
+            f"{path} has format version {version}, and this megaroll writes {VERSION}; {_START_OVER}"
+        )
+    return content
+
+
+def _write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    replace_file(path, (json_line({"version": VERSION} | _plain(row)).encode(errors="replace") for row in rows))
+
+
+def _plain(value: Any) -> Any:
+    """As strict JSON can hold it. A task's own metrics may be of any type."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)
