@@ -101,7 +101,7 @@ class Recorder:
         if self._device.type != "cuda":
             return function
         graph, ours = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
-        with torch.cuda.device(self._device):
+        with torch.cuda.device(self._device), torch.cuda.stream(ours):  # a failed capture would leave its own current
             # Compiling kernels, and connecting NCCL or cuBLAS, are not allowed during a capture.
             self._stream.wait_stream(ours)
             with torch.cuda.stream(self._stream):

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import weakref
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from megaroll.models.cuda_stage import CudaStage
 from megaroll.ops.cuda import runtime
 
 pytestmark = pytest.mark.gpu
-FIXTURES = Path(__file__).parents[3] / "shared" / "fixtures"
+FIXTURES = Path(os.environ.get("MEGAROLL_FIXTURES") or Path(__file__).parents[3] / "shared" / "fixtures")
 SMALL = {"kv_cache_tokens": 2048}
 FEW = 3 if INTERPRETING else 16  # tokens
 
