@@ -3,7 +3,7 @@
 
 constexpr int kQuad = 4;  // the packed activations keep this many inputs of a row together
 constexpr int kMaxPanels = 4;
-constexpr i64 kMaxChunk = 256;  // inputs: a widened chunk of one panel stays in L1
+constexpr i64 kMaxChunk = kLanes == 16 ? 256 : 320;  // inputs: a widened chunk of one panel stays in L1
 constexpr i64 kMaxBlockRows = 264;
 constexpr int kTreeLevels = 4;  // partial sums that 8 leaves need at once
 constexpr int kStreamAhead = 512;  // bytes
