@@ -140,5 +140,5 @@ class LanguageModel(compat.GPTModel):
             if chunk:
                 hidden = regions.receive(regions.send_on(hidden, stages), hidden.shape, hidden.dtype, stages)
             for layer in layers[start:end]:
-                hidden, _ = layer(hidden_states=hidden, attention_mask=context)
+                hidden, _ = layer(hidden, attention_mask=context)
         return self.decoder.final_layernorm(hidden) if self.post_process else hidden
