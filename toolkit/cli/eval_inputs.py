@@ -1,4 +1,4 @@
-"""The files that `megaroll eval` takes, as tasks. Any bad row is refused, since leaving it out would change a figure."""
+"""The files that `megaroll eval` takes, as tasks. A bad row is refused, since leaving it out would change a figure."""
 
 from pathlib import Path
 from typing import Any
