@@ -27,6 +27,7 @@ class EngineOptions:
     share_prompts: bool = True
     softmax_over_padding: bool = False
     config_overrides: Mapping[str, Any] | None = None
+    processor_options: Mapping[str, Any] | None = None
     prefix_caching: bool | None = None
     speculation: bool | None = None
 
@@ -48,8 +49,9 @@ class EngineOptions:
         for name in ("prefix_caching", "speculation"):
             if getattr(self, name) is not None:
                 checks.flag(name, getattr(self, name))
-        if self.config_overrides is not None and not isinstance(self.config_overrides, Mapping):
-            raise InvalidInputError("config_overrides must be a dict of settings and their values.")
+        for name in ("config_overrides", "processor_options"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise InvalidInputError(f"{name} must be a dict of settings and their values.")
 
     @classmethod
     def from_keywords(cls, options: Mapping[str, Any]) -> "EngineOptions":

@@ -14,7 +14,7 @@ from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedError
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.tokenizers import TokenizerSource
-from megaroll.models.architecture import Architecture, Shapes
+from megaroll.models.architecture import Architecture, Shapes, Vision
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class Checkpoint:
     end_tokens: tuple[int, ...] = ()  # those that the settings name; a tokenizer may add its own
     saved_layout: Mapping[str, int] | None = None
     knows_vocab_size: bool = True  # if not, the padding rows count as tokens until `with_tokenizer` tells them apart
+    image_settings: Mapping[str, Any] | None = None  # of a vision-language model; see image_processors.py
 
     def __post_init__(self) -> None:
         check_architecture(self.architecture)
@@ -103,6 +104,22 @@ def check_architecture(architecture: Architecture) -> None:
         checks.integer("the router's top-k", experts.topk, 1, experts.num_experts)
         if experts.group_topk:
             checks.integer("moe_router_num_groups", experts.num_groups, experts.group_topk, experts.num_experts)
+    if architecture.vision is not None:
+        _check_vision(architecture.vision, architecture.padded_vocab_size)
+
+
+def _check_vision(vision: Vision, rows: int) -> None:
+    check_architecture(vision.tower)
+    checks.integer("the patch size", vision.patch_size, 1, 2**15)
+    for size in (vision.image_height, vision.image_width):
+        checks.integer("the image size", size, vision.patch_size, 2**15)
+    checks.integer("the image token", vision.image_token, -(2**31), rows - 1)
+    side = checks.integer("the pixel shuffle's factor", vision.shuffle, 1)
+    if side > 1 and (vision.class_tokens != vision.dropped_tokens or any(size % side for size in vision.grid)):
+        raise CheckpointError(
+            f"A pixel shuffle by {side} needs a grid of patches that it divides, and no class token; "
+            "correct the model's settings."
+        )
 
 
 def check_tensors(tensors: Mapping[str, LazyTensor], shapes: Shapes, where: Path | str) -> None:

@@ -1,12 +1,13 @@
 """Converting between Hugging Face and `torch_dist`, in bounded memory."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
 from megaroll.base import checks
-from megaroll.base.errors import CheckpointError
+from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.hf_writer import differences, save_huggingface
 from megaroll.checkpoints.lazy import as_bytes
@@ -37,12 +38,30 @@ def convert(
     end_tokens = list(checkpoint.end_tokens or ([] if eos is None else [eos]))
     with staged(dest) as folder:
         if to == "hf":
+            checkpoint = _with_image_token(checkpoint, loaded)
             save_huggingface(checkpoint, folder, loaded, end_tokens)
         else:
             step = checkpoint.iteration or 0
-            save_iteration(checkpoint.architecture, checkpoint.read, folder, step, loaded, end_tokens)
+            save_iteration(
+                checkpoint.architecture, checkpoint.read, folder, step, loaded, end_tokens, checkpoint.image_settings
+            )
         check_copy(checkpoint, open_checkpoint(folder))
     return dest
+
+
+def _with_image_token(checkpoint: Checkpoint, tokenizer: Any) -> Checkpoint:
+    """transformers needs a placeholder that is a token of the vocabulary, which Megatron's -200 is not."""
+    architecture = checkpoint.architecture
+    if architecture.vision is None or architecture.vision.image_token >= 0:
+        return checkpoint
+    token = getattr(tokenizer, "get_added_vocab", dict)().get("<image>", architecture.vocab_size)
+    if token >= architecture.vocab_size:
+        raise UnsupportedError(
+            "A Hugging Face model needs <image> in its vocabulary; name a tokenizer that has it, "
+            "or give image_token_index in config_overrides."
+        )
+    vision = replace(architecture.vision, image_token=token)
+    return replace(checkpoint, architecture=replace(architecture, vision=vision))
 
 
 def check_copy(original: Checkpoint, copy: Checkpoint) -> None:

@@ -11,6 +11,7 @@ from megaroll.checkpoints.files import one_line
 from megaroll.models.architecture import Architecture, Experts, Llama3Scaling, Rope, YarnScaling
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "mixtral", "qwen3_moe")
+VISION_FAMILIES = ("idefics3", "smolvlm", "llava")
 ACTIVATIONS = {
     "silu": "silu",
     "gelu": "gelu",
@@ -32,7 +33,8 @@ def parse_config(settings: Mapping[str, Any], overrides: Mapping[str, Any] | Non
     overrides = dict(overrides or {})
     family = overrides.get("model_type", settings.get("model_type"))
     if family not in FAMILIES:
-        raise UnsupportedError(f"model_type {family!r} is not supported; these are: {', '.join(FAMILIES)}.")
+        known = ", ".join(FAMILIES + VISION_FAMILIES)
+        raise UnsupportedError(f"model_type {family!r} is not supported; these are: {known}.")
     if settings.get("quantization_config"):
         raise UnsupportedError("quantization_config is not supported; use the unquantized model.")
     kind = CONFIG_MAPPING[family]
@@ -63,7 +65,7 @@ def to_architecture(config: Any) -> Architecture:
         tied_embeddings=config.tie_word_embeddings,
         layernorm_epsilon=config.rms_norm_eps,
         qk_layernorm=family in ("qwen3", "qwen3_moe"),
-        activation=_activation(config.hidden_act),
+        activation=activation(config.hidden_act),
         add_bias_linear=attention_bias or (family == "llama" and config.mlp_bias),
         add_qkv_bias=family == "qwen2",
         rope=(rope := _rope(config)),
@@ -116,7 +118,7 @@ def _gpt2(config: Any) -> Architecture:
         tied_embeddings=config.tie_word_embeddings,
         normalization="LayerNorm",
         layernorm_epsilon=config.layer_norm_epsilon,
-        activation=_activation(config.activation_function),
+        activation=activation(config.activation_function),
         gated_linear_unit=False,
         add_bias_linear=True,
         learned_positions=True,
@@ -125,7 +127,7 @@ def _gpt2(config: Any) -> Architecture:
     )
 
 
-def _activation(name: str) -> Any:
+def activation(name: str) -> Any:
     if name not in ACTIVATIONS:
         raise UnsupportedError(f"The activation {name!r} is not supported; these are: {', '.join(ACTIVATIONS)}.")
     return ACTIVATIONS[name]

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from megaroll.checkpoints import vision_names
 from megaroll.checkpoints.lazy import LazyTensor, concatenate
-from megaroll.models.architecture import Architecture, Shapes
+from megaroll.models.architecture import Architecture, Shapes, Vision
 
 # Megatron's module, and the Hugging Face modules whose rows it holds. {} is a layer or an expert.
 _LAYER = "decoder.layers.{}."
@@ -84,9 +85,17 @@ class Rule:
 
 def name_table(architecture: Architecture, family: str) -> list[Rule]:
     """A rule for each tensor of `architecture.tensor_shapes()`."""
-    modules = _modules(family)
+    rules = _rules(replace(architecture, vision=None).tensor_shapes(), _modules(family), architecture, family == "gpt2")
+    return rules + (vision_rules(architecture.vision, architecture.hidden_size) if architecture.vision else [])
+
+
+def vision_rules(vision: Vision, outputs: int) -> list[Rule]:
+    return _rules(vision.tensor_shapes(outputs), vision_names.MODULES, vision.tower, False)
+
+
+def _rules(shapes: Shapes, modules: dict[str, list[str]], architecture: Architecture, transposed: bool) -> list[Rule]:
     rules = []
-    for name, shape in architecture.tensor_shapes().items():
+    for name, shape in shapes.items():
         module, _, kind = name.rpartition(".")
         numbers = re.findall(r"(?<=\.)\d+(?=\.)", module)
         templates = modules[re.sub(r"(?<=\.)\d+(?=\.)", "{}", module)]
@@ -95,19 +104,23 @@ def name_table(architecture: Architecture, family: str) -> list[Rule]:
         if module.endswith("linear_qkv"):
             groups, head = architecture.num_query_groups, architecture.kv_channels
             runs = (architecture.num_attention_heads // groups * head, head, head)
-        rules.append(Rule(name, shape, sources, runs, groups, family == "gpt2" and ".linear_" in module))
+        rules.append(Rule(name, shape, sources, runs, groups, transposed and ".linear_" in module))
     return rules
 
 
-def normalize(tensors: Mapping[str, LazyTensor], family: str) -> dict[str, LazyTensor]:
+def normalize(tensors: Mapping[str, LazyTensor], family: str, vision: Vision | None = None) -> dict[str, LazyTensor]:
     """Bring the other spellings that transformers writes, or keeps in memory, to those of the table."""
     root = "transformer." if family == "gpt2" else "model."
     experts = _MIXTRAL_LAYER if family == "mixtral" else _LLAMA_LAYER
     result = {}
+    if vision is not None:
+        tensors = vision_names.used(vision_names.normalize(tensors), vision)
     for name, tensor in tensors.items():
         if _BUFFERS.search(name):
             continue
-        if not name.startswith((root, "lm_head.")):  # saved without its head
+        if not name.startswith(
+            (root, "lm_head.", vision_names.TOWER, vision_names.PROJECTOR)
+        ):  # saved without its head
             name = root + name
         if (fused := _FUSED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3:
             templates = experts[f"mlp.experts.local_experts.{{}}.linear_fc{1 if fused[2] == 'gate_up' else 2}"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megaroll.base.errors import UnsupportedError
-from megaroll.checkpoints import hf_config, hf_names, huggingface
+from megaroll.checkpoints import hf_config, hf_names, hf_vision, huggingface
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.safetensors_files import write_safetensors
@@ -33,21 +33,25 @@ _SAMPLE = "The 3 cafés  don't open\nuntil 10:45, 東京 time."
 def save_huggingface(checkpoint: Checkpoint, folder: Path, tokenizer: Any, end_tokens: list[int]) -> None:
     """Fill `folder`. Padding rows are left out, since transformers would sample them."""
     architecture = replace(checkpoint.architecture, padded_vocab_size=checkpoint.architecture.vocab_size)
-    config = matching_config(architecture)
+    config, vision = matching_config(replace(architecture, vision=None)), architecture.vision
+    tokens = {
+        "bos_token_id": getattr(tokenizer, "bos_token_id", None),
+        "eos_token_id": end_tokens[0] if len(end_tokens) == 1 else end_tokens or None,
+    }
+    config.update(tokens | {"dtype": checkpoint.dtype, "architectures": [_CLASSES[config.model_type]]})
+    settings = hf_vision.matching_settings(vision, _as_json(config)) if vision else _as_json(config)
+
     tensors: dict[str, LazyTensor] = {}
     for rule in hf_names.name_table(architecture, config.model_type):
         tensors |= rule.split(checkpoint.tensors[rule.name].rows(0, rule.shape[0]))
     for name in [name for name in tensors if huggingface.has_no_slot(config, name)]:
         if tensors.pop(name).read().any():
             raise UnsupportedError(f"{config.model_type} models have no place for {name}; keep this one in torch_dist.")
+    if vision is not None:
+        tensors = hf_vision.published_tensors(tensors, vision, settings["model_type"])
+        hf_vision.write_processor(folder, vision, checkpoint.image_settings or {}, settings["model_type"])
     _write_shards(folder, tensors)
-
-    tokens = {
-        "bos_token_id": getattr(tokenizer, "bos_token_id", None),
-        "eos_token_id": end_tokens[0] if len(end_tokens) == 1 else end_tokens or None,
-    }
-    config.update(tokens | {"dtype": checkpoint.dtype, "architectures": [_CLASSES[config.model_type]]})
-    _write_config(folder, config)
+    (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True))
     (folder / "generation_config.json").write_text(json.dumps(tokens, indent=2))
     if hasattr(tokenizer, "save_pretrained"):
         tokenizer.save_pretrained(folder)
@@ -172,12 +176,12 @@ def _rope_parameters(rope: Rope) -> dict[str, Any]:
     }
 
 
-def _write_config(folder: Path, config: Any) -> None:
+def _as_json(config: Any) -> dict[str, Any]:
     """RoPE goes under its older names too: transformers 4 would take its defaults without a word."""
-    settings = json.loads(config.to_json_string())
+    settings: dict[str, Any] = json.loads(config.to_json_string())
     if rope := settings.get("rope_parameters"):
         settings |= {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
-    (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True))
+    return settings
 
 
 def _write_shards(folder: Path, tensors: Mapping[str, LazyTensor]) -> None:

@@ -8,6 +8,7 @@ from megaroll.base.errors import CheckpointError
 from megaroll.checkpoints.files import one_line
 
 CONFIG_FILES = ("config.json", "generation_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",

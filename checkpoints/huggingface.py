@@ -9,7 +9,7 @@ import torch
 
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError
-from megaroll.checkpoints import hf_config, hf_names
+from megaroll.checkpoints import hf_config, hf_names, hf_vision, image_processors
 from megaroll.checkpoints.checkpoint import Checkpoint, check_architecture, check_tensors
 from megaroll.checkpoints.files import INCOMPLETE, parsing, read_json
 from megaroll.checkpoints.lazy import LazyTensor, zeros
@@ -23,7 +23,8 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # best first; each ma
 
 def open_huggingface(folder: Path, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
     config, architecture = read_config(folder, overrides)
-    stored = hf_names.normalize(open_weights(folder), config.model_type)
+    vision = architecture.vision
+    stored = hf_names.normalize(open_weights(folder), config.model_type, vision)
     if architecture.tied_embeddings and "lm_head.weight" in stored:
         architecture = replace(architecture, tied_embeddings=_head_is_copy(stored, config.model_type, architecture))
         if architecture.tied_embeddings:
@@ -38,22 +39,30 @@ def open_huggingface(folder: Path, overrides: Mapping[str, Any] | None = None) -
         format="huggingface",
         architecture=architecture,
         tensors={rule.name: rule.join(stored) for rule in rules},
-        tokenizer_source=TokenizerSource(places=(folder,)),
+        tokenizer_source=TokenizerSource(
+            places=(folder,), chat_template=image_processors.read_chat_template(folder) if vision else None
+        ),
+        image_settings=hf_vision.image_settings(folder, vision) if vision else None,
         end_tokens=_end_tokens(folder, config, architecture.vocab_size, overrides or {}),
     )
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[Any, Architecture]:
-    config = hf_config.parse_config(read_json(folder / "config.json"), overrides)
+    """Of a vision-language model, the config is the language model's."""
+    settings, vision = read_json(folder / "config.json"), None
     with parsing(folder / "config.json"):
-        architecture = hf_config.to_architecture(config)
+        if settings.get("model_type") in hf_config.VISION_FAMILIES:
+            config, vision = hf_vision.parse(settings, overrides or {})
+        else:
+            config = hf_config.parse_config(settings, overrides)
+        architecture = replace(hf_config.to_architecture(config), vision=vision)
     check_architecture(architecture)
     return config, architecture
 
 
 def has_no_slot(config: Any, name: str) -> bool:
     """Megatron has one switch for all biases, where transformers has one for attention and one for the MLP."""
-    if not name.endswith(".bias") or config.model_type in ("gpt2", "qwen2"):
+    if not (name.startswith("model.") and name.endswith(".bias")) or config.model_type in ("gpt2", "qwen2"):
         return False
     return not (config.attention_bias if ".self_attn." in name else config.model_type == "llama" and config.mlp_bias)
 

@@ -16,7 +16,9 @@ Tensors = dict[str, LazyTensor]
 _FILE = "model_optim_rng.pt"
 _LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
 _EXPERT = re.compile(r"(?<=\.local_experts\.)\d+")
-_CUT_ROWS = re.compile(r"(word_embeddings|output_layer|linear_qkv|linear_fc1)\.(weight|bias)$|softmax_offset$")
+_CUT_ROWS = re.compile(
+    r"(word_embeddings|output_layer|linear_qkv|linear_fc1|projection\.encoder)\.(weight|bias)$|softmax_offset$"
+)
 _CUT_COLUMNS = re.compile(r"(linear_proj|linear_fc2)\.weight$")
 
 
@@ -57,7 +59,9 @@ class _Ranks:
                 chunk = self._join_ranks(shards)
                 tensors = {_shift(_LAYER, name, num_layers): tensor for name, tensor in chunk.items()} | tensors
                 num_layers += len({found[0] for name in chunk if (found := _LAYER.search(name))})
-        if self._config["share_embeddings_and_output_weights"]:
+        # pretrain_vlm.py never ties them, whatever its arguments say.
+        never_tied = "vision_model.conv1.weight" in tensors and not self._config.get("language_model_type")
+        if self._config["share_embeddings_and_output_weights"] and not (never_tied and _differs(tensors)):
             tensors.pop("output_layer.weight", None)  # the last stage's copy of the embeddings
         return tensors
 
@@ -91,9 +95,16 @@ class _Ranks:
             return concatenate(parts, axis=1)
         if not _CUT_ROWS.search(name):
             return parts[0]
-        if ".linear_fc1." in name and self._config.get("gated_linear_unit"):  # each rank has its gate, then its up
+        fc2 = shards[0].get(name.rpartition("linear_fc1.")[0] + "linear_fc2.weight")
+        if fc2 is not None and parts[0].shape[0] == 2 * fc2.shape[1]:  # each rank has its gate, then its up
             parts = [half for halves in zip(*(part.split(2) for part in parts), strict=True) for half in halves]
         return concatenate(parts)
+
+
+def _differs(tensors: Tensors) -> bool:
+    """Whether there is an output layer that is no copy of the embeddings."""
+    head, table = tensors.get("output_layer.weight"), tensors["embedding.word_embeddings.weight"]
+    return head is not None and not head.read(slice(16)).equal(table.read(slice(16)))
 
 
 def _shift(number: re.Pattern[str], name: str, offset: int) -> str:

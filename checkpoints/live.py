@@ -16,14 +16,15 @@ from torch import Tensor
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.base.options import Layout
-from megaroll.checkpoints import megatron_config, megatron_names
+from megaroll.checkpoints import live_vision, megatron_config, megatron_names, vision_names
 from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES, count_tokens
 from megaroll.checkpoints.lazy import zeros
 from megaroll.models import collectives, compat, rope, weights
-from megaroll.models.architecture import Architecture, Llama3Scaling
+from megaroll.models.architecture import Architecture, Llama3Scaling, Vision
 from megaroll.models.config import transformer_config
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.ranks import Ranks
+from megaroll.models.vision import model_class
 
 logger = logging.getLogger(__name__)
 
@@ -38,17 +39,23 @@ _vocab_sizes: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary(
 
 
 class LiveModel:
-    """A GPTModel with any spec: bare, wrapped, or a list of this rank's pipeline chunks."""
+    """A GPTModel or LLaVAModel with any spec: bare, wrapped, or a list of this rank's pipeline chunks."""
 
     def __init__(self, model: Any) -> None:
         self.wrappers: list[Any] = []
         self.chunks: list[Any] = []
+        self._llava: Any = None  # the first chunk, if it is one; `chunks` then holds the language models
+        self._vision: Vision | None = None
         for part in model if isinstance(model, list | tuple | torch.nn.ModuleList) and len(model) else [model]:
             while not isinstance(part, compat.GPTModel) and isinstance(getattr(part, "module", None), torch.nn.Module):
                 self.wrappers.append(part)
                 part = part.module
+            if hasattr(part, "vision_model") and isinstance(getattr(part, "language_model", None), compat.GPTModel):
+                self._llava, part = part if self._llava is None else self._llava, part.language_model
             if not isinstance(part, compat.GPTModel):
-                raise UnsupportedError(f"A {type(part).__name__} is no Megatron GPTModel; pass one, or its chunks.")
+                raise UnsupportedError(
+                    f"A {type(part).__name__} is no Megatron GPTModel or LLaVAModel; pass one, or its chunks."
+                )
             self.chunks.append(part)
         self.first = self.chunks[0]
         self.groups, config = self.first.pg_collection, self.first.config
@@ -93,7 +100,18 @@ class LiveModel:
                     _check_readable(name, tensor)
                     found[path] = tensor
             offset += len(chunk.decoder.layers)
+        for name, tensor in () if self._llava is None else self._llava.named_parameters():
+            if not name.startswith("language_model.") and (path := _path(name, 0)):
+                _check_readable(name, tensor)
+                found[path] = tensor
         return found
+
+    def share_vision(self, ranks: Ranks) -> None:
+        """Before `new_twin`: only a LLaVAModel's first stage knows its tower. All ranks must call."""
+        if self._llava is not None:
+            with ranks.together(ranks.world):
+                ours = live_vision.describe(self._llava, settings_of)
+            self._vision = next(filter(None, ranks.exchange(ranks.world, ours)), None)
 
     def finish_gathers(self, as_forward: bool = False) -> bool:
         """Complete the parameters, if a distributed optimizer left their gather to the next forward pass.
@@ -119,7 +137,8 @@ class LiveModel:
     ) -> LanguageModel:
         """Our model on the trainer's process groups, with its very Parameters. It does not communicate."""
         architecture = self.own.architecture if self.own else _architecture(self.chunks, overrides or {})
-        architecture = replace(architecture, vocab_size=vocab_size or architecture.vocab_size)
+        vision = architecture.vision or self._vision
+        architecture = replace(architecture, vocab_size=vocab_size or architecture.vocab_size, vision=vision)
         groups = copy.copy(self.groups)
         groups.embd = None
         sizes = (collectives.size_of(getattr(groups, kind, None)) for kind in ("tp", "pp", "ep"))
@@ -128,13 +147,15 @@ class LiveModel:
         config = transformer_config(architecture, layout, self.own.config.params_dtype if self.own else matrix.dtype)
         layers = [[layer.layer_number - 1 for layer in chunk.decoder.layers] for chunk in self.chunks]
         end_tokens = self.own.end_tokens if self.own else ()
-        twin = LanguageModel(architecture, config, groups, ranks, matrix.device, end_tokens, layers)
+        twin = model_class(architecture)(architecture, config, groups, ranks, matrix.device, end_tokens, layers)
+        twin.image_settings = self.own.image_settings if self.own else None
         self.bind(twin, list(weights.shards(twin)))
         return twin
 
     def bind(self, twin: LanguageModel, shards: list[weights.Shard]) -> None:
         """Point `twin`, of which these are the `shards`, at the tensors that the trainer has now."""
-        tensors = self.tensors()
+        vision = twin.architecture.vision
+        tensors = {path: tensor for path, tensor in self.tensors().items() if not vision_names.is_unused(path, vision)}
         faults = [f"it has no {shard.path}" for shard in shards if shard.path not in tensors]
         faults += [f"{path} is unknown" for path in sorted(tensors.keys() - {shard.path for shard in shards})]
         faults += [
@@ -163,6 +184,7 @@ class LiveModel:
             return twin
         ranks = Ranks()
         ranks.locate(self.groups)
+        self.share_vision(ranks)
         with ranks.together(ranks.world):
             twin = _twins[self.first] = self.new_twin(ranks)
         return twin

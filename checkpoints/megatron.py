@@ -8,7 +8,16 @@ from typing import Any
 
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedError
-from megaroll.checkpoints import legacy, megatron_args, megatron_config, megatron_names, torch_dist, yaml_configs
+from megaroll.checkpoints import (
+    image_processors,
+    legacy,
+    megatron_args,
+    megatron_config,
+    megatron_names,
+    megatron_vision,
+    torch_dist,
+    yaml_configs,
+)
 from megaroll.checkpoints.checkpoint import Checkpoint, count_tokens
 from megaroll.checkpoints.files import INCOMPLETE, one_line, parsing
 from megaroll.checkpoints.lazy import LazyTensor
@@ -43,6 +52,9 @@ def read_saved(folder: Path) -> Saved:
             raise CheckpointError(f"NeMo has marked {folder} as unfinished. {INCOMPLETE}")
         settings, tokenizer = yaml_configs.read_nemo_config(folder / "context" / "model.yaml")
         tensors, _ = torch_dist.open_torch_dist(folder / "weights")
+        if megatron_vision.has_tower(tensors):
+            with parsing(folder / "context" / "model.yaml"):
+                settings = megatron_vision.from_nemo(settings)
         return Saved(format="nemo2", tensors=tensors, settings=settings, tokenizer=tokenizer)
     if not is_iteration(folder):
         raise CheckpointError(f"{folder} holds no weights. {INCOMPLETE}")
@@ -95,6 +107,13 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
     if _EMBEDDINGS not in tensors:
         example = min(tensors, default="none")
         raise UnsupportedError(f"{folder} is not a whole GPT model: it has no {_EMBEDDINGS} (first tensor: {example}).")
+    vision = image_settings = None
+    if megatron_vision.has_tower(tensors):
+        config, is_nemo = megatron_vision.language_config(config, tensors), saved.format == "nemo2"
+        vision, tensors = megatron_vision.read(config, tensors, is_nemo)
+        image_settings = image_processors.read_settings(folder) or megatron_vision.image_settings(
+            config, vision, is_nemo
+        )
     source = megatron_tokenizer(tokenizer_settings, folder / "context" if saved.format == "nemo2" else folder)
     if saved.format == "nemo2":
         source = replace(source, places=(folder / "context" / "nemo_tokenizer", *source.places[1:]))
@@ -105,25 +124,31 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
         path=folder,
         format=saved.format,
         iteration=iteration,
-        architecture=megatron_config.to_architecture(config, rows, min(vocab_size or rows, rows)),
+        architecture=replace(
+            megatron_config.to_architecture(config, rows, min(vocab_size or rows, rows)), vision=vision
+        ),
         tensors=tensors,
         tokenizer_source=source,
         end_tokens=tuple(token for token in end_tokens if token is not None and 0 <= token < rows),
         saved_layout=megatron_config.saved_layout(config),
         knows_vocab_size=vocab_size is not None,
+        image_settings=image_settings,
     )
 
 
 def _settings(saved: Saved, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The model's config fields, and the tokenizer's settings."""
+    names = {
+        *saved.settings,
+        *_TOKENIZER_NAMES,
+        *(megatron_vision.NAMES if megatron_vision.has_tower(saved.tensors) else ()),
+    }
     if saved.tokenizer is None:
-        checks.known_names(
-            "config override", overrides, sorted({*saved.settings, *megatron_args.NAMES, *_TOKENIZER_NAMES})
-        )
+        checks.known_names("config override", overrides, sorted(names | megatron_args.NAMES))
         args = megatron_args.override(saved.settings, overrides)
         fields = {name: value for name, value in saved.notes.get("config", {}).items() if name not in overrides}
         return megatron_args.to_config(args) | fields, args
-    names = {*saved.settings, *saved.tokenizer, *megatron_config.DEFAULTS, *_TOKENIZER_NAMES}
+    names |= {*saved.tokenizer, *megatron_config.DEFAULTS}
     checks.known_names("config override", overrides, sorted(names))
     return {**saved.settings, **overrides}, {**saved.tokenizer, **overrides}
 

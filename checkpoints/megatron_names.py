@@ -12,13 +12,15 @@ Named = Iterator[tuple[str, LazyTensor]]
 FUSED_NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+    "encoder.linear_fc1.layer_norm_": "encoder.linear_fc1.layer_norm.",  # a vision projector's
+    "encoder.layer_norm_": "encoder.layer_norm.",
 }
-_WRAPPERS = re.compile(r"^(module\.|model\.)+")
+_WRAPPERS = re.compile(r"^(module\.|model\.|language_model\.)+")
 _HARMLESS = re.compile(
     r"^(chained_\d+\.)?optimizer[._]|^(rng_state|rerun_state_machine|mtp\.)"
     r"|_extra_state|\.(inv_freq|local_tokens_per_expert|global_tokens_per_expert|ga_steps)$"
 )
-_STACKED_LAYERS = re.compile(r"decoder\.layers\.(\D.*)")
+_STACKED_LAYERS = re.compile(r"((?:vision_model\.)?decoder\.layers)\.(\D.*)")
 _EXPERTS = re.compile(r"(.*\.mlp\.experts)\.(?:experts\.)?(?:(\d+)\.)?(linear_fc[12]\.[a-z_]+)(\d+)?")
 _GROUPED_GEMM = re.compile(r"(.*\.mlp\.experts)\.weight([12])")
 
@@ -49,7 +51,7 @@ def is_harmless(name: str) -> bool:
 def _single_layers(named: Named) -> Named:
     for name, tensor in named:
         if (stacked := _STACKED_LAYERS.fullmatch(name)) and len(tensor.shape) > 1:
-            yield from ((f"decoder.layers.{layer}.{stacked[1]}", part) for layer, part in enumerate(tensor.unbind()))
+            yield from ((f"{stacked[1]}.{layer}.{stacked[2]}", part) for layer, part in enumerate(tensor.unbind()))
         else:
             yield name, tensor
 

@@ -73,7 +73,7 @@ def _folder(source: Source) -> Path:
 
 def _download(name: str, overrides: Mapping[str, Any] | None) -> Path:
     indexes = [f"{file}.index.json" for file in huggingface.WEIGHT_FILES]
-    small_files = [*hub.CONFIG_FILES, *hub.TOKENIZER_FILES, *indexes]
+    small_files = [*hub.CONFIG_FILES, *hub.TOKENIZER_FILES, *hub.PROCESSOR_FILES, *indexes]
     folder = hub.cached(name, small_files)
     if folder and (folder / "config.json").exists() and holds_tokenizer(folder) and huggingface.has_weights(folder):
         return folder

@@ -10,7 +10,8 @@ import logging
 import math
 import pickle
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
@@ -19,7 +20,7 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from megaroll.checkpoints import megatron_args, runs
+from megaroll.checkpoints import image_processors, megatron_args, megatron_vision, runs
 from megaroll.checkpoints.lazy import Index, row_blocks
 from megaroll.checkpoints.megatron import NOTES_VERSION
 from megaroll.checkpoints.megatron_names import FUSED_NORMS
@@ -41,7 +42,7 @@ _BACKENDS = {
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
 _EXPERT = re.compile(r"local_experts\.(\d+)\.")
 # Modules that have an `_extra_state`, with either spec or only with Transformer Engine's. Loading asks for each.
-_STATEFUL = re.compile(r"(.*\.(linear_(qkv|proj|fc1|fc2)|(q|k|final|pre_mlp)_layernorm))\.weight")
+_STATEFUL = re.compile(r"(.*\.(linear_(qkv|proj|fc1|fc2)|(q|k|final|pre_mlp)_layernorm|encoder))\.weight")
 
 
 def save_iteration(
@@ -51,6 +52,7 @@ def save_iteration(
     iteration: int | str,
     tokenizer: Any = None,
     end_tokens: Sequence[int] = (),
+    image_settings: Mapping[str, Any] | None = None,
 ) -> Path:
     """Add an iteration to a run folder, mark it as the latest, and return its folder.
 
@@ -67,6 +69,10 @@ def save_iteration(
         with open(staging / _DATA_FILE, "wb") as file:
             metadata, dtype = _write_tensors(file, architecture, read)
         (staging / ".metadata").write_bytes(pickle.dumps(metadata))
+        if architecture.vision is not None:
+            args |= megatron_vision.to_args(architecture.vision) | {"decoder_seq_length": architecture.max_positions}
+        if image_settings is not None:
+            image_processors.write_settings(staging, image_settings)
         args |= _save_tokenizer(tokenizer, staging / "tokenizer") | {
             "params_dtype": dtype,
             "bf16": dtype == torch.bfloat16,
@@ -114,11 +120,13 @@ def _write_tensors(file: IO[bytes], architecture: Architecture, read: Read) -> t
             entries[key], storage[dcp.MetadataIndex(key)] = dcp.BytesStorageMetadata(), no_state
     metadata = dcp.Metadata(entries, {key: (key,) for key in entries}, storage, dcp.StorageMeta())
     metadata.version = "1.0.0"
-    return metadata, entries["embedding.word_embeddings.weight"].properties.dtype
+    return metadata, next(iter(entries.values())).properties.dtype
 
 
 def _stored_as(name: str, architecture: Architecture) -> tuple[list[str], Index, Index]:
     """A tensor's keys, its position in the stack of layers and experts under them, and that stack's size."""
+    if architecture.vision is not None:
+        return _stored_in_llava(name, replace(architecture, vision=None), architecture.vision.tower)
     experts, layer = architecture.experts, _LAYER.match(name)
     position: Index = ()
     stack: Index = ()
@@ -136,6 +144,16 @@ def _stored_as(name: str, architecture: Architecture) -> tuple[list[str], Index,
     # The two specs disagree about the norm before experts, so both keys point at its bytes.
     twice = layer and experts and int(layer[1]) in experts.layers and "pre_mlp_layernorm" in name
     return [key, name] if twice else [key], position, stack
+
+
+def _stored_in_llava(name: str, language: Architecture, tower: Architecture) -> tuple[list[str], Index, Index]:
+    in_tower = name.startswith("vision_model.")
+    prefix = "vision_model." if in_tower else "" if name.startswith("vision_projection.") else "language_model."
+    keys, position, stack = _stored_as(name.removeprefix(prefix), tower if in_tower else language)
+    # LLaVA's local specs keep their own names for the norms, so those point at the same bytes.
+    if prefix:
+        keys += [keys[0].replace(fused, local) for fused, local in FUSED_NORMS.items() if fused in keys[0]]
+    return [prefix + key for key in dict.fromkeys(keys)], position, stack
 
 
 def _extra_states(keys: Sequence[str], position: Index, stack: Index) -> Iterator[str]:

@@ -48,7 +48,7 @@ def read_run_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         tokenizer = dict(content.get("tokenizer") or {})
         if model.get("hf_model_id") and not tokenizer.get("tokenizer_type"):  # imported, and not trained since
             tokenizer |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": model["hf_model_id"]}
-        return _flatten((model.get("transformer") or {}) | model), tokenizer
+        return flatten((model.get("transformer") or {}) | model), tokenizer
 
 
 def read_nemo_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -64,7 +64,7 @@ def read_nemo_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             "chat_template": given.get("chat_template"),
         }
         # Unlike Megatron's own, NeMo's base class ties the embeddings.
-        return {"share_embeddings_and_output_weights": True} | _flatten(content["config"]), tokenizer
+        return {"share_embeddings_and_output_weights": True} | flatten(content["config"]), tokenizer
 
 
 def end_tokens(settings: Mapping[str, Any]) -> list[int]:
@@ -109,7 +109,7 @@ def _load(path: Path) -> Any:
     return yaml.load(path.read_bytes(), _Loader)
 
 
-def _flatten(config: Mapping[str, Any]) -> dict[str, Any]:
+def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
     settings = dict(config)
     if function := settings.get("activation_func"):
         tanh = isinstance(function, dict) and function.get("approximate") == "tanh"

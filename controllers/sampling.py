@@ -32,7 +32,7 @@ def draw(request: Request, row: int, position: int) -> Draw:
 
 def score(request: Request, row: int, token: int) -> Draw:
     """Report the log-probability of a given token. No filter applies, whatever the mode."""
-    p = request.sampling_params
+    p, token = request.sampling_params, max(token, 0)  # Megatron too reads a negative placeholder as token 0
     return (0, p.temperature, 1.0, 0.0, row, draws.NONE, 0, 0, 0, _MODES[p.logprobs_mode], token, p.top_logprobs)
 
 
@@ -56,7 +56,8 @@ def edit(request: Request, logits: Tensor) -> None:
     if p.logit_bias:
         logits[list(p.logit_bias)] += floats(list(p.logit_bias.values()))
     if p.repetition_penalty != 1:
-        seen = torch.from_numpy(np.array(request.prompt_tokens + generated)).to(logits.device)
+        tokens = np.array(request.prompt_tokens + generated)
+        seen = torch.from_numpy(tokens[tokens >= 0]).to(logits.device)  # a placeholder may be negative
         values, penalty = logits[seen], floats(p.repetition_penalty)
         logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
     if generated and (p.presence_penalty or p.frequency_penalty):

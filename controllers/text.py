@@ -28,7 +28,11 @@ class TextGenerationController:
         self._text = Tokenizer(tokenizer)
         self._end_tokens = self._text.end_tokens | {*model.end_tokens}
 
-    def tokenize_prompt(
+    def tokenize_prompt(self, prompt: Any, **settings: Any) -> list[int]:
+        """The tokens for `scheduler.add_request`."""
+        return self.tokenize_text(prompt, **settings)
+
+    def tokenize_text(
         self,
         prompt: Any,
         *,
@@ -57,13 +61,13 @@ class TextGenerationController:
             prompt = self._text.render_chat(prompt, **settings.get("chat_settings") or {})
             settings["add_special_tokens"] = False
         if is_text and isinstance(prompt, str):
-            context = self.tokenize_prompt(prompt.rstrip() or prompt, **settings)
-            return context, self.tokenize_prompt(prompt + continuation, **settings)[len(context) :]
-        context = self.tokenize_prompt(prompt, **settings)
+            context = self.tokenize_text(prompt.rstrip() or prompt, **settings)
+            return context, self.tokenize_text(prompt + continuation, **settings)[len(context) :]
+        context = self.tokenize_text(prompt, **settings)
         if prompts.is_chat(continuation):
             raise InvalidInputError("A continuation is a string or token ids, not chat messages.")
         settings["add_special_tokens"] = False
-        return context, self.tokenize_prompt(continuation or [], **settings)
+        return context, self.tokenize_text(continuation or [], **settings)
 
     def detokenize(self, tokens: Any, skip_special_tokens: bool = True) -> str:
         if not self._text:

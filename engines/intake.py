@@ -26,9 +26,7 @@ class Intake:
     ) -> Samples:
         def tokenize() -> tuple[list[int], None]:
             tokens = self._controller.tokenize_prompt(prompt, max_length=self._max_length, **settings)
-            begin = getattr(self._controller.tokenizer, "bos_token_id", None)
-            wants_begin = getattr(given, "add_BOS", False) and begin is not None and tokens[:1] != [begin]
-            return [begin, *tokens] if wants_begin and begin is not None else tokens, None
+            return self._begun(tokens, given), None
 
         return self._samples(prompt, tokenize, given, index, seed, streamed)
 
@@ -39,6 +37,16 @@ class Intake:
             return self._controller.tokenize_pair(prompt, continuation, max_length=self._max_length, **settings)
 
         return self._samples(prompt, tokenize, params, index, 0, False)
+
+    def continued(self, prompt: Any, tokens: list[int]) -> Any:
+        """What to pass as the prompt, to go on from `tokens`, which start with those of `prompt`."""
+        return tokens
+
+    def _begun(self, tokens: list[int], given: Any) -> list[int]:
+        """With the first token that Megatron's `add_BOS` asks for."""
+        begin = getattr(self._controller.tokenizer, "bos_token_id", None)
+        wants_begin = getattr(given, "add_BOS", False) and tokens[:1] != [begin]
+        return [begin, *tokens] if wants_begin and begin is not None else tokens
 
     def _samples(self, prompt: Any, tokenize: Tokenize, given: Any, index: int, seed: int, streamed: bool) -> Samples:
         params = given if isinstance(given, SamplingParams) else SamplingParams()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megaroll.base.errors import CheckpointError, InvalidInputError, RankError
-from megaroll.checkpoints import hf_names, megatron_names
+from megaroll.checkpoints import hf_names, megatron_names, vision_names
 from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES, Checkpoint
 from megaroll.checkpoints.lazy import LazyTensor, in_memory, zeros
 from megaroll.checkpoints.live import LiveModel
@@ -55,6 +55,7 @@ def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architectu
     """Whole tensors in Megatron's or Hugging Face's names, as those of `architecture`. Raises unless they fit."""
     if any("decoder.layers." in name for name in tensors):
         found = megatron_names.normalize(tensors, architecture.experts.num_experts if architecture.experts else 0)
+        found = vision_names.used(found, architecture.vision)
         if architecture.tied_embeddings:
             _drop_tied_head(found, _HEAD, _EMBEDDING)
         _check_tensors(found, architecture.tensor_shapes(), {_EMBEDDING, _HEAD}, architecture.vocab_size)
@@ -62,7 +63,10 @@ def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architectu
     names = " ".join(tensors)
     family = "gpt2" if ".c_attn." in names else "mixtral" if ".block_sparse_moe." in names else "llama"
     try:
-        found, rules = hf_names.normalize(tensors, family), hf_names.name_table(architecture, family)
+        found, rules = (
+            hf_names.normalize(tensors, family, architecture.vision),
+            hf_names.name_table(architecture, family),
+        )
     except KeyError:
         raise CheckpointError(f"These names are not Megatron's, and transformers has no such model. {_KEPT}") from None
     shapes = {name: shape for rule in rules for name, shape in rule.source_shapes.items()}
@@ -70,7 +74,7 @@ def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architectu
         _drop_tied_head(found, "lm_head.weight", rules[0].sources[0])
     # Megatron has one switch for all biases, where a Llama has one for attention and one for the MLP.
     for block in (".self_attn.", ".mlp.") if architecture.add_bias_linear and family != "gpt2" else ():
-        biases = [name for name in shapes if block in name and name.endswith(".bias")]
+        biases = [name for name in shapes if block in name and name.startswith("model.") and name.endswith(".bias")]
         if not found.keys() & biases and any(name.endswith("_proj.bias") for name in found):
             found |= {name: zeros(shapes[name], torch.float32) for name in biases}
     _check_tensors(found, shapes, {rules[0].sources[0], "lm_head.weight"}, architecture.vocab_size)
@@ -98,6 +102,7 @@ def _from_live_model(model: LanguageModel, source: Any) -> Values:
     with ranks.together(ranks.world):
         live = LiveModel(source)
     live.finish_gathers()
+    live.share_vision(ranks)
     with ranks.together(ranks.world):
         twin = live.own or live.new_twin(ranks)
         _check_architecture(model.architecture, twin.architecture, knows_vocab_size=False)
@@ -131,12 +136,13 @@ def _read(model: LanguageModel, tensors: Mapping[str, LazyTensor], device: torch
     for shard in weights.shards(model):
         tensor, part = tensors[shard.name], shard.part
         rank = len(tensor.shape)
-        value = torch.empty(part.shape[:rank], dtype=tensor.dtype, device=device)
+        shape = part.shape if rank == 2 else (part.shape[0], *tensor.shape[1:])
+        value = torch.empty(shape, dtype=tensor.dtype, device=device)
         for run, out in zip(part.rows, value.split([len(run) for run in part.rows]), strict=True):
             stored = max(0, min(run.stop, tensor.shape[0]) - run.start)  # the vocabulary may be padded less
             out[stored:] = 0
             if stored:
-                tensor.fill(out[:stored], (run.start, part.columns.start)[:rank])
+                tensor.fill(out[:stored], (run.start, part.columns.start, 0, 0)[:rank])
         yield shard, value
 
 
@@ -173,6 +179,9 @@ def _check_architecture(ours: Architecture, theirs: Architecture, knows_vocab_si
         free.add("vocab_size")
     if ours.experts and len(ours.experts.layers) == ours.num_layers:
         free.add("ffn_hidden_size")
+    if ours.vision and theirs.vision:  # it has no bearing on the weights
+        vision = dataclasses.replace(theirs.vision, image_token=ours.vision.image_token)
+        theirs = dataclasses.replace(theirs, vision=vision)
     for name in (field.name for field in dataclasses.fields(ours) if field.name not in free):
         if getattr(ours, name) != getattr(theirs, name):
             raise CheckpointError(

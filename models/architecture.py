@@ -1,12 +1,13 @@
 """A model's architecture as plain data, under Megatron's names where it has one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from megaroll.base.errors import LayoutError
 from megaroll.base.options import Layout
 
 Shapes = dict[str, tuple[int, ...]]
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +75,7 @@ class Architecture:
     qk_layernorm: bool = False
     qk_l2_norm: bool = False
 
-    activation: Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu"] = "silu"
+    activation: ActivationName = "silu"
     gated_linear_unit: bool = True
     activation_func_clamp_value: float | None = None
     glu_linear_offset: float = 0.0
@@ -89,6 +90,7 @@ class Architecture:
     window_layers: tuple[int, ...] = ()
 
     experts: Experts | None = None
+    vision: "Vision | None" = None
 
     def tensor_shapes(self) -> Shapes:
         """Every stored tensor, unsharded, under the names of Megatron's local spec.
@@ -106,7 +108,7 @@ class Architecture:
         shapes |= _under("decoder.final_layernorm", self._norm_shapes(self.hidden_size))
         if not self.tied_embeddings:
             shapes["output_layer.weight"] = table
-        return shapes
+        return shapes | (self.vision.tensor_shapes(self.hidden_size) if self.vision else {})
 
     def check_layout(self, layout: Layout) -> None:
         """Raise LayoutError unless `layout` divides this model. Stages may be uneven."""
@@ -121,6 +123,12 @@ class Architecture:
         if self.experts is not None:
             sizes["expert channels"] = self.experts.ffn_hidden_size
             sizes["shared expert channels"] = self.experts.shared_ffn_hidden_size or 0
+        if self.vision is not None:
+            sizes["projector channels"] = self.vision.projector.ffn_hidden_size or self.hidden_size
+            try:
+                self.vision.tower.check_layout(Layout(tensor_parallel=tp))
+            except LayoutError as error:
+                raise LayoutError(str(error).replace("model's", "vision tower's")) from None
         for what, size in sizes.items():
             if size % tp:
                 raise LayoutError(f"TP {tp} does not divide the model's {size} {what}; choose one that does.")
@@ -179,6 +187,85 @@ class Architecture:
 
     def _norm_shapes(self, size: int) -> Shapes:
         return {"weight": (size,)} | ({"bias": (size,)} if self.normalization == "LayerNorm" else {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Projector:
+    ffn_hidden_size: int | None  # None is one affine layer
+    activation: ActivationName = "gelu"
+    gated_linear_unit: bool = False
+    add_bias_linear: bool = True
+    normalization: Literal["RMSNorm", "LayerNorm"] | None = None  # of its input
+    layernorm_epsilon: float = 1e-5
+    layernorm_zero_centered_gamma: bool = False
+
+    def tensor_shapes(self, inputs: int, outputs: int) -> Shapes:
+        width, bias = self.ffn_hidden_size, self.add_bias_linear
+        first = _linear(outputs if width is None else width * (2 if self.gated_linear_unit else 1), inputs, bias)
+        if self.normalization is not None:
+            first["layer_norm.weight"] = (inputs,)
+        if self.normalization == "LayerNorm":
+            first["layer_norm.bias"] = (inputs,)
+        if width is None:
+            return first
+        return _under("linear_fc1", first) | _under("linear_fc2", _linear(outputs, width, bias))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vision:
+    """A tower that turns a tile of an image into features, and the projector that makes embeddings of them."""
+
+    kind: Literal["clip", "siglip"]  # CLIP has a norm before its layers, and SigLIP a bias on its patches
+    tower: Architecture  # the layers up to the one that gives the features
+    projector: Projector
+    image_height: int  # of a tile
+    image_width: int
+    patch_size: int
+    class_tokens: int = 0
+    dropped_tokens: int = 0  # the first of the tower's outputs, which the projector does not get
+    final_norm: bool = False
+    shuffle: int = 1  # the side of the squares of patches that become one token each
+    causal: bool = False  # as Megatron's local spec for the tower is in 0.16
+    image_token: int = -200  # the placeholder; Megatron's default lies outside the vocabulary
+
+    def __post_init__(self) -> None:
+        # One spelling of what does not matter in a tower, so that equal towers compare equal.
+        unused = {"vocab_size": 1, "padded_vocab_size": 1, "max_positions": 1}
+        has_bias = self.tower.add_qkv_bias or self.tower.add_bias_linear
+        tower = replace(self.tower, rope=None, tied_embeddings=False, add_qkv_bias=has_bias, **unused)  # type: ignore[arg-type]
+        object.__setattr__(self, "tower", tower)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns of a tile's patches. Pixels beyond them are not seen."""
+        return self.image_height // self.patch_size, self.image_width // self.patch_size
+
+    @property
+    def num_positions(self) -> int:
+        return self.class_tokens + self.grid[0] * self.grid[1]
+
+    @property
+    def tokens_per_tile(self) -> int:
+        return (self.num_positions - self.dropped_tokens) // self.shuffle**2
+
+    @property
+    def feature_size(self) -> int:
+        return self.tower.hidden_size * self.shuffle**2
+
+    def tensor_shapes(self, outputs: int) -> Shapes:
+        """Under the names of Megatron's LLaVAModel, for a language model of width `outputs`."""
+        tower, hidden = self.tower, self.tower.hidden_size
+        shapes: Shapes = {"conv1.weight": (hidden, 3, self.patch_size, self.patch_size)}
+        shapes |= _under("ln_pre", tower._norm_shapes(hidden)) if self.kind == "clip" else {"conv1.bias": (hidden,)}
+        shapes["position_embeddings.weight"] = (self.num_positions, hidden)
+        if self.class_tokens:
+            shapes["class_token"] = (1, self.class_tokens, hidden)
+        for layer in range(tower.num_layers):
+            shapes |= _under(f"decoder.layers.{layer}", tower._layer_shapes(layer))
+        if self.final_norm:
+            shapes |= _under("ln_post", tower._norm_shapes(hidden))
+        projector = self.projector.tensor_shapes(self.feature_size, outputs)
+        return _under("vision_model", shapes) | _under("vision_projection.encoder", projector)
 
 
 def _linear(outputs: int, inputs: int, bias: bool) -> Shapes:

@@ -41,6 +41,8 @@ with quietly():
     from megatron.core.inference.inference_request import InferenceRequest, Status
     from megatron.core.inference.scheduler import Scheduler
     from megatron.core.models.gpt.gpt_model import GPTModel
+    from megatron.core.models.vision.clip_vit_model import CLIPViTModel
+    from megatron.core.models.vision.multimodal_projector import MultimodalProjector
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
     from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
@@ -66,12 +68,14 @@ __all__ = [
     "AsyncStream",
     "AttnMaskType",
     "BaseMoELayer",
+    "CLIPViTModel",
     "ColumnParallelLinear",
     "GPTModel",
     "InferenceRequest",
     "MLPSubmodules",
     "MoELayer",
     "ModuleSpec",
+    "MultimodalProjector",
     "ProcessGroupCollection",
     "Router",
     "RowParallelLinear",

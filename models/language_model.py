@@ -29,6 +29,7 @@ class LanguageModel(compat.GPTModel):
     """
 
     tokenizer: Any = None  # the checkpoint's, for a model in training
+    image_settings: Any = None  # the checkpoint's, of its image processor
     chosen_dtype: torch.dtype | None = None  # None keeps the precision that weights come in
     placeholders: tuple[int, ...] = ()  # tokens that only mark the place of other embeddings, and are never drawn
 

@@ -22,17 +22,17 @@ _entries = WeakIdKeyDictionary()
 
 def matrix_of(weight: Tensor, gated: bool, checksum: int | None = None) -> Matrix:
     """A matrix with the values that `weight` has now. `checksum` is theirs, if the caller has it."""
-    kernels = kernels_for(weight.device)
-    view = kernels.wrap_matrix(weight.detach(), gated)
+    kernels, rows = kernels_for(weight.device), weight.detach().flatten(1)  # a convolution's has more axes
+    view = kernels.wrap_matrix(rows, gated)
     form = (weight.shape, weight.dtype, weight.device, None if view is None else weight.data_ptr())
     if (entry := _entries.get(weight)) is None or entry.form != form:
-        matrix = view or kernels.empty_matrix(weight.shape[0], weight.shape[1], weight.dtype, gated)
+        matrix = view or kernels.empty_matrix(rows.shape[0], rows.shape[1], weight.dtype, gated)
         entry = _entries[weight] = _Entry(matrix, form)
     if view is None:
         checksum = checksums([weight])[0] if checksum is None else checksum
         if entry.checksum != checksum:
             entry.checksum = None  # in case the write is interrupted
-            entry.matrix.write(0, weight)
+            entry.matrix.write(0, rows)
             entry.checksum = checksum
     return entry.matrix
 

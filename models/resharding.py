@@ -48,7 +48,7 @@ def fetch(source: LanguageModel, wanted: Mapping[str, Part], ranks: Ranks) -> It
         size = wanted[name].shape if name in wanted else (0, 0)
         out = torch.zeros(size, dtype=dtype, device=source.device)
         value = held[name].value() if any(move.sender == ranks.me for move in moves) else out
-        value = value if value.ndim == 2 else value[:, None]
+        value = value[:, None] if value.ndim == 1 else value.flatten(1)
         messages, arrivals = [], []
         for sender, receiver, read, written in moves:
             if sender == receiver == ranks.me:
@@ -65,7 +65,7 @@ def fetch(source: LanguageModel, wanted: Mapping[str, Part], ranks: Ranks) -> It
         for written, arrived in arrivals:
             out[written] = arrived
         if name in wanted:
-            yield name, out if len(shape) == 2 else out[:, 0]
+            yield name, out if len(shape) == 2 else out.view(-1, *shape[1:])
 
 
 def _overlaps(held: Part, wanted: Part) -> Iterator[tuple[Box, Box]]:

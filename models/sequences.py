@@ -104,5 +104,5 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tens
             sinks = softmax.sinks.to(query.dtype)[:, None, None].expand(-1, length, 1)
             bias = torch.cat([bias.expand(len(sinks), -1, -1), sinks], dim=-1)
     return F.scaled_dot_product_attention(
-        query, key, value, bias, is_causal=bias is None, scale=softmax.scale, enable_gqa=True
+        query, key, value, bias, is_causal=bias is None and not softmax.length, scale=softmax.scale, enable_gqa=True
     )

@@ -109,6 +109,8 @@ class Program:
         """Attend with the queries of `qkv`, after `store`. With `select`, row i of `out` is token `select[i]`."""
         heads_per_group = qkv.shape[2] - 2
         heads = heads_per_group * cache.groups
+        if softmax.length:  # every token sees what the last one does
+            places = places._replace(positions=torch.full_like(places.positions, softmax.length - 1))
         self._add(
             abi.Attend,
             rows,

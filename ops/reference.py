@@ -127,7 +127,8 @@ def attend(
     slots[:, slots_of(places.table_starts, places.positions)] = torch.stack([keys, values]).to(slots.dtype)
     out = torch.empty_like(queries)
     for token, position in enumerate(places.positions.tolist()):
-        visible = torch.arange(max(0, position + 1 - (softmax.window or position + 1)), position + 1)
+        end = softmax.length or position + 1
+        visible = torch.arange(max(0, end - (softmax.window or end)), end)
         seen = slots[:, slots_of(places.table_starts[token], visible)].to(queries.dtype)
         seen_keys, seen_values = seen.repeat_interleave(queries.shape[1] // keys.shape[1], dim=2)
         scores = torch.einsum("hd,phd->hp", queries[token], seen_keys) * softmax.scale

@@ -11,12 +11,23 @@ if TYPE_CHECKING:
     from megaroll.base.errors import MegarollError
     from megaroll.controllers.params import SamplingParams
     from megaroll.controllers.text import TextGenerationController
+    from megaroll.controllers.vlm import VLMTextGenerationController
     from megaroll.engines.text import TextEngine
+    from megaroll.engines.vlm import VLMEngine
     from megaroll.evaluation.lm_eval_model import LMEvalModel as LMEvalModel
     from megaroll.loading import load
 
 __version__ = "0.1.0"
-__all__ = ["MegarollError", "SamplingParams", "TextEngine", "TextGenerationController", "attach", "load"]
+__all__ = [
+    "MegarollError",
+    "SamplingParams",
+    "TextEngine",
+    "TextGenerationController",
+    "VLMEngine",
+    "VLMTextGenerationController",
+    "attach",
+    "load",
+]
 
 _MODULES = {
     "LMEvalModel": "megaroll.evaluation.lm_eval_model",  # not in __all__, since it needs the `eval` extra
@@ -24,6 +35,8 @@ _MODULES = {
     "SamplingParams": "megaroll.controllers.params",
     "TextEngine": "megaroll.engines.text",
     "TextGenerationController": "megaroll.controllers.text",
+    "VLMEngine": "megaroll.engines.vlm",
+    "VLMTextGenerationController": "megaroll.controllers.vlm",
     "attach": "megaroll.attaching",
     "load": "megaroll.loading",
 }

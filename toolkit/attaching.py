@@ -3,11 +3,11 @@
 from os import PathLike
 from typing import Any
 
+from megaroll.assembly import new_engine
 from megaroll.base.errors import InvalidInputError
 from megaroll.base.options import EngineOptions
 from megaroll.checkpoints.live import LiveModel
 from megaroll.checkpoints.tokenizers import TokenizerSource
-from megaroll.controllers.text import TextGenerationController
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.engines.follower import Follower
 from megaroll.engines.text import TextEngine
@@ -15,7 +15,7 @@ from megaroll.models.ranks import Ranks
 
 
 def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None = None, **options: Any) -> TextEngine:
-    """An engine that shares the Parameters of a Megatron GPTModel: bare, wrapped, or a list of pipeline chunks.
+    """An engine that shares the Parameters of a Megatron GPTModel or LLaVAModel: bare, wrapped, or in chunks.
 
     Each call uses the weights as they are then. Every rank must attach; each replica then serves its own prompts.
     """
@@ -35,11 +35,12 @@ def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None
             vocab_size = trainer.vocab_size(vocab_size, Tokenizer(tokenizer).wrapped)
         ranks.locate(trainer.groups)
         trainer.finish_gathers()
+        trainer.share_vision(ranks)
         with ranks.together(ranks.world):
             twin = trainer.new_twin(ranks, vocab_size, overrides)
             follower = Follower(trainer, twin)
             follower.look()
-        engine = TextEngine(TextGenerationController(twin, tokenizer), share_prompts=False, **options)
+        engine = new_engine(twin, tokenizer, options | {"share_prompts": False}, trainer.first)
     except BaseException:
         ranks.close()
         raise

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from megaroll.assembly import new_engine
 from megaroll.base import checks
 from megaroll.base.options import EngineOptions, Layout
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.source import Source
-from megaroll.controllers.text import TextGenerationController
 from megaroll.engines.text import TextEngine
 from megaroll.engines.weight_sources import open_together
 from megaroll.models import weights
@@ -17,6 +17,7 @@ from megaroll.models.config import transformer_config
 from megaroll.models.groups import check_world, new_groups
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.ranks import Ranks, join_world
+from megaroll.models.vision import model_class
 from megaroll.ops.backends import choose_device
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -49,7 +50,7 @@ def load(
             place, precision = choose_device(device), choose_dtype(dtype)
         checkpoint, tokenizer = open_for(layout, ranks, source, iteration, overrides, tokenizer)
         model = build_model(checkpoint, layout, ranks, place, precision)
-        engine = TextEngine(TextGenerationController(model, tokenizer), **options)
+        engine = new_engine(model, tokenizer, options)
     except BaseException:
         ranks.close()
         raise
@@ -81,7 +82,9 @@ def build_model(
     ranks.locate(groups, owned)
     with ranks.together(ranks.world):
         config = transformer_config(checkpoint.architecture, layout, dtype or checkpoint.dtype)
-        model = LanguageModel(checkpoint.architecture, config, groups, ranks, device, checkpoint.end_tokens)
+        make = model_class(checkpoint.architecture)
+        model = make(checkpoint.architecture, config, groups, ranks, device, checkpoint.end_tokens)
+        model.image_settings = checkpoint.image_settings
         load_weights(model, checkpoint.read, dtype)
     return model
 

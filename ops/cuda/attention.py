@@ -66,7 +66,7 @@ def attend_stored(
     (tokens, groups, heads, size), device = queries.shape, queries.device
     tiles = torch.arange(tokens, dtype=torch.int32, device=device) if hints.tiles is None else hints.tiles
     rows, columns, limits = _tile_rows(queries.dtype), max(16, power_of_two(size)), runtime.limits(device)
-    programs, splits = groups * cdiv(heads, rows), cdiv(hints.length or 1, SPLIT)
+    programs, splits = groups * cdiv(heads, rows), 1 if softmax.length else cdiv(hints.length or 1, SPLIT)
     scratch_floats = tokens * groups * heads * splits * (columns + 4)
     if not worth_splitting(len(tiles) * programs, device) or 4 * scratch_floats > _SCRATCH_BYTES:
         splits = 1
@@ -91,6 +91,7 @@ def attend_stored(
         POSITIONS=positions,
         COLUMNS=columns,
         SPLIT=SPLIT,
+        LENGTH=softmax.length or 0,
         num_stages=5 if tiles_fitting >= 3 else 3 if tiles_fitting == 2 else 1,
     )
     if splits > 1:
@@ -148,6 +149,7 @@ def _attend(
     POSITIONS: constexpr,
     COLUMNS: constexpr,
     SPLIT: constexpr,
+    LENGTH: constexpr,
 ) -> None:
     """A tile's rows are the heads of one group, for some consecutive tokens of one sequence."""
     TILE_HEADS: constexpr = HEADS if HEADS < ROWS else ROWS
@@ -164,6 +166,8 @@ def _attend(
     real &= tl.load(table_starts + token + later, real, -1) == table_start
     real &= tl.load(positions + token + later, real, -1) == first + later
     own = tl.where(real, first + later, -1)
+    if LENGTH > 0:  # every token sees what the last one does
+        own = tl.where(real, LENGTH - 1, -1)
     start, end = tl.maximum(first + 1 - window, 0), tl.max(own, 0) + 1
     if splits > 1:
         start, end = tl.maximum(start, tl.program_id(2) * SPLIT), tl.minimum(end, tl.program_id(2) * SPLIT + SPLIT)

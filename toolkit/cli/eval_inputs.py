@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from megaroll.base.errors import InvalidInputError
-from megaroll.cli import prompts
+from megaroll.cli import image_fields, prompts
 from megaroll.evaluation.answers import Question
 from megaroll.evaluation.loss import IndexedLossTask, TextLossTask
 from megaroll.evaluation.tasks import Task
@@ -54,7 +54,22 @@ def questions(
         if row.value is None:
             raise InvalidInputError(f"{place}: {row.error}")
         answers = _answers(place, row.row, (answer_field,) if answer_field else _ANSWER_FIELDS)
-        found.append(Question(place=place, prompt=_with_system_prompt(row.value, system_prompt), answers=answers))
+        prompt, inputs = row.value, {}
+        images = [image_fields.existing(image, place) for image in (*row.images, *image_fields.named_in(prompt))]
+        if images:
+            inputs["images"] = list(row.images)
+            if isinstance(prompt, str) and "<image>" not in prompt:
+                prompt = "<image>\n" * len(row.images) + prompt
+        prompt = _with_system_prompt(prompt, system_prompt)
+        found.append(
+            Question(
+                place=place,
+                prompt=prompt,
+                answers=answers,
+                inputs=inputs,
+                files=tuple(map(image_fields.digest, images)),
+            )
+        )
     return found
 
 

@@ -97,6 +97,9 @@ class ModelFlags:
     device: Annotated[str, _model("Where the model runs.")] = "auto"
     dtype: Annotated[str, _model("The weights' precision: auto (as stored), bfloat16, float16 or float32.")] = "auto"
     config_override: ConfigOverride = None
+    processor_option: Annotated[
+        list[str] | None, _model("Change a setting of the image processor. Repeatable.", metavar="KEY=VALUE")
+    ] = None
     softmax_over_padding: Annotated[
         bool,
         _model("Count the vocabulary's padding in the softmax, as Megatron's loss does.", "--softmax-over-padding"),
@@ -162,6 +165,7 @@ class ModelFlags:
             "tokenizer": self.tokenizer and _absolute(self.tokenizer),
             **{name: getattr(self, name) for name in names},
             "deterministic": not self.no_deterministic,
+            **({"processor_option": self.processor_option} if self.processor_option else {}),
         }
 
     def _check_world(self) -> None:
@@ -182,6 +186,7 @@ class ModelFlags:
         options = {name: value for name, value in vars(self).items() if name in names}
         options["prefix_caching"] = False if self.no_prefix_caching else None
         options["speculation"] = False if self.no_speculation else None
+        options["processor_options"] = parse_pairs("--processor-option", self.processor_option) or None
         options["deterministic"] = not self.no_deterministic
         return options | {"config_overrides": parse_pairs("--config-override", self.config_override) or None}
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from megaroll.base.errors import InvalidInputError
-from megaroll.cli import console, launch, prompts
+from megaroll.cli import console, image_fields, launch, prompts
 from megaroll.cli.flags import ModelFlags, SamplingFlags, option, parse_iteration
 from megaroll.cli.output import Printer, error_row, result_row
 from megaroll.cli.progress import Meter
@@ -50,6 +50,9 @@ class InputFlags:
     ] = None
     encoding: Annotated[str | None, _input("The file's encoding. Default: UTF-8, or its byte order mark's.")] = None
     chat: Annotated[bool, _input("Send each text as a user's message, through the chat template.", "--chat")] = False
+    image: Annotated[
+        list[Path] | None, _input("An image for every prompt, before its row's own. Repeatable.", metavar="FILE")
+    ] = None
 
     def __post_init__(self) -> None:
         if (self.input is None) != bool(self.prompt or self.prompt_tokens):
@@ -57,8 +60,11 @@ class InputFlags:
 
     def read(self) -> list[Prompt]:
         if self.input is None:
-            return prompts.from_flags(self.prompt or [], self.prompt_tokens or [], chat=self.chat)
-        return prompts.from_file(self.input, chat=self.chat, field=self.prompt_field, encoding=self.encoding)
+            rows = prompts.from_flags(self.prompt or [], self.prompt_tokens or [], chat=self.chat)
+        else:
+            rows = prompts.from_file(self.input, chat=self.chat, field=self.prompt_field, encoding=self.encoding)
+        shared = tuple(image_fields.existing(str(path), "--image") for path in self.image or ())
+        return [dataclasses.replace(row, images=shared + row.images) for row in rows] if shared else rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +125,8 @@ def generate(model: ModelFlags, inputs: InputFlags, outputs: OutputFlags, sampli
         chosen = plan.chosen or launch.on_first_rank(lambda: _choose(model))
         runnable = any(prompt.error is None for prompt in plan.todo.values())
         engine = stack.enter_context(model.load(**chosen)) if runnable else None
+        if inputs.image and engine is not None and engine.model.architecture.vision is None:
+            raise InvalidInputError(f"{model.source} is a text model, which reads no images; leave --image out.")
         finished = stack.enter_context(closing(_finished_prompts(engine, plan.todo, params)))
 
         if launch.rank() != 0:
@@ -136,7 +144,7 @@ def _settings(model: ModelFlags, sampling: SamplingFlags, inputs: InputFlags, ro
     """All that shapes the rows. The layout, batching and cache do not, so a run may resume with others."""
     digest = hashlib.sha256()
     for prompt in rows:
-        digest.update(json.dumps([prompt.place, prompt.row, prompt.value]).encode())
+        digest.update(json.dumps([prompt.place, prompt.row, prompt.value, *prompt.images]).encode())
     return {
         **model.shaping_settings(),
         "iteration": model.iteration,
@@ -166,7 +174,12 @@ def _finished_prompts(
         yield [error_row(todo[index], index, sample) for sample in range(params.n)], 0
     if engine is not None:
         values = {index: prompt.value for index, prompt in todo.items() if prompt.value is not None}
-        for results in engine._generate_as_finished(list(values.values()), params, indexes=list(values)):
+        more: dict[str, Any] = {}
+        if engine.model.architecture.vision is not None:
+            more["images"] = [todo[index].images for index in values]
+        elif any(prompt.images for prompt in todo.values()):
+            logger.warning("This is a text model, so it does not see the rows' images.")
+        for results in engine._generate_as_finished(list(values.values()), params, indexes=list(values), **more):
             prompt = todo[results[0].prompt_index]
             yield [result_row(prompt, result) for result in results], len(results[0].prompt_tokens or ())
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megaroll.base.errors import InvalidInputError
+from megaroll.cli import image_fields
 from megaroll.rows import Row, checked_row, field_key, parse_json, read_rows
 
 FIELDS = ("prompt", "messages", "prompt_tokens")
@@ -18,11 +19,12 @@ class Prompt:
     row: Any  # Echoed in the output.
     value: str | list[Any] | None  # Text, token ids or chat messages; None with an error.
     error: str | None = None
+    images: tuple[str, ...] = ()  # Beside those within its messages.
 
 
 def from_file(path: Path, *, chat: bool, field: str | None = None, encoding: str | None = None) -> list[Prompt]:
     fields = (field,) if field else FIELDS
-    prompts = [_prompt(row, fields, chat) for row in read_rows(path, fields, encoding)]
+    prompts = [_prompt(row, fields, chat, path.parent) for row in read_rows(path, fields, encoding)]
     if not prompts:
         raise InvalidInputError(f"{path} holds no prompts.")
     if all(prompt.error for prompt in prompts):
@@ -32,18 +34,20 @@ def from_file(path: Path, *, chat: bool, field: str | None = None, encoding: str
 
 def from_flags(texts: list[str], token_lists: list[str], *, chat: bool) -> list[Prompt]:
     rows = [{"prompt": text} for text in texts] + [{"prompt_tokens": ids} for ids in token_lists]
-    return [_prompt(checked_row(f"prompt {number}", row), FIELDS, chat) for number, row in enumerate(rows, 1)]
+    return [_prompt(checked_row(f"prompt {number}", row), FIELDS, chat, Path()) for number, row in enumerate(rows, 1)]
 
 
-def _prompt(row: Row, fields: tuple[str, ...], chat: bool) -> Prompt:
+def _prompt(row: Row, fields: tuple[str, ...], chat: bool, folder: Path) -> Prompt:
     if row.error:
         return Prompt(row.place, row.value, None, row.error)
     record = row.value if isinstance(row.value, dict) else {fields[0]: row.value}
     try:
-        value = _value(record, fields)
+        value, images = image_fields.located(_value(record, fields), folder), image_fields.of_row(record, folder)
     except InvalidInputError as error:
         return Prompt(row.place, record, None, str(error))
-    return Prompt(row.place, record, [{"role": "user", "content": value}] if chat and isinstance(value, str) else value)
+    if chat and isinstance(value, str):
+        value = [{"role": "user", "content": value}]
+    return Prompt(row.place, record, value, images=images)
 
 
 def _value(record: dict[str, Any], fields: tuple[str, ...]) -> str | list[Any]:

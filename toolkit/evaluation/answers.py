@@ -25,6 +25,7 @@ class Question:
     prompt: str | list[Any]
     answers: list[str]  # any of them is right
     inputs: Mapping[str, Any] = field(default_factory=dict)  # further keywords of `generate`, such as its images
+    files: tuple[str, ...] = ()  # a digest of each file that it names
 
 
 class AnswersTask:
@@ -36,7 +37,7 @@ class AnswersTask:
         self._params = SamplingParams(**sampling)
         self._numeric = match != "exact" and _are_numbers(questions, required=match == "numeric")
         self.needs_tokenizer = True
-        data = digest((question.prompt, question.answers, question.inputs) for question in questions)
+        data = digest((question.prompt, question.answers, question.inputs, *question.files) for question in questions)
         self.settings = {"kind": "answers", **sampling, "numeric": self._numeric, "data": data}
 
     def prepare(self, tokenizer: Any, vocab_size: int) -> None:

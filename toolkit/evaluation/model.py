@@ -77,6 +77,8 @@ class Model:
 
     def completions(self, prompts: list[Any], params: list["SamplingParams"], **inputs: Any) -> list[list["Request"]]:
         """The samples of each prompt. `inputs` hold one further value for each, such as its images."""
+        if "images" in inputs and self.engine.model.architecture.vision is None:
+            raise InvalidInputError("The questions have images, but this is a text model; remove them from the file.")
         found = {}
         for samples in self.engine._generate_as_finished(prompts, params, **inputs):
             found[samples[0].prompt_index] = samples

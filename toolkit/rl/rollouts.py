@@ -129,7 +129,7 @@ class _Run:
     def _request_for(self, sample: Sample) -> Request:
         """Its current turn, with the tokens that it has so far. Seeds go by position, so cuts change no draw."""
         start, params = sample.turn_start, dataclasses.replace(sample.sampling_params, n=1)
-        context = sample.prompt_tokens + sample.tokens[:start]
+        context = self._engine._intake.continued(sample.prompt, sample.prompt_tokens + sample.tokens[:start])
         (request,) = self._engine._intake.for_generating(context, params, sample.prompt_index, 0, False, {})
         request.sample_index, request.generated_tokens = sample.sample_index, sample.tokens[start:]
         request.generated_log_probs, request.weight_versions = sample.log_probs[start:], sample.weight_versions[start:]
@@ -190,6 +190,6 @@ class _Run:
             if prompt_forms.is_chat(reply):
                 raise InvalidInputError("Return text or token ids, with the chat template's markers in them.")
             controller = self._engine.text_generation_controller
-            return controller.tokenize_prompt(reply or [], add_special_tokens=False), None
+            return controller.tokenize_text(reply or [], add_special_tokens=False), None
         except Exception as error:
             return None, f"The environment failed with {error!r}."

@@ -140,7 +140,9 @@ def save_checkpoint(
     try:
         if writes:
             end_tokens = sorted({*twin.end_tokens, *Tokenizer(tokenizer).end_tokens})
-            folder = save_iteration(architecture, read, run_folder, iteration, tokenizer, end_tokens)
+            folder = save_iteration(
+                architecture, read, run_folder, iteration, tokenizer, end_tokens, twin.image_settings
+            )
         failure = None
     except Exception as error:
         failure = error

@@ -1,0 +1,111 @@
+"""A checkpoint's image processor: its settings, in the form of preprocessor_config.json, and the processor itself."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megaroll.base import checks
+from megaroll.base.errors import InvalidInputError, UnsupportedError
+from megaroll.checkpoints.files import one_line, read_json
+from megaroll.models.architecture import Vision
+
+FILE = "preprocessor_config.json"
+MAX_TILES = 256
+_KINDS = ("CLIP", "Siglip", "Llava", "Idefics3", "SmolVLM")
+_STATISTICS = {
+    "clip": {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]},
+    "siglip": {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+}
+_BICUBIC = 3
+# Megatron-LM's arguments for cutting an image into tiles.
+TILING = {"use_tiling": False, "max_num_tiles": 1, "use_thumbnail": False, "use_area_weighted_aspect_ratio": False}
+
+
+def read_settings(folder: Path) -> dict[str, Any] | None:
+    """transformers 5 saves them within the whole processor's settings, and earlier releases apart."""
+    if (path := folder / "processor_config.json").exists() and (nested := read_json(path).get("image_processor")):
+        return dict(nested)
+    return read_json(folder / FILE) if (folder / FILE).exists() else None
+
+
+def write_settings(folder: Path, settings: Mapping[str, Any]) -> None:
+    (folder / FILE).write_text(json.dumps(dict(settings), indent=2))
+
+
+def read_chat_template(folder: Path) -> str | None:
+    """The processor's template, where it is kept apart from the tokenizer's."""
+    if (folder / "chat_template.jinja").exists() or not (path := folder / "chat_template.json").exists():
+        return None
+    return read_json(path).get("chat_template")
+
+
+def default_settings(vision: Vision, crop: bool = False) -> dict[str, Any]:
+    """Megatron-LM's: stretch the image to the tower's size. With `crop`, CLIP's own: take the square in its middle."""
+    size = {"height": vision.image_height, "width": vision.image_width}
+    return _STATISTICS[vision.kind] | {
+        "image_processor_type": "CLIPImageProcessor",
+        "size": {"shortest_edge": max(size.values())} if crop else size,
+        "do_center_crop": crop,
+        "crop_size": size,
+        "resample": _BICUBIC,
+    }
+
+
+def build(vision: Vision, settings: Mapping[str, Any] | None, options: Mapping[str, Any] | None = None) -> Any:
+    """Always Pillow's version of a processor, so that results do not depend on what else is installed."""
+    import transformers
+
+    settings = dict(settings or default_settings(vision))
+    name = str(settings.get("image_processor_type") or settings.get("feature_extractor_type"))
+    if (kind := next((kind for kind in _KINDS if name.startswith((f"{kind}Image", f"{kind}Feature"))), None)) is None:
+        raise UnsupportedError(f"The image processor {name} is not supported; these are: {', '.join(_KINDS)}.")
+    make = getattr(transformers, f"{kind}ImageProcessorPil", None) or getattr(transformers, f"{kind}ImageProcessor")
+    known = {*make(**settings).to_dict(), *(() if hasattr(make, "do_image_splitting") else TILING)}
+    checks.known_names("processor option", options or {}, sorted(known - {"image_processor_type"}))
+    settings |= options or {}
+    tiling = {name: settings.pop(name, default) for name, default in TILING.items()}
+    try:
+        processor = make(**settings)
+    except Exception as error:
+        raise InvalidInputError(f"The image processor's settings are not valid ({one_line(error)}).") from error
+    if not checks.flag("use_tiling", tiling.pop("use_tiling")):
+        return processor
+    checks.integer("max_num_tiles", tiling["max_num_tiles"], 1, MAX_TILES)
+    return Tiler(processor=processor, side=vision.image_height, **tiling)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiler:
+    """Megatron-LM's `--use-tiling`: stretch the image over the grid of tiles that suits its shape best."""
+
+    processor: Any
+    side: int
+    max_num_tiles: int
+    use_thumbnail: bool
+    use_area_weighted_aspect_ratio: bool
+
+    def __call__(self, image: Any) -> Any:
+        (columns, rows), side = self._grid(*image.size), self.side
+        whole = image.resize((columns * side, rows * side))
+        corners = [(x * side, y * side) for y in range(rows) for x in range(columns)]
+        tiles = [whole.crop((x, y, x + side, y + side)) for x, y in corners]
+        return self.processor([*tiles, image] if self.use_thumbnail and len(tiles) > 1 else tiles)
+
+    def _grid(self, width: int, height: int) -> tuple[int, int]:
+        counts, ratio = range(1, self.max_num_tiles + 1), width / height
+        grids = [(columns, count // columns) for count in counts for columns in counts if count % columns == 0]
+
+        def coverage(grid: tuple[int, int]) -> float:
+            return grid[0] * grid[1] * self.side**2 / (width * height)
+
+        def fit(grid: tuple[int, int]) -> float:
+            return min(coverage(grid), 0.6) * min(grid[0] / grid[1] / ratio, ratio / (grid[0] / grid[1]))
+
+        if self.use_area_weighted_aspect_ratio:
+            return max(grids, key=fit)
+        least = min(abs(ratio - columns / rows) for columns, rows in grids)
+        nearest = [grid for grid in grids if abs(ratio - grid[0] / grid[1]) == least]
+        # Of grids that fit equally well, the largest that the image fills more than half of.
+        return next((grid for grid in reversed(nearest) if coverage(grid) < 2), nearest[0])

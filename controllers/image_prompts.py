@@ -1,0 +1,126 @@
+"""Which images go with which prompt: given beside it, or within its chat messages."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megaroll.base.errors import InvalidInputError
+from megaroll.controllers import prompts as prompt_forms
+from megaroll.controllers.params import SamplingParams
+
+PLACEHOLDER = "<image>"
+PART_TYPES = ("image", "image_url", "input_image")
+SOURCE_KEYS = ("image", "image_url", "url", "path")
+
+
+@dataclass(frozen=True)
+class Illustrated:
+    """A prompt and its images, as one item in a list of prompts."""
+
+    prompt: Any
+    images: Any = None  # none, one, a list, or an image dict
+
+
+def is_image_dict(value: Any) -> bool:
+    return isinstance(value, Mapping) and "pixel_values" in value
+
+
+def as_images(images: Any) -> list[Any]:
+    """One prompt's images as a list."""
+    if images is None or (isinstance(images, Mapping) and not images):
+        return []
+    return list(images) if _is_many(images) else [images]
+
+
+def for_each(images: Any, count: int) -> list[Any]:
+    """An entry for each of `count` prompts. A bare image goes with them all."""
+    for item in images[:1] if isinstance(images, list | tuple) else [images]:
+        if isinstance(item, SamplingParams) or hasattr(item, "num_tokens_to_generate"):
+            raise TypeError("The argument after the prompts is `images`; pass the parameters as sampling_params=...")
+    each = list(images) if _is_many(images) else [images] * count
+    if len(each) != count:
+        raise InvalidInputError(
+            f"There are {len(each)} entries in images for {count} prompts; "
+            "pass one for each: None, an image or a list of images."
+        )
+    return each
+
+
+def illustrated(prompts: Any, images: Any) -> Iterator[Illustrated]:
+    """Lazy, so that a mistake is raised where all ranks learn of it."""
+    prompts = prompt_forms.plain(prompts)
+    each = prompt_forms.as_list(prompts)
+    is_bare = isinstance(prompts, str) or (isinstance(prompts, Sequence) and each == [list(prompts)])
+    if is_bare and _is_many(images) and len(images := list(images)) != 1:
+        images = [images]
+    yield from map(Illustrated, each, for_each(images, len(each)))
+
+
+def from_chat(messages: Sequence[Any], given: list[Any], as_parts: bool) -> tuple[list[Any], list[Any]]:
+    """The messages with placeholders only, and all their images in order.
+
+    `given` fills the places that name no image. With no such places, it opens the user's first message.
+    Content becomes a list of parts if `as_parts`, and otherwise text.
+    """
+    contents = [_parts(message) for message in messages]
+    sources: list[Any] = []
+    for part in (part for parts in contents for part in parts or ()):
+        if part["type"] == "text":
+            sources += [None] * part["text"].count(PLACEHOLDER)
+        else:
+            sources.append(_source(part))
+    open_places = sum(source is None for source in sources)
+    users = [at for at, parts in enumerate(contents) if parts is not None and messages[at].get("role") == "user"]
+    if given and not sources and users:
+        contents[users[0]] = [{"type": "image"}] * len(given) + (contents[users[0]] or [])
+        sources, open_places = [None] * len(given), len(given)
+    if open_places != len(given):
+        raise mismatch(open_places, len(given))
+    filling = iter(given)
+    rewritten = [
+        message if parts is None else {**message, "content": _content(parts, as_parts)}
+        for message, parts in zip(messages, contents, strict=True)
+    ]
+    return rewritten, [next(filling) if source is None else source for source in sources]
+
+
+def mismatch(placeholders: int, images: int) -> InvalidInputError:
+    return InvalidInputError(
+        f"The prompt has {placeholders:,} image placeholder{'s' * (placeholders != 1)} for {images:,} "
+        f"image{'s' * (images != 1)}; write {PLACEHOLDER} once for each image, or send the prompt as a chat."
+    )
+
+
+def _is_many(images: Any) -> bool:
+    is_lazy = isinstance(images, Iterator) and not hasattr(images, "read")
+    return isinstance(images, list | tuple) or is_lazy or getattr(images, "ndim", 0) == 4
+
+
+def _parts(message: Any) -> list[Any] | None:
+    """None for a message without content, or one that rendering will refuse."""
+    content = message.get("content") if isinstance(message, Mapping) else None
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    if not isinstance(content, list | tuple):
+        return None
+    parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
+    for part in parts:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind not in PART_TYPES and not (kind == "text" and isinstance(part.get("text"), str)):
+            raise InvalidInputError(f"A message's parts must be of type text or image, but one is {part!r:.80}.")
+    return parts
+
+
+def _source(part: Mapping[str, Any]) -> Any:
+    source = next((part[key] for key in SOURCE_KEYS if part.get(key) is not None), None)
+    if source is None and isinstance(part.get("base64"), str):
+        return "data:;base64," + part["base64"].rpartition(",")[2]
+    return source["url"] if isinstance(source, Mapping) and "url" in source else source
+
+
+def _content(parts: list[Any], as_parts: bool) -> Any:
+    if as_parts:
+        return [
+            {"type": "text", "text": part["text"]} if part["type"] == "text" else {"type": "image"} for part in parts
+        ]
+    return "".join(part["text"] if part["type"] == "text" else f"{PLACEHOLDER}\n" for part in parts)

@@ -1,0 +1,202 @@
+"""A prompt's images as tiles for the tower, and the positions that those take among its tokens."""
+
+import functools
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megaroll.base.errors import InvalidInputError
+from megaroll.controllers import image_prompts, pictures
+from megaroll.controllers.image_prompts import PLACEHOLDER
+from megaroll.controllers.request import Insert
+from megaroll.controllers.tokenizer import Tokenizer
+from megaroll.models.architecture import Architecture, Vision
+
+CACHE_BYTES = 512 << 20  # of processed pixels; an image that drops out is processed again when its turn comes
+_FRAME, _WHOLE = "<fake_token_around_image>", "<global-img>"  # Idefics3's markers
+
+
+class Tiles(NamedTuple):
+    """Those of one image."""
+
+    keys: tuple[bytes, ...]  # a digest of each tile's pixels
+    grid: tuple[int, int] | None  # the rows and columns that Idefics3 spells out in the prompt
+    pixels: Callable[[], Tensor]  # [tiles, 3, height, width]
+
+
+class _Processed(NamedTuple):
+    pixels: Tensor
+    tiles: Tiles
+    num_bytes: int  # with the picture that `tiles` keeps
+
+
+class ImageDict(dict[str, Any]):
+    """`pixel_values` [tiles, 3, height, width] and `num_tiles` [images]. It remembers the images until edited."""
+
+    def __init__(self, images: list[Tiles], shape: tuple[int, ...]) -> None:
+        with torch.inference_mode(False):  # whose tensors do not count their edits
+            pixels = torch.cat([torch.empty(0, *shape, device="cpu"), *(image.pixels() for image in images)])
+        counts = torch.tensor([len(image.keys) for image in images], dtype=torch.int32, device="cpu")
+        super().__init__(pixel_values=pixels, num_tiles=counts)
+        self._images, self._pixels = images, pixels
+
+    @property
+    def unedited(self) -> list[Tiles] | None:
+        return self._images if self["pixel_values"] is self._pixels and not self._pixels._version else None
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+class TileReader:
+    """`processor` is an image processor of transformers, or any function from a Pillow image to its tiles."""
+
+    def __init__(self, architecture: Architecture, tokenizer: Any, processor: Any) -> None:
+        assert architecture.vision is not None
+        self.processor = getattr(processor, "image_processor", processor)
+        if not callable(self.processor):
+            raise InvalidInputError(f"A {type(processor).__name__} is no image processor; pass one of transformers'.")
+        self._vision, self._learned_positions = architecture.vision, architecture.learned_positions
+        self._shape, self._text = (3, self._vision.image_height, self._vision.image_width), Tokenizer(tokenizer)
+        self.token = self._vision.image_token
+        self.spelled_token: int | None = getattr(tokenizer, "get_added_vocab", dict)().get(PLACEHOLDER)
+        self.aliases = {self.token, Vision.image_token} | (
+            set() if self.spelled_token is None else {self.spelled_token}
+        )
+        self._cache: OrderedDict[bytes, _Processed] = OrderedDict()  # least recently used first
+        self._num_bytes, self._lock = 0, threading.Lock()
+
+    def expand(
+        self, tokens: list[int], images: Any, max_length: int | None = None, from_text: bool = False
+    ) -> tuple[list[int], list[Tiles]]:
+        """The tokens with a placeholder for each image embedding. They may have those already, or one an image."""
+        tokens, size = (
+            [self.token if token in self.aliases else token for token in tokens],
+            self._vision.tokens_per_tile,
+        )
+        count = tokens.count(self.token)
+        tiles = (
+            self.of_dict(images) if image_prompts.is_image_dict(images) else self._read_all(images, count, max_length)
+        )
+        is_expanded = count == size * sum(len(image.keys) for image in tiles)
+        if is_expanded and not (from_text and count == len(tiles)):
+            return tokens, tiles
+        if count != len(tiles):
+            raise image_prompts.mismatch(count, len(tiles))
+        expanded, each = list[int](), iter(tiles)
+        for token in tokens:
+            expanded += self._spelled_out(next(each)) if token == self.token else [token]
+        return expanded, tiles
+
+    def inserts(self, tokens: list[int], tiles: list[Tiles]) -> list[Insert]:
+        """For the results of `expand`."""
+        size, found, start = self._vision.tokens_per_tile, [], 0
+        for image in tiles:
+            for index, key in enumerate(image.keys):
+                start = tokens.index(self.token, start)
+                if tokens[start : start + size] != [self.token] * size:
+                    raise image_prompts.mismatch(tokens.count(self.token), len(tiles))
+                # In Megatron's LLaVAModel a whole image takes one learned position.
+                setback = size - (index == 0) if self._learned_positions else 0
+                found.append(Insert(start, size, key, functools.partial(_tile, image, index), setback))
+                start += size
+        return found
+
+    def image_dict(self, tiles: list[Tiles]) -> ImageDict:
+        return ImageDict(tiles, self._shape)
+
+    def forget(self) -> None:
+        with self._lock:
+            self._cache.clear()
+            self._num_bytes = 0
+
+    def _read_all(self, images: Any, placeholders: int, max_length: int | None) -> list[Tiles]:
+        images, size = image_prompts.as_images(images), self._vision.tokens_per_tile
+        if placeholders != len(images) and (placeholders % size or placeholders < size * len(images)):
+            raise image_prompts.mismatch(placeholders, len(images))
+        tiles, length = [], 0
+        for number, image in enumerate(images, 1):
+            try:
+                tiles.append(self._processed(pictures.read(image)).tiles)
+            except InvalidInputError as error:
+                raise InvalidInputError(f"Cannot use image {number}{pictures.label(image)}: {error}") from error
+            if (length := length + size * len(tiles[-1].keys)) > (max_length or length):
+                raise InvalidInputError(
+                    f"The prompt's images take {length:,} tokens or more, but max_length is {max_length:,}; "
+                    "send fewer, cut them into fewer tiles with processor_options, or raise max_length."
+                )
+        return tiles
+
+    def _processed(self, picture: pictures.Picture) -> _Processed:
+        with self._lock:
+            if picture.digest in self._cache:
+                self._cache.move_to_end(picture.digest)
+                return self._cache[picture.digest]
+        pixels, grid = self._process(picture.rgb())
+        tiles = Tiles(_keys(pixels), grid, lambda: self._processed(picture).pixels)
+        entry = _Processed(pixels, tiles, pixels.nbytes + picture.num_bytes)
+        with self._lock:
+            self._num_bytes += 0 if picture.digest in self._cache else entry.num_bytes
+            self._cache[picture.digest] = entry
+            while self._num_bytes > CACHE_BYTES and len(self._cache) > 1:
+                self._num_bytes -= self._cache.popitem(last=False)[1].num_bytes
+        return entry
+
+    def _process(self, image: Any) -> tuple[Tensor, tuple[int, int] | None]:
+        has_grid = hasattr(self.processor, "do_image_splitting")
+        try:
+            made = self.processor(image, **{"return_row_col_info": True, "do_pad": False} if has_grid else {})
+            pixels = np.asarray(made["pixel_values"] if isinstance(made, Mapping) else made, dtype=np.float32)
+        except Exception as error:
+            raise InvalidInputError(f"the image processor failed ({error!r:.200}); check its settings.") from error
+        grid = (int(made["rows"][0][0]), int(made["cols"][0][0])) if has_grid else None
+        return self._as_tiles(torch.from_numpy(pixels)), grid
+
+    def _as_tiles(self, pixels: Tensor) -> Tensor:
+        if pixels.shape[-3:] != self._shape:
+            raise InvalidInputError(
+                f"pixel_values has shape {list(pixels.shape)}, but the tower takes tiles of {list(self._shape)}; "
+                "change the image processor's size."
+            )
+        return pixels.reshape(-1, *self._shape).contiguous()
+
+    def of_dict(self, given: Mapping[str, Any]) -> list[Tiles]:
+        if isinstance(given, ImageDict) and given.unedited is not None:
+            return given.unedited
+        try:
+            pixels = torch.as_tensor(given["pixel_values"]).detach().to("cpu", torch.float32, copy=True)
+            counts = None if given.get("num_tiles") is None else torch.as_tensor(given["num_tiles"]).flatten().tolist()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InvalidInputError(f"pixel_values and num_tiles must be tensors ({error}).") from error
+        pixels = self._as_tiles(pixels)
+        counts = [1] * len(pixels) if counts is None else counts
+        if sum(counts) != len(pixels) or not all(isinstance(count, int) and count > 0 for count in counts):
+            raise InvalidInputError(
+                f"num_tiles is {counts!r:.60}, but pixel_values has {len(pixels)} tiles; correct it."
+            )
+        return [Tiles(_keys(part), None, part.detach) for part in pixels.split(counts)]
+
+    def _spelled_out(self, image: Tiles) -> list[int]:
+        run = [self.token] * self._vision.tokens_per_tile
+        if image.grid is None:
+            return run * len(image.keys)
+        (rows, columns), tokens = image.grid, list[int]()
+        places = [(row, column) for row in range(1, rows + 1) for column in range(1, columns + 1)]
+        marks = ["\n" * (column == 1 < row) + f"{_FRAME}<row_{row}_col_{column}>" for row, column in places]
+        for mark in (*marks, "\n\n" * bool(marks) + _FRAME + _WHOLE):
+            tokens += self._text.encode(mark, False) + run
+        return tokens + self._text.encode(_FRAME, False)
+
+
+def _keys(pixels: Tensor) -> tuple[bytes, ...]:
+    return tuple(hashlib.sha256(tile.numpy().data).digest() for tile in pixels)
+
+
+def _tile(image: Tiles, index: int) -> Tensor:
+    return image.pixels()[index].clone()  # a view would be sent to other ranks with all its siblings

@@ -1,0 +1,90 @@
+"""Prompts with images to requests."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from megaroll.base.errors import InvalidInputError, UnsupportedError
+from megaroll.checkpoints import image_processors
+from megaroll.controllers import image_prompts, prompts
+from megaroll.controllers.image_prompts import PLACEHOLDER
+from megaroll.controllers.request import Request
+from megaroll.controllers.text import TextGenerationController
+from megaroll.controllers.tiles import TileReader
+from megaroll.models.language_model import LanguageModel
+from megaroll.models.vision import VisionLanguageModel
+
+
+class VLMTextGenerationController(TextGenerationController):
+    """`image_processor` is transformers', a function from a Pillow image to its tiles, or None for the model's own."""
+
+    def __init__(self, model: LanguageModel, tokenizer: Any, image_processor: Any = None) -> None:
+        super().__init__(model, tokenizer)
+        if not isinstance(model, VisionLanguageModel):
+            raise UnsupportedError("This model has no vision tower; use TextGenerationController.")
+        if image_processor is None:
+            image_processor = image_processors.build(model.vision, model.image_settings)
+        self.tiles = TileReader(model.architecture, tokenizer, image_processor)
+        self.image_processor = self.tiles.processor
+        model.placeholders = tuple(sorted(self.tiles.aliases))
+
+    def tokenize_prompt(  # type: ignore[override]
+        self, prompt: Any, image: Any = None, **settings: Any
+    ) -> tuple[list[int], dict[str, Any]]:
+        """The tokens, with a placeholder for each image embedding, and the dict to pass as `encoder_prompt`.
+
+        `image` is none, one, a list, or such a dict.
+        """
+        prompt, images = self.with_images(prompt, image, settings.get("chat_settings"))
+        tokens = self.tokenize_text(prompt, **settings)
+        from_text = isinstance(prompt, str) or prompts.is_chat(prompt)
+        tokens, tiles = self.tiles.expand(tokens, images, settings.get("max_length"), from_text)
+        return tokens, self.tiles.image_dict(tiles)
+
+    def with_images(self, prompt: Any, images: Any, chat_settings: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
+        """A chat with placeholders in the form that its template takes, and all of the prompt's images."""
+        if not prompts.is_chat(prompt):
+            return prompt, images
+        template = (chat_settings or {}).get("chat_template") or getattr(self.tokenizer, "chat_template", None)
+        as_parts = "image" in str(template)
+        if not image_prompts.is_image_dict(images):
+            return image_prompts.from_chat(prompt, image_prompts.as_images(images), as_parts)
+        return image_prompts.from_chat(prompt, list(self.tiles.of_dict(images)), as_parts)[0], images
+
+    def tokenize_text(self, prompt: Any, **settings: Any) -> list[int]:
+        """Placeholders come out as the model's image token, which may lie outside the vocabulary."""
+        prompt, token = prompts.plain(prompt), self.tiles.token
+        if prompts.is_chat(prompt):
+            prompt = self._text.render_chat(prompt, **settings.get("chat_settings") or {})
+            settings["add_special_tokens"] = False
+        if isinstance(prompt, list | tuple):
+            marks = [isinstance(each, int) and each in self.tiles.aliases for each in prompt]
+            known = super().tokenize_text(
+                [0 if mark else each for mark, each in zip(marks, prompt, strict=True)], **settings
+            )
+            return [token if mark else each for mark, each in zip(marks, known, strict=True)]
+        if not isinstance(prompt, str) or self.tiles.spelled_token is not None or PLACEHOLDER not in prompt:
+            return [token if each in self.tiles.aliases else each for each in super().tokenize_text(prompt, **settings)]
+        # The tokenizer does not know the placeholder, so the text between them is tokenized piece by piece.
+        first, *others = prompt.split(PLACEHOLDER)
+        if len(others) > (most := settings.get("max_length") or len(others)):
+            raise InvalidInputError(f"The prompt has {len(others):,} images but max_length is {most:,}; shorten it.")
+        special = settings.pop("add_special_tokens", True)
+        tokens = (
+            super().tokenize_text(first, add_special_tokens=special, **settings)
+            if first
+            else self._text.encode("", special)
+        )
+        for piece in others:
+            tokens += [token, *super().tokenize_text(piece or [], add_special_tokens=False, **settings)]
+        return tokens
+
+    def detokenize(self, tokens: Any, skip_special_tokens: bool = True) -> str:
+        return super().detokenize([token for token in prompts.plain(tokens) if token >= 0], skip_special_tokens)
+
+    def start(self, request: Request, *arguments: Any, **more: Any) -> None:
+        tokens = request.prompt_tokens
+        request.prompt_tokens = [max(token, 0) for token in tokens]  # the detokenizer reads the prompt's end
+        try:
+            super().start(request, *arguments, **more)
+        finally:
+            request.prompt_tokens = tokens

@@ -1,0 +1,41 @@
+"""The engine that suits a model, and the image processor that an engine and its trainer must share."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from megaroll.base.errors import InvalidInputError
+from megaroll.checkpoints import image_processors
+from megaroll.controllers.text import TextGenerationController
+from megaroll.controllers.tiles import TileReader
+from megaroll.controllers.vlm import VLMTextGenerationController
+from megaroll.engines.text import TextEngine
+from megaroll.engines.vlm import VLMEngine
+from megaroll.models.language_model import LanguageModel
+from megaroll.models.vision import VisionLanguageModel
+
+_readers: "weakref.WeakKeyDictionary[Any, TileReader]" = weakref.WeakKeyDictionary()  # by a trainer's first chunk
+
+
+def new_engine(model: LanguageModel, tokenizer: Any, options: Mapping[str, Any], trainer: Any = None) -> TextEngine:
+    """All ranks must call."""
+    options = dict(options)
+    processor_options = options.pop("processor_options", None)
+    if not isinstance(model, VisionLanguageModel):
+        if processor_options:
+            raise InvalidInputError("This is a text model, which has no image processor; leave processor_options out.")
+        return TextEngine(TextGenerationController(model, tokenizer), **options)
+    with model.ranks.together(model.ranks.world):
+        processor = image_processors.build(model.vision, model.image_settings, processor_options)
+        controller = VLMTextGenerationController(model, tokenizer, processor)
+    if trainer is not None:
+        _readers[trainer] = controller.tiles
+    return VLMEngine(controller, **options)
+
+
+def tile_reader(trainer: Any, twin: VisionLanguageModel) -> TileReader:
+    """That of the engine that was last attached to `trainer`, or else the model's own."""
+    if trainer not in _readers:
+        processor = image_processors.build(twin.vision, twin.image_settings)
+        _readers[trainer] = TileReader(twin.architecture, twin.tokenizer, processor)
+    return _readers[trainer]
