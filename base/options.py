@@ -28,6 +28,10 @@ class EngineOptions:
     softmax_over_padding: bool = False
     config_overrides: Mapping[str, Any] | None = None
     processor_options: Mapping[str, Any] | None = None
+    max_loras: int = 8
+    max_cached_loras: int | None = None
+    max_lora_rank: int = 64
+    max_lora_extra_vocab: int = 256
     prefix_caching: bool | None = None
     speculation: bool | None = None
 
@@ -42,6 +46,11 @@ class EngineOptions:
         if self.kv_cache_memory_fraction is not None:
             checks.positive("kv_cache_memory_fraction", self.kv_cache_memory_fraction, 1)
         checks.integer("block_size", self.block_size, 1, 4096)
+        checks.integer("max_loras", self.max_loras, 1, 4096)
+        if self.max_cached_loras is not None:
+            checks.integer("max_cached_loras, which includes max_loras,", self.max_cached_loras, self.max_loras)
+        checks.integer("max_lora_rank", self.max_lora_rank, 1, 1024)
+        checks.integer("max_lora_extra_vocab", self.max_lora_extra_vocab, 0, 1 << 16)
         checks.one_of("policy", self.policy, POLICIES)
         checks.flag("deterministic", self.deterministic)
         checks.flag("share_prompts", self.share_prompts)

@@ -41,9 +41,9 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _untagged)
 def read_run_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The model's and the tokenizer's settings in a `run_config.yaml`."""
     with parsing(path):
-        content = _load(path)
+        content = load(path)
         if content.get("peft"):
-            raise UnsupportedError(f"{path.parent} holds only an adapter (peft); merge it into its base model first.")
+            raise UnsupportedError(f"{path.parent} holds only an adapter (peft); give it to a LoRARequest.")
         model = content["model"]
         tokenizer = dict(content.get("tokenizer") or {})
         if model.get("hf_model_id") and not tokenizer.get("tokenizer_type"):  # imported, and not trained since
@@ -54,7 +54,7 @@ def read_run_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 def read_nemo_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The same from NeMo's `context/model.yaml`, with the tokenizer's under Megatron's names."""
     with parsing(path):
-        content = _load(path)
+        content = load(path)
         given = content.get("tokenizer") or {}
         places = [given.get(name) for name in ("pretrained_model_name", "model_path", "tokenizer_model", "vocab_file")]
         tokenizer = {
@@ -105,7 +105,7 @@ def refuse_class_defaults(settings: Mapping[str, Any]) -> None:
         )
 
 
-def _load(path: Path) -> Any:
+def load(path: Path) -> Any:
     return yaml.load(path.read_bytes(), _Loader)
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
+from megaroll.controllers.lora import LoRARequest
+from megaroll.controllers.structures import Structure
 from megaroll.ops.draws import LOGPROBS_MODES
 
 MAX_SAMPLES = 65536
@@ -16,7 +18,7 @@ _INT32 = 2**31 - 1
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Applied in this order: bias, penalties, logits processor, temperature, top-k, top-p, min-p."""
+    """Applied in this order: bias, penalties, logits processor, grammar, temperature, top-k, top-p, min-p."""
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -39,6 +41,8 @@ class SamplingParams:
     top_logprobs: int = 0
     routed_experts: bool = False
     logits_processor: Callable[[list[int], Any], object] | None = None
+    structured_output: Structure | None = None
+    lora: LoRARequest | None = None
     logprobs_mode: str = "raw"
 
     def __new__(cls, **given: Any) -> "SamplingParams":
@@ -73,6 +77,13 @@ class SamplingParams:
             raise InvalidInputError(f"min_tokens is {self.min_tokens} but max_tokens is {self.max_tokens}; raise it.")
         if self.logits_processor is not None and not callable(self.logits_processor):
             raise InvalidInputError("logits_processor must be a function of (generated_ids, logits).")
+        if not isinstance(self.structured_output, Structure | None):
+            raise InvalidInputError(
+                "structured_output must be a JsonSchema, JsonObject, Regex, Choice or Grammar, "
+                f"not {self.structured_output!r:.60}."
+            )
+        if not isinstance(self.lora, LoRARequest | None):
+            raise InvalidInputError(f"lora must be a LoRARequest(name, id, path), not {self.lora!r:.60}.")
 
     @classmethod
     def greedy(cls, **given: Any) -> "SamplingParams":

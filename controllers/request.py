@@ -8,6 +8,8 @@ from torch import Tensor
 
 from megaroll.base.prefix_hash import Salt
 from megaroll.controllers.detokenizer import Detokenizer
+from megaroll.controllers.guide import Guide
+from megaroll.controllers.lora import Adapter
 from megaroll.controllers.params import SamplingParams
 from megaroll.models.compat import InferenceRequest, Status
 
@@ -37,6 +39,17 @@ class Decoding:
     continuation: list[int] | None = None  # tokens to score, in place of drawing any
     salts: list[Salt] = field(default_factory=list)  # all beside the tokens that the prefix cache's keys must cover
     inserts: list[Insert] = field(default_factory=list)
+    guide: Guide | None = None
+    adapter: Adapter | None = None
+
+    @property
+    def num_added_tokens(self) -> int:
+        """Beyond the model's vocabulary."""
+        return 0 if self.adapter is None else self.adapter.num_added_tokens
+
+    def set_adapter(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self.salts.append((0, adapter.digest))
 
     def add_insert(self, insert: Insert) -> None:
         self.inserts.append(insert)

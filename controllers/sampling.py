@@ -10,12 +10,12 @@ from torch import Tensor
 from megaroll.controllers.request import Request
 from megaroll.ops import draws
 
-Draw = tuple[int, float, float, float, int, int, int, int, int, int, int, int]  # the fields of draws.DRAW
+Draw = tuple[int, float, float, float, int, int, int, int, int, int, int, int, int]  # the fields of draws.DRAW
 
 _MODES = {name: index for index, name in enumerate(draws.LOGPROBS_MODES)}
 FAILURES = {
     draws.NOT_FINITE: "The logits hold NaN or infinity; check the weights, and any bias or logits processor.",
-    draws.NOTHING_ALLOWED: "Every token is ruled out; loosen logit_bias, min_tokens or the logits processor.",
+    draws.NOTHING_ALLOWED: "Every token is ruled out; loosen logit_bias, min_tokens, structured_output or logits_processor.",
 }
 
 
@@ -23,17 +23,18 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
-def draw(request: Request, row: int, position: int) -> Draw:
+def draw(request: Request, row: int, position: int, mask_row: int = draws.NONE) -> Draw:
     """Draw the token at `position` from logits row `row`."""
     p = request.sampling_params
-    place = (request.sample_index, position, p.top_k, _MODES[p.logprobs_mode], draws.NONE, p.top_logprobs)
+    place = (request.sample_index, position, p.top_k, _MODES[p.logprobs_mode], draws.NONE, p.top_logprobs, mask_row)
     return (request.decoding.seed, p.temperature, p.top_p, p.min_p, row, draws.NONE, *place)
 
 
 def score(request: Request, row: int, token: int) -> Draw:
     """Report the log-probability of a given token. No filter applies, whatever the mode."""
     p, token = request.sampling_params, max(token, 0)  # Megatron too reads a negative placeholder as token 0
-    return (0, p.temperature, 1.0, 0.0, row, draws.NONE, 0, 0, 0, _MODES[p.logprobs_mode], token, p.top_logprobs)
+    asked = (_MODES[p.logprobs_mode], token, p.top_logprobs, draws.NONE)
+    return (0, p.temperature, 1.0, 0.0, row, draws.NONE, 0, 0, 0, *asked)
 
 
 def as_array(rows: list[Draw]) -> np.ndarray:

@@ -1,11 +1,14 @@
 """Prompts to requests, and drawn tokens to results."""
 
+import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.controllers import prompts
 from megaroll.controllers.detokenizer import Detokenizer
+from megaroll.controllers.grammars import Compiler
+from megaroll.controllers.guide import Guide
 from megaroll.controllers.request import Decoding, Request
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.models.language_model import LanguageModel
@@ -27,6 +30,14 @@ class TextGenerationController:
         self.vocab_size = model.architecture.vocab_size
         self._text = Tokenizer(tokenizer)
         self._end_tokens = self._text.end_tokens | {*model.end_tokens}
+        self._compiler: Compiler | None = None
+
+    def with_vocabulary(self, tokenizer: Any, vocab_size: int) -> Self:
+        """A copy for the requests of an adapter that adds tokens."""
+        twin = copy.copy(self)
+        twin.tokenizer, twin.vocab_size, twin._text, twin._compiler = tokenizer, vocab_size, Tokenizer(tokenizer), None
+        twin._end_tokens = self._end_tokens | twin._text.end_tokens
+        return twin
 
     def tokenize_prompt(self, prompt: Any, **settings: Any) -> list[int]:
         """The tokens for `scheduler.add_request`."""
@@ -102,6 +113,9 @@ class TextGenerationController:
             streamed=streamed,
             continuation=continuation,
         )
+        if params.structured_output is not None:
+            self._compiler = self._compiler or Compiler(self.tokenizer, self.vocab_size, self._end_tokens)
+            request.decoding.guide = Guide(self._compiler, params.structured_output, request.decoding.stop_tokens)
         if self._text:
             request.generated_text = ""
             request.decoding.detokenizer = Detokenizer(
@@ -120,9 +134,13 @@ class TextGenerationController:
         # Otherwise nobody needs the text before the end, when one call decodes it all.
         if decoding.detokenizer is not None and (decoding.streamed or request.sampling_params.stop):
             if decoding.detokenizer.update(tokens, may_stop=len(tokens) > request.sampling_params.min_tokens):
+                if decoding.guide is not None:
+                    decoding.guide.cut(decoding.detokenizer.text)
                 return "stop"
             if decoding.streamed:
                 request.generated_text = decoding.detokenizer.settled_text
+        if decoding.guide is not None and decoding.guide.ends_after(tokens):
+            return "stop"
         return "length" if len(tokens) >= decoding.max_tokens else None
 
     @staticmethod
@@ -133,4 +151,7 @@ class TextGenerationController:
                 request.generated_text = detokenizer.text
             except Exception as failure:
                 reason, error = "error", error or f"The tokenizer cannot decode the tokens ({failure!r}); check it."
+        if reason == "stop" and request.decoding.guide is not None:
+            error = request.decoding.guide.fault(request.generated_tokens)
+            reason = "error" if error else reason
         request.close(reason, error)

@@ -62,13 +62,19 @@ class Committer:
 
     def _draw_held(self, plan: Plan, outcome: Outcome, turns: list[Turn], depth: int) -> None:
         held = set(plan.work.held)
-        if not (turns := [turn for turn in turns if turn.first_draw in held]):
-            return
+        by_added: dict[int, list[Turn]] = {}  # only logits of one vocabulary can be stacked
+        for turn in turns:
+            if turn.first_draw in held:
+                by_added.setdefault(turn.sequence.request.decoding.num_added_tokens, []).append(turn)
+        for added, some in by_added.items():
+            self._draw_edited(plan, outcome, some, depth, added)
+
+    def _draw_edited(self, plan: Plan, outcome: Outcome, turns: list[Turn], depth: int, added: int) -> None:
         indexes = [turn.first_draw + depth for turn in turns]
         draws = plan.work.draws[indexes]
         logits = torch.from_numpy(np.stack([outcome.held_logits[row] for row in draws["row"].tolist()]))
         logits = logits.to(self._runner.model.device)
-        edited = logits[:, : self._controller.vocab_size].clone(memory_format=torch.contiguous_format)
+        edited = logits[:, : self._controller.vocab_size + added].clone(memory_format=torch.contiguous_format)
         for turn, row in zip(turns, edited, strict=True):
             try:
                 if _wants_tokens(turn.sequence):
@@ -76,7 +82,7 @@ class Committer:
             except Exception as error:
                 self._scheduler.finish(turn.sequence, "error", f"The logits processor raised {error!r}.")
         draws["row"] = draws["edited_row"] = np.arange(len(turns))
-        outcome.drawn.put(indexes, self._runner.sample(logits, draws, edited))
+        outcome.drawn.put(indexes, self._runner.sample(logits, draws, edited, plan.work.masks, added))
 
     def _emit(self, turn: Turn, depth: int, drawn: Drawn) -> bool:
         """Give the sequence one token. Returns whether the draft had it too, so that the next draw stands."""

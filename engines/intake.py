@@ -11,6 +11,7 @@ from megaroll.controllers import prompts as prompt_forms
 from megaroll.controllers.params import SamplingParams, from_megatron
 from megaroll.controllers.request import Request
 from megaroll.controllers.text import TextGenerationController
+from megaroll.engines.adapter_library import AdapterLibrary
 
 Samples = list[Request]  # of one prompt, or a family to score
 # The prompt's tokens and, when scoring, the continuation's.
@@ -18,14 +19,17 @@ Tokenize = Callable[[], tuple[list[int], list[int] | None]]
 
 
 class Intake:
-    def __init__(self, controller: TextGenerationController, max_length: int, new_id: Callable[[], int]) -> None:
+    def __init__(
+        self, controller: TextGenerationController, max_length: int, new_id: Callable[[], int], adapters: AdapterLibrary
+    ) -> None:
         self._controller, self._max_length, self._new_id = controller, max_length, new_id
+        self._adapters = adapters
 
     def for_generating(
         self, prompt: Any, given: Any, index: int, seed: int, streamed: bool, settings: dict[str, Any]
     ) -> Samples:
         def tokenize() -> tuple[list[int], None]:
-            tokens = self._controller.tokenize_prompt(prompt, max_length=self._max_length, **settings)
+            tokens = self._controller_for(given).tokenize_prompt(prompt, max_length=self._max_length, **settings)
             return self._begun(tokens, given), None
 
         return self._samples(prompt, tokenize, given, index, seed, streamed)
@@ -48,6 +52,11 @@ class Intake:
         wants_begin = getattr(given, "add_BOS", False) and tokens[:1] != [begin]
         return [begin, *tokens] if wants_begin and begin is not None else tokens
 
+    def _controller_for(self, given: Any) -> Any:
+        """One that knows the tokens that the request's adapter adds."""
+        lora = getattr(given, "lora", None)
+        return self._controller if lora is None else self._adapters.controller_for(self._adapters.use(lora))
+
     def _samples(self, prompt: Any, tokenize: Tokenize, given: Any, index: int, seed: int, streamed: bool) -> Samples:
         params = given if isinstance(given, SamplingParams) else SamplingParams()
         shared = {"prompt": prompt, "prompt_index": index, "arrival_time": time.time()}
@@ -56,11 +65,15 @@ class Intake:
             for sample in range(params.n)
         ]
         try:
+            adapter = None if params.lora is None else self._adapters.use(params.lora)
+            controller = self._controller_for(params)
             tokens, continuation = tokenize()
             params = given if isinstance(given, SamplingParams) else from_megatron(given, len(tokens))
             for request in samples:
                 request.prompt_tokens, request.sampling_params = list(tokens), params
-                self._controller.start(request, seed, self._max_length, streamed, continuation)
+                controller.start(request, seed, self._max_length, streamed, continuation)
+                if adapter is not None:
+                    request.decoding.set_adapter(adapter)
                 if continuation == []:
                     request.close("stop")
         except InvalidInputError as error:

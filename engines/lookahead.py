@@ -27,6 +27,8 @@ class Lookahead:
         scheduler, pieces = self._scheduler, plan.step.pieces
         if plan.work.held or plan.work.inserts or plan.scorings or plan.work.routes is not None:
             return None
+        if plan.work.masks is not None or (plan.work.batch.slots and any(map(_needs_its_token, pieces))):
+            return None
         if not len(pieces) == len(plan.turns) == len(scheduler.active_request_pool) or len(pieces) > self._most:
             return None
         if scheduler.waiting_request_pool and self._queue() != self._settled:
@@ -68,6 +70,12 @@ class Lookahead:
                 return False
             sequence.blocks.append(pool.allocate())
         return pool.holders[sequence.blocks[index]] == 1
+
+
+def _needs_its_token(piece: Piece) -> bool:
+    """An adapter's embeddings and logits are made from the host."""
+    adapter = piece.sequence.request.decoding.adapter
+    return adapter is not None and adapter.changes_tables
 
 
 def _goes_on(sequence: Sequence) -> bool:

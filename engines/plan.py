@@ -9,7 +9,10 @@ from megaroll.controllers import sampling
 from megaroll.engines.inserts import StepInserts
 from megaroll.engines.scheduler import Step
 from megaroll.engines.sequence import Piece, Sequence
+from megaroll.models.adapter_slots import AdapterWeights
 from megaroll.models.stage import Batch
+from megaroll.ops.adapters import NO_SLOT
+from megaroll.ops.draws import NONE
 
 
 class Work(NamedTuple):
@@ -20,6 +23,8 @@ class Work(NamedTuple):
     held: list[int]  # draws that the leader makes, from logits that it first edits
     routes: dict[int, np.ndarray] | None = None  # by layer; filled in if a request wants its routing
     inserts: StepInserts | None = None
+    masks: np.ndarray | None = None  # of the tokens that guided draws allow
+    adapters: dict[int, AdapterWeights] | None = None  # by slot; the leader sends only those yet to be loaded
 
 
 class Scoring(NamedTuple):
@@ -48,6 +53,8 @@ class Plan:
         self._draws: list[sampling.Draw] = []
         self._held: list[int] = []
         self._inserts = StepInserts()
+        self._masks: list[np.ndarray] = []
+        self._adapters: dict[int, AdapterWeights] = {}
         for piece in self.step.pieces:
             offset = self._add_tokens(piece)
             if piece.sequence.to_score:
@@ -56,7 +63,8 @@ class Plan:
                 self._add_turns(piece, offset)
         routed = any(piece.sequence.request.routed_experts is not None for piece in self.step.pieces)
         draws = sampling.as_array(self._draws)
-        self.work = Work(self._batch, draws, self._held, {} if routed else None, self._inserts or None)
+        extras = self._inserts or None, _stacked(self._masks) if self._masks else None, self._adapters
+        self.work = Work(self._batch, draws, self._held, {} if routed else None, *extras)
 
     def _add_tokens(self, piece: Piece) -> int:
         """Returns what to add to one of the piece's positions to get its place in the batch."""
@@ -69,6 +77,12 @@ class Plan:
         batch.length = max(batch.length, stop)
         if inserts := sequence.request.decoding.inserts:
             self._inserts.add(inserts, range(start, stop), offset)
+        if (adapter := sequence.request.decoding.adapter) is not None:
+            assert adapter.slot is not None and adapter.active is not None
+            self._adapters[adapter.slot] = adapter.active
+            batch.slots.fromlist([NO_SLOT] * (start + offset - len(batch.slots)) + [adapter.slot] * (stop - start))
+        elif batch.slots:
+            batch.slots.fromlist([NO_SLOT] * (stop - start))
         return offset
 
     def _add_scores(self, piece: Piece, offset: int) -> None:
@@ -87,8 +101,20 @@ class Plan:
         for sequence in (piece.sequence, *piece.sequence.forks):  # the samples of a prompt draw from one row
             first = len(self._draws)
             self.turns.append(Turn(sequence, first, piece.draft))
+            request, first_mask = sequence.request, len(self._masks)
+            if (guide := request.decoding.guide) is not None:
+                self._masks += guide.masks(request.generated_tokens, piece.draft)
             for index in range(count):
-                self._draws.append(sampling.draw(sequence.request, len(outputs) + index, piece.end + index))
+                mask_row = NONE if guide is None else first_mask + index
+                self._draws.append(sampling.draw(request, len(outputs) + index, piece.end + index, mask_row))
             if sampling.needs_edits(sequence.request):
                 self._held += range(first, first + count)
         outputs.extend(range(piece.end - 1 + offset, piece.end - 1 + offset + count))
+
+
+def _stacked(masks: list[np.ndarray]) -> np.ndarray:
+    """An adapter's added tokens make some masks longer."""
+    table = np.zeros((len(masks), max(map(len, masks))), np.uint32)
+    for row, mask in zip(table, masks, strict=True):
+        row[: len(mask)] = mask
+    return table

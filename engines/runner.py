@@ -1,6 +1,7 @@
 """Runs work on the ranks of a replica: the leader sends it out, each stage does its part, the last one samples."""
 
 from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from megaroll.engines import routing, sizing
 from megaroll.engines.inserts import Inserter
 from megaroll.engines.plan import Work
 from megaroll.models import collectives
+from megaroll.models.adapter_slots import AdapterSlots, output_slots
 from megaroll.models.fused import FusedStage
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.ranks import OUTCOME, PLAN
@@ -36,6 +38,10 @@ class Runner:
         self.model, self.num_threads, self._ranks = model, sizing.num_threads(options), model.ranks
         self._cache_size = num_blocks, options.block_size
         self.inserter = Inserter(model)
+        max_tokens = min(
+            options.max_batch_tokens or sizing.defaults(model).batch_tokens, num_blocks * options.block_size
+        )
+        self.adapters = AdapterSlots(model, options.max_loras, options.max_lora_rank, max_tokens)
         self._gpu_stage = _gpu_stage(model, *self._cache_size, options.deterministic)
         self.wake()
         self._vocab_size = model.architecture.vocab_size
@@ -53,6 +59,7 @@ class Runner:
         if self._gpu_stage is not None:
             self._gpu_stage.sleep()
         self.inserter.forget()
+        self.adapters.forget()
         del self.stage
 
     def wake(self) -> None:
@@ -81,6 +88,9 @@ class Runner:
         """On the leader: tell the others, and run our own stage."""
         if work.inserts:
             self.inserter.load_sources(work.inserts)
+        if work.adapters:
+            new = {slot: adapter for slot, adapter in work.adapters.items() if not self.adapters.holds(slot, adapter)}
+            work = work._replace(adapters=new)
         if self._followers:
             self._ranks.send(work, self._followers, PLAN)
         self._outcomes.append(self._run(work))
@@ -109,19 +119,31 @@ class Runner:
             if (outcome := self._run(work)) is not None:
                 self._ranks.send(_waited_for(outcome), [self._ranks.leader], OUTCOME)
 
-    def sample(self, logits: Tensor, draws: np.ndarray, edited: Tensor | None = None) -> Drawn:
+    def sample(
+        self,
+        logits: Tensor,
+        draws: np.ndarray,
+        edited: Tensor | None = None,
+        masks: np.ndarray | None = None,
+        added: int = 0,
+    ) -> Drawn:
+        """`added` tokens of an adapter take the place of the vocabulary's padding."""
+        sizes = (self._vocab_size + added,) * 2 if added else (self._vocab_size, self._softmax_size)
         with native.using_threads(self.num_threads):
-            draws, edited = self._without_placeholders(logits, draws, edited)
-            return self.model.kernels.sample(logits, draws, self._vocab_size, self._softmax_size, edited)
+            draws, edited = self._without_placeholders(logits, draws, edited, added)
+            return self.model.kernels.sample(logits, draws, sizes[0], sizes[1], edited, masks)
 
     def _without_placeholders(
-        self, logits: Tensor, draws: np.ndarray, edited: Tensor | None = None
+        self, logits: Tensor, draws: np.ndarray, edited: Tensor | None = None, added: int = 0
     ) -> tuple[np.ndarray, Tensor | None]:
         """Rule them out for drawing. They still count in the model's own log-probabilities."""
         if not (tokens := [token for token in self.model.placeholders if 0 <= token < self._vocab_size]):
             return draws, edited
         if edited is None:
-            draws, edited = draws.copy(), logits[:, : self._vocab_size].clone(memory_format=torch.contiguous_format)
+            draws, edited = (
+                draws.copy(),
+                logits[:, : self._vocab_size + added].clone(memory_format=torch.contiguous_format),
+            )
             draws["edited_row"] = draws["row"]
         for token in tokens:
             edited[:, token].fill_(-torch.inf)
@@ -135,10 +157,12 @@ class Runner:
                 model.serve_experts()
                 return None
             hidden = None if model.pre_process else self._receive_hidden(work.batch)
-            if work.inserts and model.pre_process:
-                hidden = self.inserter.embed(work.batch, work.inserts)
+            for slot, adapter in work.adapters.items() if work.adapters else ():
+                self.adapters.load(slot, adapter)
             work.batch.needs_python = work.routes is not None
-            with routing.recorded(model, work):
+            with self.adapters.applied(work.batch), routing.recorded(model, work):
+                if work.inserts and model.pre_process:
+                    hidden = self.inserter.embed(work.batch, work.inserts)
                 hidden = self.stage.forward(work.batch, hidden)
             if model.post_process:
                 return self._draw(hidden, work)
@@ -159,33 +183,48 @@ class Runner:
 
     def _draw(self, hidden: Tensor, work: Work) -> "Outcome | Drawing | None":
         is_sampler, most = self._ranks.me == self._ranks.sampler, self.logits_rows
-        if 0 < len(hidden) <= most and not work.held:  # nearly every step
+        slots = output_slots(work.batch) if work.batch.slots else None
+        slots = slots if slots is not None and self.adapters.changes_logits(slots) else None
+        if 0 < len(hidden) <= most and not work.held and slots is None:  # nearly every step
             if self._gpu_stage is not None:
                 # Every rank with the logits draws the same tokens, and so can feed them to its next step.
                 logits = self.stage.logits(hidden)
                 draws, edited = self._without_placeholders(logits, work.draws)
-                drawing = self._gpu_stage.start_draws(logits, draws, self._vocab_size, self._softmax_size, edited)
+                drawing = self._gpu_stage.start_draws(
+                    logits, draws, self._vocab_size, self._softmax_size, edited, work.masks
+                )
                 return drawing if is_sampler else None
             if is_sampler:
                 drawn = None
-                if isinstance(self.stage, FusedStage) and not self.model.placeholders:
+                if isinstance(self.stage, FusedStage) and not self.model.placeholders and work.masks is None:
                     drawn = self.stage.draw(work.draws, self._vocab_size, self._softmax_size)
-                return Outcome(drawn or self.sample(self.stage.logits(hidden), work.draws), {})
+                return Outcome(drawn or self.sample(self.stage.logits(hidden), work.draws, masks=work.masks), {})
         outcome, rows = Outcome(Drawn.empty(work.draws), {}), work.draws["row"]
         held = np.zeros(len(rows), dtype=bool)
         held[work.held] = True
-        for first in range(0, len(hidden), most):
-            logits = self.stage.logits(hidden[first : first + most])
+        for members, logits, added in self._logits_in_parts(hidden, slots):
             if not is_sampler:
                 continue
-            here = (rows >= first) & (rows < first + most)
+            here = np.isin(rows, members)
             indexes = np.flatnonzero(here & ~held)
             draws = work.draws[indexes]
-            draws["row"] -= first
-            outcome.drawn.put(indexes, self.sample(logits, draws))
+            draws["row"] = members.searchsorted(draws["row"])
+            outcome.drawn.put(indexes, self.sample(logits, draws, None, work.masks, added))
             for row in np.unique(rows[here & held]).tolist():
-                outcome.held_logits[row] = logits[row - first].to("cpu", torch.float32, copy=True).numpy()
+                outcome.held_logits[row] = (
+                    logits[int(members.searchsorted(row))].to("cpu", torch.float32, copy=True).numpy()
+                )
         return outcome if is_sampler else None
+
+    def _logits_in_parts(self, hidden: Tensor, slots: np.ndarray | None) -> Iterator[tuple[np.ndarray, Tensor, int]]:
+        """Rows of `hidden` in ascending order, their logits, and the number of tokens that their adapter adds."""
+        for first in range(0, len(hidden), self.logits_rows):
+            some = hidden[first : first + self.logits_rows]
+            if slots is None:
+                yield np.arange(first, first + len(some)), self.stage.logits(some), 0
+                continue
+            for rows, logits, added in self.adapters.logits(some, slots[first : first + len(some)]):
+                yield first + rows, logits, added
 
 
 def _gpu_stage(model: LanguageModel, num_blocks: int, block_size: int, deterministic: bool) -> "CudaStage | None":

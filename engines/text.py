@@ -12,11 +12,13 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError, RankError
 from megaroll.base.options import EngineOptions
 from megaroll.controllers import prompts as prompt_forms
+from megaroll.controllers.lora import LoRARequest
 from megaroll.controllers.params import SamplingParams
 from megaroll.controllers.request import Request
 from megaroll.controllers.sampling import derive_seed
 from megaroll.controllers.text import TextGenerationController
 from megaroll.engines import families, intake, sizing
+from megaroll.engines.adapter_library import AdapterLibrary
 from megaroll.engines.driver import Call, Driver
 from megaroll.engines.intake import Intake, Samples
 from megaroll.engines.interrupts import deferred_interrupt
@@ -69,6 +71,7 @@ class TextEngine(AbstractEngine):
             block_size=chosen.block_size,
             policy=chosen.policy,
             prefix_caching=chosen.prefix_caching is not False,
+            max_loras=chosen.max_loras,
         )
         draft_rows = sizing.draft_rows(chosen, model)
         self.scheduler = Scheduler(limits, controller.finish, Drafter(draft_rows) if draft_rows else None)
@@ -76,7 +79,8 @@ class TextEngine(AbstractEngine):
         runner = Runner(model, num_blocks, chosen)
         self._open_driver: Driver | None = Driver(StepLoop(self.scheduler, controller, runner))
         self._weights = WeightKeeper(self._open_driver, chosen.config_overrides)
-        self._intake = Intake(controller, self.max_length, self.scheduler.get_new_request_id)
+        self._adapters = AdapterLibrary(controller, chosen)
+        self._intake = Intake(controller, self.max_length, self.scheduler.get_new_request_id, self._adapters)
 
     @property
     def model(self) -> LanguageModel:
@@ -188,6 +192,21 @@ class TextEngine(AbstractEngine):
         with self.scheduler.lock:
             self._driver.loop.scheduler.pool.forget_prefixes()
 
+    def add_lora(self, request: LoRARequest) -> None:
+        """Check an adapter and read it into host memory, ahead of its first use. All ranks must call."""
+        adapters = self._open_adapters
+        with self._ranks.together(self._ranks.world):
+            loaded = adapters.read(request)
+        adapters.keep(*loaded)
+
+    def remove_lora(self, id: int) -> bool:
+        """Free an adapter's id, and return whether it was in use. Requests that have the adapter finish with it."""
+        return self._open_adapters.remove(id)
+
+    def list_loras(self) -> set[int]:
+        """The ids of the adapters in host memory."""
+        return self._open_adapters.cached_ids()
+
     def update_weights(self, source: Any, *, iteration: int | str | None = None, version: int | None = None) -> None:
         """Take the weights of a checkpoint, of (name, tensor) pairs, or of a live model on the same ranks.
 
@@ -209,7 +228,9 @@ class TextEngine(AbstractEngine):
         self._open_driver.close()
         self._open_driver.loop.runner.close()
         self._open_driver = self.scheduler.accept = None
-        del self.text_generation_controller, self._intake, self._weights
+        self.scheduler.slots.clear()
+        self._adapters.clear()
+        del self.text_generation_controller, self._intake, self._weights, self._adapters
         while self._on_close:
             self._on_close.pop()()
 
@@ -228,6 +249,10 @@ class TextEngine(AbstractEngine):
     @property
     def _open_weights(self) -> WeightKeeper:
         return self._driver and self._weights
+
+    @property
+    def _open_adapters(self) -> AdapterLibrary:
+        return self._driver and self._adapters
 
     def _generate_as_finished(
         self, prompts: Any, sampling_params: Any, *, indexes: Sequence[int] | None = None

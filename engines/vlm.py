@@ -38,7 +38,9 @@ class VLMEngine(TextEngine):
         if options.get("processor_options") is not None:
             raise InvalidInputError("The controller has its image processor already; set the options on that.")
         super().__init__(text_generation_controller, max_batch_size, random_seed, **options)
-        self._intake = _ImageIntake(text_generation_controller, self.max_length, self.scheduler.get_new_request_id)
+        self._intake = _ImageIntake(
+            text_generation_controller, self.max_length, self.scheduler.get_new_request_id, self._adapters
+        )
 
     def generate(
         self, prompts: Any, images: Any = None, common_inference_params: Any = None, **arguments: Any
@@ -92,7 +94,9 @@ class _ImageIntake(Intake):
         self, prompt: Any, given: Any, index: int, seed: int, streamed: bool, settings: dict[str, Any]
     ) -> Samples:
         def tokenize(prompt: Any, images: Any) -> tuple[list[int], None, Any]:
-            tokens, images = self._controller.tokenize_prompt(prompt, images, max_length=self._max_length, **settings)
+            tokens, images = self._controller_for(given).tokenize_prompt(
+                prompt, images, max_length=self._max_length, **settings
+            )
             return self._begun(tokens, given), None, images
 
         return self._with_images(prompt, tokenize, given, index, seed, streamed)

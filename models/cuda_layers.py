@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megaroll.models import collectives
+from megaroll.models import adapted, collectives
 from megaroll.models.attention import AttentionContext
 from megaroll.models.language_model import LanguageModel
 from megaroll.ops.cuda import attention, cache, products, rowwise
@@ -75,16 +75,20 @@ class FusedLayers:
         return self._reduce(attended.flatten(1), module.linear_proj)
 
     def _project(self, x: Tensor, linear: Any) -> Tensor:
-        return products.linear(x, linear.matrix, linear.bias)
+        return adapted.adapt(linear, x, products.linear(x, linear.matrix, linear.bias))
 
     def _expand(self, x: Tensor, mlp: Any) -> Tensor:
         fc1 = mlp.linear_fc1
+        if fc1 in adapted.in_use().layers:
+            widened = adapted.adapt(fc1, x, products.linear(x, fc1.matrix))
+            return rowwise.activate(widened if fc1.bias is None else widened + fc1.bias, activation_of(mlp))
         return products.multiply(x, fc1.matrix.weight, fc1.bias, dtype=x.dtype, activation=activation_of(mlp))[0]
 
     def _reduce(self, x: Tensor, linear: Any) -> Branch:
         parts = products.multiply(x, linear.matrix.weight, dtype=torch.float32, leaves=linear.leaves)
-        if collectives.size_of(linear.tp_group) > 1:
-            parts = collectives.add_across(products.add_parts(parts, torch.float32), linear.tp_group)[None]
+        if collectives.size_of(linear.tp_group) > 1 or linear in adapted.in_use().layers:
+            total = collectives.add_across(products.add_parts(parts, torch.float32), linear.tp_group)
+            parts = adapted.adapt(linear, x, total)[None]
         return parts, linear.bias
 
 

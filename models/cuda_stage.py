@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megaroll.models import collectives
+from megaroll.models import adapted, collectives
 from megaroll.models.attention import AttentionContext
 from megaroll.models.cuda_layers import FusedLayers
 from megaroll.models.language_model import LanguageModel
@@ -45,10 +45,16 @@ class CudaStage(Stage):
         return self._layers.logits(hidden)
 
     def start_draws(
-        self, logits: Tensor, draws: np.ndarray, vocab_size: int, softmax_size: int, edited: Tensor | None = None
+        self,
+        logits: Tensor,
+        draws: np.ndarray,
+        vocab_size: int,
+        softmax_size: int,
+        edited: Tensor | None = None,
+        masks: np.ndarray | None = None,
     ) -> Drawing:
         """Sample without waiting. The next batch may name the tokens in its `feed`."""
-        drawing = Drawing(logits, draws, vocab_size, softmax_size, edited)
+        drawing = Drawing(logits, draws, vocab_size, softmax_size, edited, masks)
         self._drawn = drawing.tokens
         return drawing
 
@@ -89,12 +95,13 @@ class CudaStage(Stage):
         length = None
         if attention.worth_splitting(size * self.cache.groups, model.device):
             length = max(2 * attention.SPLIT, runtime.power_of_two(batch.length))
-        if (size, length) not in graphs.replays:
+        key = size, length, len(adapted.in_use().layers)
+        if key not in graphs.replays:
             hints = attention.Hints(graphs.every_token[:size], length)
             inputs = None if model.pre_process else graphs.hidden[:size]
             step = functools.partial(self._step, graphs.integers, GRAPH_TOKENS, size, size, inputs, hints)
-            graphs.replays[size, length] = graphs.recorder.record(step)
-        return graphs.replays[size, length]()[: len(batch.outputs) if model.post_process else count]
+            graphs.replays[key] = graphs.recorder.record(step)
+        return graphs.replays[key]()[: len(batch.outputs) if model.post_process else count]
 
     def _run_eagerly(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         count, model = len(batch.tokens), self.model
@@ -125,7 +132,7 @@ class CudaStage(Stage):
 
 
 class _Graphs:
-    """The graphs of a stage, by size and longest length, and the fixed buffers that they read."""
+    """The graphs of a stage, by size, longest length and number of adapted layers, and the fixed buffers that they read."""
 
     def __init__(self, stage: Stage, max_tables: int) -> None:
         model, self._rotations, self._max_tables = stage.model, stage.rotations, max_tables
@@ -134,7 +141,7 @@ class _Graphs:
         shape = (0 if model.pre_process else GRAPH_TOKENS, model.config.hidden_size)
         self.hidden = torch.zeros(shape, dtype=model.activation_dtype, device=model.device)
         self.recorder = runtime.Recorder(model.device)
-        self.replays: dict[tuple[int, int | None], Callable[[], Tensor]] = {}
+        self.replays: dict[tuple[int, int | None, int], Callable[[], Tensor]] = {}
 
     def fits(self, stage: Stage, batch: Batch) -> bool:
         return stage.rotations is self._rotations and len(batch.tables) <= self._max_tables

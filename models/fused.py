@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megaroll.models import collectives
+from megaroll.models import adapted, collectives
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.linear import RowLinear
 from megaroll.models.stage import Batch, Stage
@@ -27,7 +27,8 @@ from megaroll.ops.program import Program, Rows
 class FusedStage(Stage):
     def __init__(self, model: LanguageModel, num_blocks: int, block_size: int) -> None:
         super().__init__(model, num_blocks, block_size)
-        self._recording: _Recording | None = None
+        self._recording: _Recording | None = None  # of the last step
+        self._other: _Recording | None = None  # steps with and without adapters each have their own
         self._logits = torch.empty(0)
 
     @staticmethod
@@ -54,6 +55,8 @@ class FusedStage(Stage):
         return self._recording.head(vocab_size, softmax_size).draw(draws)
 
     def _run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
+        if self._recording is not None and bool(self._recording.adapted) != bool(adapted.in_use().layers):
+            self._recording, self._other = self._other, self._recording
         if self._recording is None or not self._recording.fits(batch, self.rotations):
             self._recording = _Recording(self, 1 << len(batch.tokens).bit_length(), 4096 + 4 * len(batch.tables))
         return self._recording.run(batch, hidden)
@@ -70,6 +73,7 @@ class _Recording:
         self._places = Places(positions, starts, torch.zeros(max_tables, dtype=torch.int32, device="cpu"))
         self._addresses = [tensor.data_ptr() for tensor in (self._tokens, self._outputs, *self._places)]
         self._num_tokens, self._num_outputs, self._num_to_embed = Rows(), Rows(), Rows()
+        self.adapted = dict(adapted.in_use().layers)
         self._steps: list[Callable[[], None]] = []
         self._open: Program | None = None
         self._head: RecordedHead | None = None
@@ -86,7 +90,7 @@ class _Recording:
 
     def fits(self, batch: Batch, rotations: Rotations | None) -> bool:
         roomy = len(batch.tokens) <= self._max_tokens and len(batch.tables) <= len(self._places.tables)
-        return roomy and rotations is self._rotations
+        return roomy and rotations is self._rotations and len(self.adapted) == len(adapted.in_use().layers)
 
     def run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         inputs: tuple[array[int], ...] = (
@@ -154,6 +158,7 @@ class _Recording:
         program = self._program
         program.normalize(rows, hidden, layer.input_layernorm.settings, normed)
         program.linear(rows, normed, attention.linear_qkv.matrix, fused, bias=attention.linear_qkv.bias)
+        self._record_adapters(rows, normed, attention.linear_qkv, fused)
         program.store(rows, qkv, self._rotations if core.rotated else None, cache, index, self._places, *head_norms)
         select = None
         if outputs_only:  # with the last keys and values stored, only tokens whose logits are wanted go on
@@ -171,12 +176,27 @@ class _Recording:
             config.activation_func.name, fc1.gated, config.activation_func_clamp_value, config.glu_linear_offset
         )
         activated = self._buffer("activated", layer.mlp.linear_fc2.matrix.inputs)
-        self._program.linear(rows, normed, fc1.matrix, activated, bias=fc1.bias, activation=activation)
+        if fc1 in self.adapted:
+            widened = self._buffer("widened", fc1.matrix.outputs)
+            self._program.linear(rows, normed, fc1.matrix, widened)
+            self._record_adapters(rows, normed, fc1, widened)
+            if fc1.bias is not None:
+                self._program.add(rows, widened, fc1.bias, None, widened)
+            self._program.activate(rows, widened, activation, activated)
+        else:
+            self._program.linear(rows, normed, fc1.matrix, activated, bias=fc1.bias, activation=activation)
         self._record_residual(rows, activated, layer.mlp.linear_fc2)
 
     def _record_residual(self, rows: Rows, x: Tensor, linear: RowLinear) -> None:
         matrix: Any = linear.matrix
         hidden = self._result
+        if linear in self.adapted:
+            partial = self._buffer("partial", hidden.shape[1])
+            self._program.linear(rows, x, matrix, partial, leaves=linear.leaves)
+            self._record_sum(rows, partial, linear.tp_group)
+            self._record_adapters(rows, x, linear, partial)
+            self._program.add(rows, partial, linear.bias, hidden, hidden)
+            return
         if collectives.size_of(linear.tp_group) == 1:
             self._program.linear(rows, x, matrix, hidden, bias=linear.bias, leaves=linear.leaves, residual=hidden)
             return
@@ -189,3 +209,16 @@ class _Recording:
         partial = self._buffer("partial", hidden.shape[1])
         self._program.linear(rows, x, matrix, partial, leaves=linear.leaves)
         self._call(rows, add, hidden, partial)
+
+    def _record_adapters(self, rows: Rows, x: Tensor, linear: Any, out: Tensor) -> None:
+        if (layer := self.adapted.get(linear)) is None:
+            return
+        groups = layer.tokens if rows is self._num_tokens else layer.outputs
+        shrunk = self._buffer("shrunk", layer.bank.width)
+        self._program.shrink(x, layer.bank, groups, shrunk, layer.leaves)
+        self._record_sum(rows, shrunk, layer.group)
+        self._program.expand(shrunk, layer.bank, groups, out)
+
+    def _record_sum(self, rows: Rows, partial: Tensor, group: collectives.Group) -> None:
+        if collectives.size_of(group) > 1:
+            self._call(rows, lambda part: len(part) and part.copy_(collectives.add_across(part, group)), partial)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megaroll.models import autograd, collectives, live_matrices, regions
+from megaroll.models import adapted, autograd, collectives, live_matrices, regions
 from megaroll.models.compat import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from megaroll.ops.backends import kernels_for
 
@@ -55,7 +55,7 @@ class ColumnLinear(HasMatrix, ColumnParallelLinear):
         if not self.is_expert:  # the layer does this once for all its experts
             x = regions.enter(regions.join(x, self.tp_group, 0) if self.sequence_parallel else x, self.tp_group)
         added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
-        return self.multiply(x, added, wide=self.wide, tied=weight), returned
+        return adapted.adapt(self, x, self.multiply(x, added, wide=self.wide, tied=weight)), returned
 
 
 class RowLinear(HasMatrix, RowParallelLinear):
@@ -71,7 +71,7 @@ class RowLinear(HasMatrix, RowParallelLinear):
         partial = self.multiply(x, leaves=self.leaves, wide=True)
         if self.is_expert:
             return partial, None
-        total = regions.add_across(partial, self.tp_group).to(x.dtype)
+        total = adapted.adapt(self, x, regions.add_across(partial, self.tp_group)).to(x.dtype)
         return regions.split(total, self.tp_group, 0) if self.sequence_parallel else total, self.bias
 
 
@@ -85,4 +85,7 @@ class Embedding(HasMatrix, VocabParallelEmbedding):
         else:
             table = live_matrices.matrix_of(self.weight, False)
             rows = autograd.embed(self.weight, table, ids, self.vocab_start_index, self.tied)
-        return regions.add_across(rows, self.tp_group)
+        rows = regions.add_across(rows, self.tp_group)
+        if (edit := adapted.in_use().embedding) is not None:
+            edit(ids, rows)
+        return rows

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from megaroll.models import rope
+from megaroll.models import adapted, rope
 from megaroll.models.attention import AttentionContext
 from megaroll.models.language_model import LanguageModel
 from megaroll.ops.interface import Places, Rotations
@@ -25,6 +25,7 @@ class Batch:
     table_starts: "array[int]" = field(default_factory=_int32s)
     tables: "array[int]" = field(default_factory=_int32s)
     outputs: "array[int]" = field(default_factory=_int32s)  # the tokens whose logits are wanted, ascending
+    slots: "array[int]" = field(default_factory=_int32s)  # each token's adapter or -1; empty if none has one
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # made before the step
     length: int = 0  # of the longest sequence
     feed: "array[int]" = field(
@@ -54,6 +55,9 @@ class Stage:
             # Grown on demand: a table for a million positions is large, and rarely used.
             size = max(self.first_positions, 1 << batch.length.bit_length())
             self.rotations = rope.rotations(model.architecture.rope, model.config.kv_channels, size, model.device)
+        if hidden is None and adapted.in_use().embedding is not None:  # no fast path knows of this
+            ids = torch.tensor([batch.tokens, batch.positions], dtype=torch.int32, device="cpu").to(model.device)
+            hidden = model.embed(*ids)
         return self._run(batch, hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:

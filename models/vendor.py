@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from megaroll.models import collectives, compat
+from megaroll.models import adapted, collectives, compat
 from megaroll.models.cuda_layers import Branch, FusedLayers, activation_of
 from megaroll.models.language_model import LanguageModel
 from megaroll.ops.cuda import rowwise
@@ -67,7 +67,7 @@ class VendorLayers(FusedLayers):
         return total, self._twins[norm](total)
 
     def _project(self, x: Tensor, linear: Any) -> Tensor:
-        return self._multiply(x, linear, linear.bias)
+        return adapted.adapt(linear, x, self._multiply(x, linear, linear.bias))
 
     def _expand(self, x: Tensor, mlp: Any) -> Tensor:
         return rowwise.activate(self._project(x, mlp.linear_fc1), activation_of(mlp))
@@ -76,7 +76,7 @@ class VendorLayers(FusedLayers):
         partial = self._multiply(x, linear, None)
         if collectives.size_of(linear.tp_group) > 1:
             dist.all_reduce(partial, group=linear.tp_group)
-        return partial[None], linear.bias
+        return adapted.adapt(linear, x, partial)[None], linear.bias
 
     def _multiply(self, x: Tensor, linear: Any, bias: Tensor | None) -> Tensor:
         weight = linear.matrix.weight

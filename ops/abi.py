@@ -65,10 +65,16 @@ Sample = _struct(
     "Sample",
     (_pointer, "rows draws logits edited"),
     (_int, "logits_stride vocab_size softmax_size max_top"),
-    (_pointer, "tokens top_tokens log_probs top_log_probs"),
+    (_pointer, "tokens top_tokens log_probs top_log_probs masks"),
+    (_int, "masks_stride"),
 )
+Shrink = _struct("Shrink", (_pointer, "rows groups slots x"), (_int, "inputs leaves width"), _out)
+Expand = _struct("Expand", (_pointer, "rows groups slots x tiles"), (_int, "width num_tiles outputs"), _out)
+Add = _struct("Add", (_pointer, "rows x bias residual"), (_int, "width"), _out)
 
 KINDS = {
     struct: kind
-    for kind, struct in enumerate([Pack, Embed, Linear, Normalize, Activate, Gather, Store, Attend, Sample])
+    for kind, struct in enumerate(
+        [Pack, Embed, Linear, Normalize, Activate, Gather, Store, Attend, Sample, Shrink, Expand, Add]
+    )
 }

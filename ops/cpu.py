@@ -5,10 +5,13 @@ import torch
 from torch import Tensor
 
 from megaroll.ops import abi
+from megaroll.ops.adapters import RANK_TILE, Bank, Groups
 from megaroll.ops.draws import Drawn
 from megaroll.ops.interface import Activation, Norm, Places, Rotations, Softmax
 from megaroll.ops.program import Program, Rows
 from megaroll.ops.storage import PackedMatrix, PagedCache
+
+ADAPTER_TILE = RANK_TILE
 
 
 def activation_dtype(weights: torch.dtype) -> torch.dtype:
@@ -40,6 +43,19 @@ def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None, leaves: 
     program.linear(_rows(x), x.contiguous(), matrix, out, bias=bias, leaves=leaves)
     program.run()
     return out
+
+
+def shrink(x: Tensor, bank: Bank, groups: Groups, leaves: int = 1) -> Tensor:
+    program, out = Program(), x.new_zeros(len(x), bank.width)
+    program.shrink(x.contiguous(), bank, groups, out, leaves)
+    program.run()
+    return out
+
+
+def expand(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
+    program = Program()
+    program.expand(x, bank, groups, out)
+    program.run()
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -75,10 +91,15 @@ def attend(
 
 
 def sample(
-    logits: Tensor, draws: np.ndarray, vocab_size: int, softmax_size: int, edited: Tensor | None = None
+    logits: Tensor,
+    draws: np.ndarray,
+    vocab_size: int,
+    softmax_size: int,
+    edited: Tensor | None = None,
+    masks: np.ndarray | None = None,
 ) -> Drawn:
     program, drawn = Program(), Drawn.empty(draws)
-    program.sample(logits, draws, vocab_size, softmax_size, edited, drawn)
+    program.sample(logits, draws, vocab_size, softmax_size, edited, drawn, masks=masks)
     program.run()
     return drawn
 

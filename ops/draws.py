@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 LOGPROBS_MODES = ("raw", "scaled", "sampled")
-NONE = -1  # for `edited_row` and `target`
+NONE = -1  # for `edited_row`, `target` and `mask_row`
 
 DRAW = np.dtype(
     [
@@ -21,6 +21,7 @@ DRAW = np.dtype(
         ("mode", np.int32),  # an index of LOGPROBS_MODES
         ("target", np.int32),  # score this token instead of drawing one
         ("num_top", np.int32),
+        ("mask_row", np.int64),  # draw only tokens whose bits are set in this row of the masks, if there are any
     ]
 )
 

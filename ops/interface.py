@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megaroll.ops.adapters import Bank, Groups
 from megaroll.ops.draws import Drawn
 
 
@@ -75,6 +76,8 @@ class KVCache(Protocol):
 class Kernels(Protocol):
     """A row's result depends on that row alone: never on the batch, the threads or the vector width."""
 
+    ADAPTER_TILE: int  # outputs that a `Bank` keeps together
+
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         """The precision of activations and of the KV cache."""
 
@@ -99,6 +102,12 @@ class Kernels(Protocol):
         The result is rounded to the precision of `x`, unless `wide` keeps it in float32.
         """
 
+    def shrink(self, x: Tensor, bank: Bank, groups: Groups, leaves: int = 1) -> Tensor:
+        """Each row of `x` times its adapter's first factor, summed as in `linear`: float32 [rows, bank.width]."""
+
+    def expand(self, x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
+        """Add each row of `x`, from `shrink`, times its adapter's second factor to the parts of `out` that it adapts."""
+
     def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
@@ -120,9 +129,16 @@ class Kernels(Protocol):
         """
 
     def sample(
-        self, logits: Tensor, draws: np.ndarray, vocab_size: int, softmax_size: int, edited: Tensor | None = None
+        self,
+        logits: Tensor,
+        draws: np.ndarray,
+        vocab_size: int,
+        softmax_size: int,
+        edited: Tensor | None = None,
+        masks: np.ndarray | None = None,
     ) -> Drawn:
         """Make each draw (see `draws.DRAW`). Only the first `vocab_size` columns can be drawn.
 
         The first `softmax_size` count in reported log-probabilities. `edited` is [rows, vocab_size].
+        `masks` is uint32 [rows, words] on the host, with token t at bit `t % 32` of word `t // 32`.
         """

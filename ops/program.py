@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megaroll.ops import abi, native
+from megaroll.ops.adapters import RANK_TILE, Bank, Groups
 from megaroll.ops.draws import DRAW, Drawn
 from megaroll.ops.interface import Activation, Norm, Places, Rotations, Softmax
 from megaroll.ops.storage import PackedMatrix, PagedCache
@@ -57,6 +58,25 @@ class Program:
         self._add(
             abi.Linear, rows, self._matrix(matrix), *inputs, leaves, _activation(activation), self._floats(out, width)
         )
+
+    def shrink(self, x: Tensor, bank: Bank, groups: Groups, out: Tensor, leaves: int = 1) -> None:
+        """Rows in no group, and ranks that their adapter lacks, stay as they are in `out`."""
+        assert leaves in (1, 2, 4, 8) and bank.inputs % leaves == 0
+        inputs = self._ints(groups.table), self._address(bank.table, torch.int64), self._floats(x, bank.inputs)
+        self._add(abi.Shrink, groups.count, *inputs, bank.inputs, leaves, bank.width, self._floats(out, bank.width))
+
+    def expand(self, x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
+        """Adds to `out`."""
+        assert bank.tile == RANK_TILE
+        inputs = self._ints(groups.table), self._address(bank.table, torch.int64), self._floats(x, bank.width)
+        tiles = self._ints(bank.tiles), bank.width, len(bank.tiles), bank.outputs
+        self._add(abi.Expand, groups.count, *inputs, *tiles, self._floats(out, bank.outputs))
+
+    def add(self, rows: Rows, x: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> None:
+        """`out = residual + (x + bias)`. `out` may be `x` or `residual`."""
+        width = x.shape[-1]
+        terms = self._floats(x, width), self._weight(bias, width), self._floats(residual, width)
+        self._add(abi.Add, rows, *terms, width, self._floats(out, width))
 
     def normalize(self, rows: Rows, x: Tensor, norm: Norm, out: Tensor) -> None:
         width = x.shape[-1]
@@ -135,13 +155,17 @@ class Program:
         out: Drawn,
         *,
         rows: Rows | None = None,
+        masks: np.ndarray | None = None,
     ) -> None:
         stride = logits.shape[-1]
         assert draws.dtype == DRAW and draws.flags.c_contiguous and vocab_size <= softmax_size <= stride
-        self._kept += [draws, out]
+        self._kept += [draws, out, masks]
         inputs = draws.ctypes.data, self._floats(logits, stride), self._floats(edited, vocab_size)
         outputs = [part.ctypes.data for part in (out.tokens, out.top_tokens, out.log_probs, out.top_log_probs)]
         sizes = stride, vocab_size, softmax_size, out.top_tokens.shape[1]
+        if masks is not None and draws["mask_row"].max(initial=-1) >= 0:
+            assert masks.dtype == np.uint32 and masks.flags.c_contiguous and 32 * masks.shape[1] >= vocab_size
+            outputs += [masks.ctypes.data, masks.shape[1]]
         self._add(abi.Sample, Rows(len(draws)) if rows is None else rows, *inputs, *sizes, *outputs)
 
     def _add(self, struct: Any, rows: Rows, *fields: Any) -> None:

@@ -3,16 +3,18 @@
 It is slow, and its bits depend on the batch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megaroll.ops.adapters import Bank, Groups, LowRank
 from megaroll.ops.draws import LOGPROBS_MODES, NONE, NOT_FINITE, NOTHING_ALLOWED, Drawn
 from megaroll.ops.interface import Activation, Norm, Places, Rotations, Softmax
 
+ADAPTER_TILE = 8
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
     "silu": F.silu,
@@ -75,6 +77,27 @@ def embed(table: PlainMatrix, ids: Tensor, first_id: int = 0) -> Tensor:
 def linear(x: Tensor, matrix: PlainMatrix, bias: Tensor | None = None, leaves: int = 1, wide: bool = False) -> Tensor:
     x = x.float() if wide else x
     return F.linear(x, matrix.weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def shrink(x: Tensor, bank: Bank, groups: Groups, leaves: int = 1) -> Tensor:
+    out = torch.zeros(len(x), bank.width)
+    for rows, factors in _adapted_rows(bank, groups):
+        a = factors.a.transpose(0, 1).flatten(1)
+        out[rows, : a.shape[1]] = x[rows].float() @ a
+    return out
+
+
+def expand(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
+    for rows, factors in _adapted_rows(bank, groups):
+        for (first, count, part), b in zip(bank.tiles.tolist(), factors.b, strict=True):
+            first_rank, rank, _ = factors.parts[part]
+            out[rows, first : first + count] += x[rows, first_rank : first_rank + rank] @ b[:rank, :count]
+
+
+def _adapted_rows(bank: Bank, groups: Groups) -> Iterator[tuple[list[int], LowRank]]:
+    for slot, count, *rows in groups.table[: groups.count.value].tolist():
+        if slot in bank.stored:
+            yield rows[:count], bank.stored[slot]
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -150,7 +173,12 @@ def uniform(seed: int, sample: int, position: int) -> float:
 
 
 def sample(
-    logits: Tensor, draws: np.ndarray, vocab_size: int, softmax_size: int, edited: Tensor | None = None
+    logits: Tensor,
+    draws: np.ndarray,
+    vocab_size: int,
+    softmax_size: int,
+    edited: Tensor | None = None,
+    masks: np.ndarray | None = None,
 ) -> Drawn:
     drawn = Drawn.empty(draws)
     for index, draw in enumerate(draws):
@@ -158,6 +186,9 @@ def sample(
         reported = (row[:softmax_size] / (1 if mode == "raw" else draw["temperature"] or 1)).log_softmax(-1)
         if token == NONE:
             source = row[:vocab_size] if edited is None or draw["edited_row"] == NONE else edited[draw["edited_row"]]
+            if masks is not None and draw["mask_row"] != NONE:
+                allowed = np.unpackbits(masks[draw["mask_row"]].view(np.uint8), count=vocab_size, bitorder="little")
+                source = source.masked_fill(torch.from_numpy(allowed) == 0, -torch.inf)
             token, distribution = _choose(source.double(), draw)
             reported = distribution if mode == "sampled" else reported
         drawn.tokens[index] = NOT_FINITE if token >= 0 and reported.isnan().any() else token

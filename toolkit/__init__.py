@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from megaroll.attaching import attach
     from megaroll.base.errors import MegarollError
+    from megaroll.controllers.lora import LoRARequest
     from megaroll.controllers.params import SamplingParams
+    from megaroll.controllers.structures import Choice, Grammar, JsonObject, JsonSchema, Regex
     from megaroll.controllers.text import TextGenerationController
     from megaroll.controllers.vlm import VLMTextGenerationController
     from megaroll.engines.text import TextEngine
@@ -19,7 +21,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Choice",
+    "Grammar",
+    "JsonObject",
+    "JsonSchema",
+    "LoRARequest",
     "MegarollError",
+    "Regex",
     "SamplingParams",
     "TextEngine",
     "TextGenerationController",
@@ -31,6 +39,12 @@ __all__ = [
 
 _MODULES = {
     "LMEvalModel": "megaroll.evaluation.lm_eval_model",  # not in __all__, since it needs the `eval` extra
+    "Choice": "megaroll.controllers.structures",
+    "Grammar": "megaroll.controllers.structures",
+    "JsonObject": "megaroll.controllers.structures",
+    "JsonSchema": "megaroll.controllers.structures",
+    "LoRARequest": "megaroll.controllers.lora",
+    "Regex": "megaroll.controllers.structures",
     "MegarollError": "megaroll.base.errors",
     "SamplingParams": "megaroll.controllers.params",
     "TextEngine": "megaroll.engines.text",

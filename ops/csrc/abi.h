@@ -11,7 +11,9 @@ enum Precision : i64 { kFloat32, kBFloat16, kFloat16 };
 enum Function : i64 { kIdentity, kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu, kSquaredRelu, kExp, kSigmoid };
 enum LogProbsMode : int32_t { kRaw, kScaled, kSampled };
 enum DrawFailure : int32_t { kNotFinite = -1, kNothingAllowed = -2 };
-enum Kind : i64 { kPack, kEmbed, kLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample };
+enum Kind : i64 {
+  kPack, kEmbed, kLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample, kShrink, kExpand, kAdd
+};
 
 // The cache keeps this many consecutive slots together, whatever the scheduler's block size.
 constexpr int kPage = 16;
@@ -122,6 +124,7 @@ struct Draw {
   uint64_t seed;
   double temperature, top_p, min_p;
   int32_t row, edited_row, sample, position, top_k, mode, target, num_top;
+  i64 mask_row;
 };
 
 struct Sample {
@@ -131,6 +134,50 @@ struct Sample {
   i64 logits_stride, vocab_size, softmax_size, max_top;
   int32_t *tokens, *top_tokens;
   float *log_probs, *top_log_probs;
+  const uint32_t* masks;  // a bit for each token that may be drawn
+  i64 masks_stride;
+};
+
+// The next three are the rows of the tables in ops/adapters.py.
+constexpr int kAdapterTile = 16;
+
+struct Factors {  // one adapter's for one layer, whose outputs fall into up to three parts
+  const float *a, *b;  // [rank_tiles][inputs][kAdapterTile] and [output tiles][depth][kAdapterTile]
+  i64 rank_tiles, depth, first_ranks[3], ranks[3];
+};
+
+struct RowGroup {
+  int32_t slot, count, rows[16];
+};
+
+struct OutputTile {
+  int32_t first, count, part;
+};
+
+struct Shrink {  // out = x A^T, for the rows of some groups; `rows` counts the groups
+  const i64* rows;
+  const RowGroup* groups;
+  const Factors* slots;
+  const float* x;
+  i64 inputs, leaves, width;
+  float* out;
+};
+
+struct Expand {  // out += x B^T, likewise
+  const i64* rows;
+  const RowGroup* groups;
+  const Factors* slots;
+  const float* x;
+  const OutputTile* tiles;
+  i64 width, num_tiles, outputs;
+  float* out;
+};
+
+struct Add {  // out = residual + (x + bias)
+  const i64* rows;
+  const float *x, *bias, *residual;
+  i64 width;
+  float* out;
 };
 
 struct Op {

@@ -8,6 +8,7 @@
 #include "rowwise.h"
 #include "attention.h"
 #include "sampling.h"
+#include "adapters.h"
 
 template <class Arguments>
 void run_as(const Op& op, Worker& worker) {
@@ -26,6 +27,9 @@ void execute(const Op& op, Worker& worker) {
     case kStore: return run_as<Store>(op, worker);
     case kAttend: return run_as<Attend>(op, worker);
     case kSample: return run_as<Sample>(op, worker);
+    case kShrink: return run_as<Shrink>(op, worker);
+    case kExpand: return run_as<Expand>(op, worker);
+    case kAdd: return run_as<Add>(op, worker);
   }
 }
 

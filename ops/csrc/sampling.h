@@ -35,6 +35,7 @@ class Softmax {
       });
   }
 
+  void forget() { logits_ = nullptr; }
   bool finite() const { return std::isfinite(peak) && std::isfinite(sum); }
   bool all_masked() const { return std::all_of(logits_, logits_ + size_, [](float x) { return x == -kInfinity; }); }
   float log_prob(i64 token, double of_sum) const { return (double(logits_[token]) - peak) * scale_ - log(of_sum); }
@@ -152,6 +153,7 @@ class Sampler {
   // Leaves the tokens that pass the filters in `kept_`, if there are any filters.
   int32_t choose(const Draw& draw, const float* logits) {
     if (draw.edited_row >= 0) logits = op_.edited + draw.edited_row * op_.vocab_size;
+    if (op_.masks && draw.mask_row >= 0) logits = masked(logits, op_.masks + draw.mask_row * op_.masks_stride);
     softmax_.compute(logits, op_.vocab_size, draw.temperature);
     if (!softmax_.finite()) return softmax_.all_masked() ? kNothingAllowed : kNotFinite;
     const double quantile = uniform(draw.seed, draw.sample, draw.position);
@@ -175,6 +177,18 @@ class Sampler {
       left -= candidate.mass();
     }
     return kept_.front().token;
+  }
+
+  const float* masked(const float* logits, const uint32_t* mask) {
+    float* out = Worker::scratch(round_up(op_.vocab_size, kLanes));
+    Bits lanes;
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = 1u << lane;
+    for (i64 i = 0; i < op_.vocab_size; i += kLanes) {
+      const Bits allowed = Bits((lanes & (mask[i / 32] >> (i & 31))) == lanes);
+      store(out + i, Vec((Bits(load_some(logits + i, op_.vocab_size - i)) & allowed) | (Bits(splat(-kInfinity)) & ~allowed)));
+    }
+    softmax_.forget();  // the last draw's row had this address too
+    return out;
   }
 
   const Sample& op_;

@@ -4,14 +4,17 @@ import torch
 from torch import Tensor
 
 from megaroll.ops import reference
-from megaroll.ops.cuda import attention, products, rowwise, runtime, sampling
+from megaroll.ops.cuda import adapters, attention, products, rowwise, runtime, sampling
 from megaroll.ops.cuda.cache import PagedCache
 from megaroll.ops.reference import PlainMatrix
 
 
 class TritonKernels:
+    ADAPTER_TILE = adapters.TILE
     embed = staticmethod(rowwise.embed)
     linear = staticmethod(products.linear)
+    shrink = staticmethod(adapters.shrink)
+    expand = staticmethod(adapters.expand)
     normalize = staticmethod(rowwise.normalize)
     activate = staticmethod(rowwise.activate)
     attend = staticmethod(attention.attend)

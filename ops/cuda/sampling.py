@@ -32,7 +32,13 @@ class Drawing:
     """Draws under way. `tokens` is on the device, where the next step can use them before the host has seen them."""
 
     def __init__(
-        self, logits: Tensor, draws: np.ndarray, vocab_size: int, softmax_size: int, edited: Tensor | None = None
+        self,
+        logits: Tensor,
+        draws: np.ndarray,
+        vocab_size: int,
+        softmax_size: int,
+        edited: Tensor | None = None,
+        masks: np.ndarray | None = None,
     ) -> None:
         logits = logits.float() if logits.stride(1) == 1 else logits.float().contiguous()
         edited = logits if edited is None else edited.float().contiguous()
@@ -42,6 +48,8 @@ class Drawing:
         if edited is logits:
             draws = draws.copy()
             draws["edited_row"] = records.NONE
+        if masks is not None and draws["mask_row"].max(initial=-1) >= 0:
+            draws, edited = _masked(logits, edited, draws, vocab_size, masks)
         words = runtime.upload(np.ascontiguousarray(draws).view(np.int32), logits.device)
         block = min(8192, runtime.power_of_two(softmax_size))
         runtime.launch(
@@ -60,9 +68,50 @@ class Drawing:
 
 
 def sample(
-    logits: Tensor, draws: np.ndarray, vocab_size: int, softmax_size: int, edited: Tensor | None = None
+    logits: Tensor,
+    draws: np.ndarray,
+    vocab_size: int,
+    softmax_size: int,
+    edited: Tensor | None = None,
+    masks: np.ndarray | None = None,
 ) -> Drawn:
-    return Drawing(logits, draws, vocab_size, softmax_size, edited).wait()
+    return Drawing(logits, draws, vocab_size, softmax_size, edited, masks).wait()
+
+
+def _masked(
+    logits: Tensor, edited: Tensor, draws: np.ndarray, vocab_size: int, masks: np.ndarray
+) -> tuple[np.ndarray, Tensor]:
+    """The same draws, with each edit and mask applied to a row of the draw's own."""
+    draws, changed = draws.copy(), np.flatnonzero((draws["mask_row"] >= 0) | (draws["edited_row"] >= 0))
+    sources = np.stack([draws[name][changed] for name in ("row", "edited_row", "mask_row")], 1).astype(np.int32)
+    draws["edited_row"][changed] = np.arange(len(changed))
+    out = logits.new_empty(len(changed), vocab_size)
+    tables = (runtime.upload(table, logits.device) for table in (sources, masks.view(np.int32)))
+    grid = (len(changed), runtime.cdiv(vocab_size, 4096))
+    runtime.launch(_mask, grid, logits, edited, *tables, out, logits.stride(0), masks.shape[1], vocab_size, BLOCK=4096)
+    return draws, out
+
+
+@triton.jit
+def _mask(
+    logits: tensor,
+    edited: tensor,
+    sources: tensor,
+    masks: tensor,
+    out: tensor,
+    stride: tensor,
+    mask_stride: tensor,
+    vocab_size: tensor,
+    BLOCK: constexpr,
+) -> None:
+    source = sources + 3 * tl.program_id(0)
+    row, edited_row, mask_row = logits + tl.load(source).to(tl.int64) * stride, tl.load(source + 1), tl.load(source + 2)
+    if edited_row >= 0:
+        row = edited + edited_row.to(tl.int64) * vocab_size
+    x, ids = _read(row, tl.program_id(1) * BLOCK, vocab_size, BLOCK)
+    words = tl.load(masks + mask_row.to(tl.int64) * mask_stride + ids // 32, (mask_row >= 0) & (ids < vocab_size), -1)
+    x = tl.where(((words >> (ids % 32)) & 1) == 1, x, float("-inf"))
+    tl.store(out + tl.program_id(0).to(tl.int64) * vocab_size + ids, x, ids < vocab_size)
 
 
 @triton.jit

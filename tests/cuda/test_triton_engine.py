@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.lora import peft_log_probs, save_peft
 from support.results import bits, mixed_requests
 from support.tiny_hf import reference_greedy
 from support.triton_interpreter import INTERPRETING
@@ -222,3 +223,19 @@ def test_decoding_never_waits_for_the_whole_stream(gpu, tiny):
             assert bits(engine.generate([[1, 2]] * 3, sampling_params=lasting(40))) == expected
         finally:
             torch.cuda.set_sync_debug_mode("default")
+
+
+def test_adapters_and_masks_have_the_same_bits_in_graphs_and_in_megatrons_forward(device, tiny, tmp_path, monkeypatch):
+    base, layers = tiny("gpt2", n_layer=1), ["c_attn", "c_proj", "c_fc"]
+    theirs = save_peft(base, tmp_path / "layers", target_modules=layers)
+    save_peft(base, tmp_path / "tables", target_modules=["wte", "lm_head"], new_tokens=["<new>"])
+    loras = [megaroll.LoRARequest(name, id, tmp_path / name) for id, name in enumerate(("layers", "tables"), 1)]
+    letters = megaroll.Regex("[a-f]+")
+    params = [lasting(4, lora=loras[0]), lasting(1, lora=loras[1]), lasting(2, structured_output=letters)]
+    prompts = [[5, 6], [320], [7]]
+    with megaroll.load(base, device=device, dtype="bfloat16", **SMALL) as engine:
+        results = engine.generate(prompts, sampling_params=params)
+        monkeypatch.setattr(CudaStage, "supports", lambda _: False)
+        assert bits(sibling(engine).generate(prompts[::-1], sampling_params=params[::-1])) == bits(results[::-1])
+    assert [result.error for result in results] == [None] * 3 and set(results[2].generated_text) <= set("abcdef")
+    assert results[0].generated_log_probs == pytest.approx(peft_log_probs(theirs, results[0])[1:], abs=0.1)

@@ -31,6 +31,8 @@ class OnDevice:
 
     def __getattr__(self, name):
         kernel = getattr(kernels_for(self.device), name)
+        if not callable(kernel):
+            return kernel
         return lambda *args: kernel(*tree_map_only(torch.Tensor, lambda x: x.to(self.device), args))
 
 

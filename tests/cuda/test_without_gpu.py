@@ -17,13 +17,14 @@ import megaroll
 from megaroll import loading
 from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.ops import backends, draws
+from megaroll.ops.adapters import Bank, Groups
 from megaroll.ops.interface import Activation, Norm, Places, Rotations, Softmax
 from megaroll.ops.reference import PlainMatrix
 
 pytest.importorskip("triton")
 from support.triton_compiler import compiling_for
 
-from megaroll.ops.cuda import attention, cache, products, rowwise, runtime, sampling
+from megaroll.ops.cuda import adapters, attention, cache, products, rowwise, runtime, sampling
 
 pytestmark = pytest.mark.triton
 HERE, META = Path(__file__).parent, torch.device("meta")
@@ -98,7 +99,17 @@ def test_every_kernel_compiles_within_shared_memory(capability, instruction):
         rowwise.activate(blank(3, 512), Activation("gelu", True, 3.0))
         row, norm = blank(1, 4096), Norm(blank(4096), blank(4096), 1e-5, True)
         rowwise.add_and_normalize(blank(8, 1, 4096, dtype=torch.float32), row[0], row, row, norm, row)
-        sampling.Drawing(blank(1, 128256, dtype=torch.float32), np.zeros(1, draws.DRAW), 128256, 128256)
+        sampling.Drawing(
+            blank(1, 128256, dtype=torch.float32),
+            np.zeros(1, draws.DRAW),
+            128256,
+            128256,
+            None,
+            np.zeros((1, 4008), np.uint32),
+        )
+        bank, groups = Bank(np.arange(6144) % 768 // 256, 4096, 2, 48, adapters.TILE, META), Groups(8, 2, META)
+        groups.assign(np.zeros(8, np.int32))
+        adapters.expand(adapters.shrink(blank(8, 4096), bank, groups, 8), bank, groups, blank(8, 6144))
     sources = "".join(path.read_text() for path in Path(runtime.__file__).parent.glob("*.py"))
     assert {kernel.name for kernel in compiled.values()} == set(re.findall(r"launch\(\s*(_\w+),", sources))
 

@@ -94,14 +94,32 @@ void sampling(i64 vocab_size) {
   std::vector<Draw> draws;
   for (int32_t i = 0; i < 180; ++i)
     draws.push_back({.seed = next(), .temperature = i % 5 * 0.4, .top_p = i % 4 ? 1 : 0.7, .min_p = i % 7 ? 0 : 0.1,
-                     .edited_row = -1, .position = i, .top_k = i % 9 ? 0 : 6, .mode = i % 3, .target = -1, .num_top = 2});
+                     .edited_row = -1, .position = i, .top_k = i % 9 ? 0 : 6, .mode = i % 3, .target = -1, .num_top = 2,
+                     .mask_row = i % 11 ? -1 : 0});
+  std::vector<uint32_t> mask(ceil_div(vocab_size, 32));
+  for (uint32_t& word : mask) word = next() | 1;
   Ints tokens(180), top_tokens(360);
   Floats log_probs(180), top_log_probs(360);
   run(kSample, Sample{.draws = draws.data(), .logits = logits.data(), .logits_stride = vocab_size + 3,
                       .vocab_size = vocab_size, .softmax_size = vocab_size + 3, .max_top = 2, .tokens = tokens.data(),
                       .top_tokens = top_tokens.data(), .log_probs = log_probs.data(),
-                      .top_log_probs = top_log_probs.data()}, 180);
+                      .top_log_probs = top_log_probs.data(), .masks = mask.data()}, 180);
   absorb(tokens), absorb(top_tokens), absorb(log_probs), absorb(top_log_probs);
+}
+
+// Two parts of 21 outputs each, with ranks of 5 and 14.
+void adapters(int32_t rows) {
+  const i64 inputs = 40, width = 32, outputs = 42, depth = 14;
+  const std::vector<OutputTile> tiles{{0, 16, 0}, {16, 5, 0}, {21, 16, 1}, {37, 5, 1}};
+  const Floats a = randoms(width * inputs), b = randoms(4 * depth * kAdapterTile), x = randoms(rows * inputs);
+  const Factors factors{a.data(), b.data(), 2, depth, {0, 5}, {5, 14}};
+  RowGroup group{0, rows, {}};
+  std::iota(group.rows, group.rows + rows, 0);
+  Floats shrunk(rows * width), out = randoms(rows * outputs), bias = randoms(outputs);
+  run(kShrink, Shrink{nullptr, &group, &factors, x.data(), inputs, 8, width, shrunk.data()}, 1);
+  run(kExpand, Expand{nullptr, &group, &factors, shrunk.data(), tiles.data(), width, 4, outputs, out.data()}, 1);
+  run(kAdd, Add{nullptr, out.data(), bias.data(), out.data(), outputs, out.data()}, rows);
+  absorb(out);
 }
 
 int main(int count, char** arguments) {
@@ -117,4 +135,6 @@ int main(int count, char** arguments) {
   report("attention");
   for (i64 vocab_size : {1, 33, 1301}) sampling(vocab_size);
   report("sampling");
+  for (int32_t rows : {1, 7, 16}) adapters(rows);
+  report("adapters");
 }

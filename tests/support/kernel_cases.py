@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from megaroll.ops import abi, draws
+from megaroll.ops.adapters import Bank, Groups, LowRank, Part
 from megaroll.ops.interface import Activation, Norm, Places, Rotations, Softmax
 
 
@@ -105,6 +106,44 @@ def sampling(kernels):
     return results
 
 
+def masked_sampling(kernels):
+    normal, vocab_size, results = normals(5), 301, []
+    logits, edited = normal(2, 320) * 3, normal(1, vocab_size)
+    masks = np.random.default_rng(5).integers(0, 2**32, (4, 10), dtype=np.uint32)
+    masks[2:] = 0
+    masks[3, 9] = 1 << 12 | 1 << 13  # the last token, and one past it
+    rows = np.zeros(30, draws.DRAW)
+    for index, (mask_row, edited_row, mode) in enumerate(itertools.product([0, 1, 3, -1, 2], (-1, 0), range(3))):
+        rows[index] = (index, 0.8, 1 - index % 2 * 0.3, 0, index % 2, edited_row, 0, index, 0, mode, -1, 2, mask_row)
+    results += kernels.sample(logits, rows[:24], vocab_size, 320, edited, masks)
+    return [*results, kernels.sample(logits, rows[24:], vocab_size, 320, edited, masks).tokens]
+
+
+def adapters(kernels):
+    """A fused layer of three parts. The slots have separate ranks, one missing part, shared ranks, and nothing."""
+    normal, device, results = normals(6), getattr(kernels, "device", torch.device("cpu")), []
+    of_outputs = np.tile(np.repeat([0, 1, 2], [70, 5, 16]), 2)
+    kinds = [[(0, 19, 0.5), (19, 1, 2.0), (20, 8, 1.0)], [(0, 3, 1.0), (0, 0, 0.0), (3, 4, 1.0)], [(0, 16, 0.3)] * 3]
+    for inputs, leaves, rows in [(7, 1, 3), (152, 8, 60)]:
+        bank, groups = Bank(of_outputs, inputs, 4, 57, kernels.ADAPTER_TILE, device), Groups(rows, 4, device)
+        x, out = normal(rows, inputs), normal(rows, len(of_outputs))
+        slots, expected = np.array([0, 1, 0, 2, -1, 0, 3] * 9, np.int32)[:rows], out.clone()
+        for slot, parts in enumerate(kinds):
+            a = normal(max(first + rank for first, rank, _ in parts), inputs) / inputs**0.5
+            b = normal(len(of_outputs), max(rank for _, rank, _ in parts))
+            factors = LowRank(a, b, tuple(itertools.starmap(Part, parts)))
+            bank.write(slot, factors, torch.empty(bank.num_floats(factors), device=device))
+            for part, (first, rank, scale) in enumerate(parts):
+                weight = scale * (b[:, :rank] @ a[first : first + rank]) * torch.tensor(of_outputs == part)[:, None]
+                expected += x @ weight.T * torch.tensor(slots == slot)[:, None]
+        groups.assign(slots)
+        shrunk, out = kernels.shrink(x, bank, groups, leaves), out.to(device)
+        kernels.expand(shrunk, bank, groups, out)
+        torch.testing.assert_close(out.cpu(), expected, rtol=2e-5, atol=2e-5)
+        results += [shrunk, out]
+    return results
+
+
 CASES = {
     "bfloat16": lambda kernels: matrices(kernels, torch.bfloat16),
     "float16": lambda kernels: matrices(kernels, torch.float16),
@@ -116,4 +155,6 @@ CASES = {
     "window": lambda kernels: attention(kernels, 4, 1, 80, 32, pairs=10, window=21),
     "many heads": lambda kernels: attention(kernels, 50, 1, 8, 16, window=270),
     "sampling": sampling,
+    "masked sampling": masked_sampling,
+    "adapters": adapters,
 }

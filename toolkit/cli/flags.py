@@ -50,6 +50,7 @@ def option(panel: str, help: str, *names: str, metavar: str | None = None) -> An
 _model = functools.partial(option, "Model")
 _ranks = functools.partial(option, "Ranks")
 _engine = functools.partial(option, "Engine")
+_adapters = functools.partial(option, "Adapters")
 _sampling = functools.partial(option, "Sampling")
 
 Source = Annotated[
@@ -125,6 +126,13 @@ class ModelFlags:
         bool, _engine("On a GPU, use vendor kernels, whose results depend on the batch.", "--no-deterministic")
     ] = False
     num_threads: Annotated[int | None, _engine("Threads a rank. Default: its share of the cores.")] = None
+
+    max_loras: Annotated[int, _adapters("Most adapters in a step.")] = EngineOptions.max_loras
+    max_cached_loras: Annotated[int | None, _adapters("Adapters in host memory. Default: twice --max-loras.")] = None
+    max_lora_rank: Annotated[int, _adapters("Highest rank of an adapter.")] = EngineOptions.max_lora_rank
+    max_lora_extra_vocab: Annotated[int, _adapters("Most tokens that an adapter may add.")] = (
+        EngineOptions.max_lora_extra_vocab
+    )
 
     def __post_init__(self) -> None:
         for name in ("tp", "pp", "ep", "dp"):

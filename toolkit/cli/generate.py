@@ -21,10 +21,10 @@ from megaroll.cli.flags import ModelFlags, SamplingFlags, option, parse_iteratio
 from megaroll.cli.output import Printer, error_row, result_row
 from megaroll.cli.progress import Meter
 from megaroll.cli.prompts import Prompt
+from megaroll.cli.request_flags import RequestFlags, RowParams
 from megaroll.results_file import ResultsFile
 
 if TYPE_CHECKING:
-    from megaroll.controllers.params import SamplingParams
     from megaroll.engines.text import TextEngine
 
 logger = logging.getLogger(__name__)
@@ -96,19 +96,22 @@ class _Plan:
     num_done: int
 
 
-def generate(model: ModelFlags, inputs: InputFlags, outputs: OutputFlags, sampling: SamplingFlags) -> None:
+def generate(
+    model: ModelFlags, inputs: InputFlags, outputs: OutputFlags, sampling: SamplingFlags, requests: RequestFlags
+) -> None:
     """Generate text from prompts."""
-    params = sampling.params()
+    each = RowParams(sampling.params(), requests.structure(), requests.lora)
+    params = each.shared
     with ExitStack() as stack:
         file: ResultsFile | None = None
 
         def prepare() -> _Plan:
             nonlocal file
-            all_prompts = inputs.read()
+            all_prompts = [each.checked(prompt) for prompt in inputs.read()]
             if outputs.output is not None:
                 if inputs.input and outputs.output.exists() and outputs.output.samefile(inputs.input):
                     raise InvalidInputError("--output is the input file; choose another.")
-                settings = _settings(model, sampling, inputs, all_prompts)
+                settings = _settings(model, sampling, inputs, all_prompts) | each.settings()
                 file = ResultsFile(outputs.output, settings, resume=outputs.resume, overwrite=outputs.overwrite)
                 stack.callback(file.close)
             done = file.done if file else set()
@@ -127,7 +130,9 @@ def generate(model: ModelFlags, inputs: InputFlags, outputs: OutputFlags, sampli
         engine = stack.enter_context(model.load(**chosen)) if runnable else None
         if inputs.image and engine is not None and engine.model.architecture.vision is None:
             raise InvalidInputError(f"{model.source} is a text model, which reads no images; leave --image out.")
-        finished = stack.enter_context(closing(_finished_prompts(engine, plan.todo, params)))
+        if engine is not None and params.lora is not None:
+            engine.add_lora(params.lora)  # so that a bad one is one error, and not one for each row
+        finished = stack.enter_context(closing(_finished_prompts(engine, plan.todo, each)))
 
         if launch.rank() != 0:
             for _ in finished:
@@ -163,7 +168,7 @@ def _choose(model: ModelFlags) -> dict[str, Any]:
 
 
 def _finished_prompts(
-    engine: "TextEngine | None", todo: dict[int, Prompt], params: "SamplingParams"
+    engine: "TextEngine | None", todo: dict[int, Prompt], each: RowParams
 ) -> Generator[_Finished, None, None]:
     malformed = [index for index, prompt in todo.items() if prompt.error]
     for index in malformed[:_MAX_ROW_WARNINGS]:
@@ -171,7 +176,7 @@ def _finished_prompts(
     if len(malformed) > _MAX_ROW_WARNINGS:
         logger.warning("%d more rows are malformed; the output names each.", len(malformed) - _MAX_ROW_WARNINGS)
     for index in malformed:
-        yield [error_row(todo[index], index, sample) for sample in range(params.n)], 0
+        yield [error_row(todo[index], index, sample) for sample in range(each.shared.n)], 0
     if engine is not None:
         values = {index: prompt.value for index, prompt in todo.items() if prompt.value is not None}
         more: dict[str, Any] = {}
@@ -179,6 +184,7 @@ def _finished_prompts(
             more["images"] = [todo[index].images for index in values]
         elif any(prompt.images for prompt in todo.values()):
             logger.warning("This is a text model, so it does not see the rows' images.")
+        params = [each.of(todo[index]) for index in values]
         for results in engine._generate_as_finished(list(values.values()), params, indexes=list(values), **more):
             prompt = todo[results[0].prompt_index]
             yield [result_row(prompt, result) for result in results], len(results[0].prompt_tokens or ())

@@ -1,0 +1,127 @@
+"""One sample's way through its grammar."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from llguidance import LLMatcher
+
+from megaroll.controllers import grammars
+from megaroll.controllers.structures import Structure
+
+_MOST_FORCED = 256  # tokens that are worked out ahead
+
+
+class Guide:
+    """A mask has a bit for each token, in words of 32. The matcher runs ahead, over the tokens that are forced."""
+
+    def __init__(self, compiler: grammars.Compiler, structure: Structure, stop_tokens: Collection[int]) -> None:
+        compiler.compiled(structure.grammar)  # to fail now; the copy waits until the request runs
+        self._compiler, self._structure, self._tables = compiler, structure, compiler.tables
+        # A stop token with text of its own is the grammar's to allow.
+        self._ends = [
+            token
+            for token in stop_tokens
+            if token in compiler.end_tokens
+            or (token < self._tables.vocab_size and self._tables.is_special_token(token))
+        ]
+        self._matcher: LLMatcher | None = None
+        self._num_followed = 0
+        self._forced: list[int] = []
+        self._mask = np.empty(0, np.uint32)  # for the token after the forced ones
+        self._accepting = self._exhausted = False  # after them
+        self._cut_text: str | None = None
+
+    def ends_after(self, generated: Sequence[int]) -> bool:
+        """Whether no token can follow."""
+        self.follow(generated)
+        return self._exhausted and not self._forced
+
+    def follow(self, generated: Sequence[int]) -> LLMatcher:
+        """Catch up with all that the sample has drawn."""
+        moved = self._matcher is None
+        if self._matcher is None:
+            self._matcher = self._compiler.compiled(self._structure.grammar).deep_copy()
+        for token in generated[self._num_followed :]:
+            if self._forced:
+                del self._forced[0]
+            elif token in self._ends and self._matcher.is_accepting():
+                self._accepting = self._exhausted = True
+            else:
+                self._matcher.consume_token(token)
+                moved = True
+        self._num_followed = len(generated)
+        if moved:
+            self._look_ahead(self._matcher)
+        return self._matcher
+
+    def draft(self, generated: Sequence[int], guesses: list[int]) -> list[int]:
+        """The tokens to feed after `generated`: the forced ones, or else as many `guesses` as the grammar takes."""
+        matcher = self.follow(generated)
+        if self._forced:
+            return self._forced[:-1] if self._exhausted else list(self._forced)
+        if not guesses or self._exhausted or not self._mask[guesses[0] // 32] >> guesses[0] % 32 & 1:
+            return []
+        return guesses[: matcher.validate_tokens(guesses)]
+
+    def masks(self, generated: Sequence[int], draft: list[int]) -> list[np.ndarray]:
+        """For the next token, and for the one after each token of what `draft` gave."""
+        matcher = self.follow(generated)
+        masks = [self._only(token) for token in self._forced[: len(draft) + 1]] + [self._mask]
+        if draft and not self._forced:
+            matcher = matcher.deep_copy()  # some grammars cannot be rolled back
+            for token in draft:
+                matcher.consume_token(token)
+                masks.append(self._next_mask(matcher)[0])
+        return masks[: len(draft) + 1]
+
+    def cut(self, text: str) -> None:
+        """A stop string has ended the sample, and left this text."""
+        self._cut_text = text
+
+    def fault(self, generated: list[int]) -> str | None:
+        """Why a sample that has stopped does not have its structure."""
+        matcher = self.follow(generated)
+        if matcher.is_error():
+            return f"The grammar cannot go on ({grammars.one_line(matcher.get_error())}); simplify it."
+        if (text := self._cut_text) is None:
+            whole = self._accepting and not self._forced
+            text = self._tables.decode_str(generated[:-1] if generated[-1] in self._ends else generated)
+        else:
+            fresh = self._compiler.compiled(self._structure.grammar).deep_copy()
+            whole = fresh.consume_tokens(self._tables.tokenize_str(text)) and fresh.is_accepting()
+        if not whole:
+            return "A stop string or stop token ended the structured output before it was whole; leave it out."
+        return self._structure.fault(text)
+
+    def _look_ahead(self, matcher: LLMatcher) -> None:
+        while True:
+            self._mask, self._accepting, self._exhausted = self._next_mask(matcher)
+            if self._accepting or len(self._forced) == _MOST_FORCED or np.count_nonzero(self._mask) != 1:
+                return
+            index = int(self._mask.argmax())
+            if (word := int(self._mask[index])).bit_count() > 1:
+                return
+            self._forced.append(32 * index + word.bit_length() - 1)
+            matcher.consume_token(self._forced[-1])
+
+    def _next_mask(self, matcher: LLMatcher) -> tuple[np.ndarray, bool, bool]:
+        """The mask, whether the text may end here, and whether it must."""
+        mask = np.zeros(-(-self._tables.vocab_size // 32), np.uint32)
+        if not matcher.is_stopped():
+            matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+        if matcher.is_error():
+            return np.zeros_like(mask), False, True
+        if not matcher.is_accepting():
+            return mask, False, False
+        for token in self._tables.eos_tokens:
+            mask[token // 32] &= ~np.uint32(1 << token % 32)
+        exhausted = not mask.any()
+        # A grammar of the empty text alone still needs a token to draw.
+        for token in self._ends or (self._tables.eos_tokens if exhausted else ()):
+            mask[token // 32] |= np.uint32(1 << token % 32)
+        return mask, True, exhausted
+
+    def _only(self, token: int) -> np.ndarray:
+        mask = np.zeros_like(self._mask)
+        mask[token // 32] = 1 << token % 32
+        return mask

@@ -1,0 +1,173 @@
+"""A JSON Schema as a grammar for sampling, and as a check of the finished text.
+
+The check runs when strict too, since a grammar sees only spelling: to it, "a" and "\\u0061" are different keys.
+"""
+
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jsonschema
+import referencing
+import referencing.exceptions
+import referencing.jsonschema
+import regex
+from llguidance import LLMatcher
+
+from megaroll.base.errors import InvalidInputError
+from megaroll.controllers import grammars
+
+_PATTERN_SECONDS = 1.0  # for a match that backtracks, while the engine waits
+_NEWEST = jsonschema.Draft202012Validator
+
+
+class Translation(NamedTuple):
+    grammar: str
+    validator: Any
+
+    def fault(self, text: str) -> str | None:
+        try:
+            error = jsonschema.exceptions.best_match(self.validator.iter_errors(json.loads(text)))
+        except Exception as failure:
+            return f"The output cannot be checked against the schema ({failure!r:.120}); simplify the schema."
+        if error is None:
+            return None
+        return (
+            f"The output breaks the schema's {error.validator or 'false'} at {error.json_path:.80} "
+            f"({grammars.one_line(error.message)}); sample again."
+        )
+
+
+def as_text(schema: Any) -> str:
+    """Key order is kept, since properties are written in it."""
+    try:
+        if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        elif isinstance(schema, str):
+            schema = json.loads(grammars.checked_text("The JSON schema", schema).removeprefix("\ufeff"))
+        if schema is not True and not isinstance(schema, Mapping):
+            raise InvalidInputError(f"A JSON schema is a dict, its text or a pydantic class, not {schema!r:.60}.")
+        text = json.dumps({} if schema is True else dict(schema), ensure_ascii=False, allow_nan=False)
+    except InvalidInputError:
+        raise
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidInputError(f"The schema is not JSON ({grammars.one_line(str(error))}); correct it.") from None
+    return grammars.checked_text("The JSON schema", text)
+
+
+@functools.lru_cache(grammars.CACHE_SIZE)
+def translate(text: str, strict: bool) -> Translation:
+    try:
+        validator = _validator(json.loads(text), strict)
+        return Translation(_grammar(json.loads(text), strict), validator)
+    except RecursionError:
+        raise InvalidInputError("The JSON schema is nested too deeply; flatten it with $ref.") from None
+
+
+def _validator(schema: dict[str, Any], strict: bool) -> Any:
+    draft = _draft(schema)
+    if error := jsonschema.exceptions.best_match(draft(draft.META_SCHEMA).iter_errors(schema)):
+        raise InvalidInputError(
+            f"The JSON schema is invalid at {error.json_path:.80} ({grammars.one_line(error.message)}); correct it."
+        )
+    for part, resolver in _parts(schema):
+        for keyword in ("$ref", "$dynamicRef"):
+            try:
+                resolver.lookup(part.get(keyword, "#"))
+            except (referencing.exceptions.Unresolvable, ValueError, AttributeError):
+                raise InvalidInputError(
+                    f"The JSON schema's {keyword} {part[keyword]!r:.200} is not within it, and nothing is fetched; "
+                    "put its target under $defs."
+                ) from None
+        try:
+            regex.compile(part.get("pattern", ""))
+        except regex.error as error:
+            raise InvalidInputError(f"The schema's pattern {part['pattern']!r:.80} is invalid ({error}).") from None
+    schema.pop("$schema", None)  # a reference to the root would otherwise switch back to the stock validator
+    return jsonschema.validators.extend(draft, {"pattern": _match_in_time})(
+        schema,
+        registry=referencing.Registry(),  # unlike the default one, it retrieves nothing
+        format_checker=None if strict else _NEWEST.FORMAT_CHECKER,
+    )
+
+
+def _match_in_time(_: Any, pattern: str, value: Any, __: Any) -> Iterator[jsonschema.ValidationError]:
+    if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_SECONDS):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _grammar(schema: dict[str, Any], strict: bool) -> str:
+    schema.pop("x-guidance", None)  # it could switch enforcement off
+    edits: list[Callable[[dict[str, Any]], None]] = [_drop_idle_keywords]
+    complaints = []
+    for edit in edits if strict else [*edits, _drop_hard_patterns, _drop_combinations]:
+        for part, _ in list(_parts(schema)):
+            edit(part)
+        try:
+            grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=_options(strict))
+            complaints.append(grammars.complaint(grammar))
+        except ValueError as error:
+            complaints.append(grammars.one_line(str(error)))
+        if complaints[-1] is None:
+            return grammar
+        if complaints[-1].startswith("Unsatisfiable"):
+            raise InvalidInputError(f"No JSON fits the schema ({complaints[-1]}); correct it.")
+    cause = str(complaints[0]).replace(". Enable 'coerce_one_of' option to approximate oneOf with anyOf", "")
+    cause = cause.replace("regex parse error", "pattern").replace("min/maxProperties", "minProperties, maxProperties")
+    remedy = "leave that out, or pass strict=False to check it on the finished text" if strict else "simplify it"
+    raise InvalidInputError(f"The JSON schema cannot be enforced while sampling ({cause}); {remedy}.")
+
+
+def _options(strict: bool) -> Any:
+    # With no free whitespace a model cannot pad forever, and the text between two values is forced.
+    return {
+        "whitespace_flexible": False,
+        "item_separator": ", ",
+        "key_separator": ": ",
+        "lenient": not strict,
+        "coerce_one_of": not strict,
+    }
+
+
+def _drop_idle_keywords(part: dict[str, Any]) -> None:
+    for keyword, idle in (("uniqueItems", False), ("minProperties", 0), ("propertyNames", {"type": "string"})):
+        if part.get(keyword) == idle:
+            del part[keyword]
+
+
+def _drop_hard_patterns(part: dict[str, Any]) -> None:
+    """Such as those that look ahead."""
+
+    def is_hard(pattern: str) -> bool:
+        return bool(grammars.complaint(LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})))
+
+    if "pattern" in part and is_hard(part["pattern"]):
+        del part["pattern"]
+    if any(map(is_hard, part.get("patternProperties", ()))):
+        del part["patternProperties"]
+        part.pop("additionalProperties", None)
+
+
+def _drop_combinations(part: dict[str, Any]) -> None:
+    for keyword in ("allOf", "anyOf", "oneOf", "multipleOf"):
+        part.pop(keyword, None)
+    if len(part) > 1 and part.keys() & {"type", "properties", "required"}:
+        part.pop("$ref", None)
+
+
+def _draft(schema: dict[str, Any]) -> Any:
+    named = isinstance(schema.get("$schema"), str)
+    return jsonschema.validators.validator_for(schema, default=_NEWEST) if named else _NEWEST
+
+
+def _parts(schema: dict[str, Any]) -> Iterator[tuple[dict[str, Any], Any]]:
+    """The schema and all schemas within it, each with the resolver of its references."""
+    draft = _draft(schema)
+    root = referencing.jsonschema.specification_with(draft.ID_OF(draft.META_SCHEMA)).create_resource(schema)
+    stack = [(root, referencing.Registry().resolver_with_root(root))]
+    while stack:
+        resource, resolver = stack.pop()
+        yield resource.contents, resolver
+        inner = [part for part in resource.subresources() if isinstance(part.contents, dict)]
+        stack += [(part, resolver.in_subresource(part)) for part in inner]

@@ -1,0 +1,112 @@
+"""LoRA adapters as the kernels read them: each slot's factors for one layer, and the rows that use each slot."""
+
+import ctypes
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+RANK_TILE = 16
+GROUP_ROWS = 16
+MAX_PARTS = 3
+NO_SLOT = -1
+FACTORS_WORDS = 4 + 2 * MAX_PARTS  # `Factors` in csrc/abi.h
+
+
+class Part(NamedTuple):
+    """What an adapter adds to one projection of a fused layer. A rank of 0 adds nothing."""
+
+    first_rank: int = 0
+    rank: int = 0
+    scale: float = 0.0
+
+
+class LowRank(NamedTuple):
+    """Output o, of part p, gains `p.scale * b[o, :p.rank] @ (a @ x)[p.first_rank:][:p.rank]`."""
+
+    a: Tensor  # [ranks of all parts, inputs]
+    b: Tensor  # [outputs, largest rank]
+    parts: tuple[Part, ...]
+
+
+class Bank:
+    """One layer's factors in every slot. Its tables keep their addresses, so recordings and graphs outlive a load."""
+
+    def __init__(
+        self, output_parts: np.ndarray, inputs: int, num_slots: int, max_ranks: int, tile: int, device: torch.device
+    ) -> None:
+        """`output_parts` has each output's part. `max_ranks` is for all parts. `tile` is the back end's `ADAPTER_TILE`."""
+        self.inputs, self.outputs, self.tile = inputs, len(output_parts), tile
+        self.width = _rank_tiles(max_ranks) * RANK_TILE  # of the intermediate
+        borders = [0, *(np.flatnonzero(np.diff(output_parts)) + 1).tolist(), self.outputs]
+        tiles = [
+            (first, min(tile, end - first), output_parts[first])
+            for start, end in itertools.pairwise(borders)
+            for first in range(start, end, tile)
+        ]
+        self._tiles = np.array(tiles, np.int32)
+        self._members = torch.from_numpy(np.minimum(self._tiles[:, :1] + np.arange(tile), self.outputs - 1))
+        self.tiles = _upload(self._tiles, torch.empty(len(tiles), 3, dtype=torch.int32, device=device))
+        self.table = torch.zeros(num_slots, FACTORS_WORDS, dtype=torch.int64, device=device)
+        self.stored: dict[int, LowRank] = {}  # a [rank tile, input, rank]; b [output tile, rank, output], scaled
+
+    def num_floats(self, factors: LowRank) -> int:
+        return _rank_tiles(len(factors.a)) * RANK_TILE * self.inputs + self._members.numel() * factors.b.shape[1]
+
+    def write(self, slot: int, factors: LowRank, memory: Tensor) -> None:
+        """Lay `factors`, which are on the host, out in `memory`: `num_floats` of float32 on our device."""
+        rank_tiles, depth = _rank_tiles(len(factors.a)), factors.b.shape[1]
+        parts = (*factors.parts, Part(), Part())[:MAX_PARTS]
+        assert factors.a.shape[1] == self.inputs and len(factors.b) == self.outputs
+        assert all(part.rank <= depth and part.first_rank + part.rank <= len(factors.a) for part in parts)
+        assert rank_tiles * RANK_TILE <= self.width and len(memory) == self.num_floats(factors)
+        a, b = memory.tensor_split([rank_tiles * RANK_TILE * self.inputs])
+        a, b = a.view(rank_tiles, self.inputs, RANK_TILE), b.view(len(self.tiles), depth, self.tile)
+        padded = torch.nn.functional.pad(factors.a, (0, 0, 0, -len(factors.a) % RANK_TILE))
+        a.copy_(padded.view(rank_tiles, RANK_TILE, self.inputs).transpose(1, 2))
+        scales = torch.from_numpy(np.array([part.scale for part in parts], np.float32)[self._tiles[:, 2]])
+        b.copy_((factors.b[self._members].float() * scales[:, None, None]).transpose(1, 2))
+        ranks = [part.first_rank for part in parts] + [part.rank for part in parts]
+        _upload(np.array([a.data_ptr(), b.data_ptr(), rank_tiles, depth, *ranks], np.int64), self.table[slot])
+        self.stored[slot] = LowRank(a, b, parts)
+
+    def clear(self, slot: int) -> None:
+        if self.stored.pop(slot, None) is not None:
+            self.table[slot].zero_()
+
+
+class Groups:
+    """A step's rows by slot. Each line of `table` is a slot, a count and up to GROUP_ROWS rows."""
+
+    def __init__(self, max_rows: int, num_slots: int, device: torch.device, padded: bool = False) -> None:
+        """When `padded`, empty groups make `count` the same for all steps that share a CUDA graph."""
+        self._num_slots, self._padded = num_slots, padded
+        self.table = torch.empty(self._most(max_rows), 2 + GROUP_ROWS, dtype=torch.int32, device=device)
+        self.count = ctypes.c_int64()
+
+    def assign(self, slots: np.ndarray) -> None:
+        """`slots` has each row's slot, or NO_SLOT."""
+        table, count = np.zeros((self._most(len(slots)), 2 + GROUP_ROWS), np.int32), 0
+        for slot in sorted({*slots.tolist()} - {NO_SLOT}):
+            rows = (slots == slot).nonzero()[0]
+            for first in range(0, len(rows), GROUP_ROWS):
+                some = rows[first : first + GROUP_ROWS]
+                table[count, :2], table[count, 2 : 2 + len(some)] = (slot, len(some)), some
+                count += 1
+        self.count.value = len(table) if self._padded else count
+        _upload(table, self.table[: len(table)])
+
+    def _most(self, rows: int) -> int:
+        rows = 1 << max(0, rows - 1).bit_length()
+        return min(rows, rows // GROUP_ROWS + self._num_slots)
+
+
+def _rank_tiles(ranks: int) -> int:
+    return -(-ranks // RANK_TILE)
+
+
+def _upload(values: np.ndarray, out: Tensor) -> Tensor:
+    host = torch.from_numpy(values)
+    return out.copy_(host.pin_memory() if out.is_cuda else host, non_blocking=True)
