@@ -87,6 +87,19 @@ void attention(i64 heads, i64 size, i64 block_size, i64 window, bool interleaved
                         .window = window, .scale = 0.2, .out = out.data()}, step.size());
     absorb(out);
   }
+
+  // Nine sequences that share their first blocks decode together, with sinks.
+  Ints tables, last_positions, table_starts;
+  for (int32_t i = 0; i < 9; ++i) {
+    table_starts.push_back(tables.size()), last_positions.push_back(length - 1 - 7 * i);
+    tables.insert(tables.end(), table.begin(), table.end());
+    std::rotate(tables.end() - blocks / 3, tables.end() - i % 3 - 1, tables.end());
+  }
+  Floats queries = randoms(9 * groups * heads * size, 2), sinks = randoms(groups * heads), out(queries.size());
+  run(kAttend, Attend{.queries = {queries.data(), groups * heads * size, heads * size}, .heads_per_group = heads,
+                      .cache = cache, .tokens = {last_positions.data(), table_starts.data(), tables.data()},
+                      .window = window, .scale = 0.2, .sinks = sinks.data(), .out = out.data()}, 9);
+  absorb(out);
 }
 
 void sampling(i64 vocab_size) {
@@ -128,10 +141,14 @@ int main(int count, char** arguments) {
     for (i64 rows : {1, 2, 5, 12, 13, 31, 270})
       product(precision, rows, 35, 19, 1, false), product(precision, rows, 74, 600, 8, true),
           product(precision, rows, 2, 521, 1, true);
+  // Every height of a tile, over enough panels that a thread streams several at once.
+  for (i64 rows = 1; rows <= 25; ++rows)
+    for (i64 precision : {kFloat32, kBFloat16, kFloat16}) product(precision, rows, 290, 18, 2, rows % 2);
   report("products");
   for (i64 width : {1, 15, 16, 101}) rowwise(width);
   report("norms and activations");
   attention(3, 64, 16, 0, false), attention(1, 22, 5, 0, true), attention(7, 40, 32, 37, false);
+  attention(2, 80, 16, 0, false), attention(50, 8, 16, 20, false);
   report("attention");
   for (i64 vocab_size : {1, 33, 1301}) sampling(vocab_size);
   report("sampling");
