@@ -29,6 +29,14 @@ def usable_cores() -> int:
     return max(1, cores)
 
 
+def cores_per_rank() -> int:
+    """srun has already given each task cores of its own; torchrun's ranks all see the same ones."""
+    granted = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    if granted.isdigit() and "LOCAL_WORLD_SIZE" not in os.environ:
+        return max(1, min(usable_cores(), int(granted)))
+    return max(1, usable_cores() // local_ranks())
+
+
 def free_memory() -> int:
     """Bytes that can be had without swapping, within the container's limit and the process's own."""
     free = _field(Path("/proc/meminfo"), "MemAvailable:") * 1024

@@ -41,7 +41,7 @@ def draft_rows(options: EngineOptions, model: LanguageModel) -> int:
 def num_threads(options: EngineOptions) -> int:
     if options.num_threads is not None:
         return options.num_threads
-    share = max(1, machine.usable_cores() // machine.local_ranks())
+    share = machine.cores_per_rank()
     # torchrun sets OMP_NUM_THREADS to 1 unasked, so beside other ranks that value says nothing.
     unasked = machine.local_ranks() > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1"
     return share if unasked else min(share, torch.get_num_threads())
