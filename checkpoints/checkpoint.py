@@ -13,7 +13,7 @@ import torch
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedError
 from megaroll.checkpoints.lazy import LazyTensor
-from megaroll.checkpoints.tokenizers import TokenizerSource
+from megaroll.checkpoints.tokenizers import TokenizerSource, listed_end_tokens
 from megaroll.models.architecture import Architecture, Shapes, Vision
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,13 @@ class Checkpoint:
             return None
 
     def with_tokenizer(self, tokenizer: Any) -> "Checkpoint":
-        """Megatron-LM saves only the padded size of the vocabulary; this takes the real one from `tokenizer`."""
+        """Megatron-LM saves only the padded size of the vocabulary, and no end tokens; `tokenizer` tells both."""
+        sized = self._sized_by(tokenizer)
+        listed = [] if self.format == "huggingface" else listed_end_tokens(tokenizer)
+        more = [token for token in listed if token < sized.architecture.vocab_size and token not in self.end_tokens]
+        return replace(sized, end_tokens=(*self.end_tokens, *more)) if more else sized
+
+    def _sized_by(self, tokenizer: Any) -> "Checkpoint":
         if self.knows_vocab_size:
             return self
         if tokenizer is None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from megaroll.base.errors import CheckpointError, InvalidInputError, UnsupportedError
 from megaroll.checkpoints import hub
-from megaroll.checkpoints.files import one_line
+from megaroll.checkpoints.files import one_line, read_json
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # a folder with any of these holds a tokenizer
 _UNSUPPORTED_TYPES = ("BertWordPieceLowerCase", "BertWordPieceCase", "NullMultimodalTokenizer")
@@ -130,6 +130,15 @@ def load_tokenizer(name_or_path: str | PathLike[str]) -> Any:
     return TokenizerSource().at(name_or_path).load()
 
 
+def listed_end_tokens(tokenizer: Any) -> list[int]:
+    """Those of the generation config beside the tokenizer. Chat models often end a turn with one that is not EOS."""
+    folder = getattr(tokenizer, "name_or_path", None) or getattr(tokenizer, "path", None)
+    if not isinstance(folder, str | Path) or not (path := Path(folder, "generation_config.json")).is_file():
+        return []
+    found = read_json(path).get("eos_token_id")
+    return [token for token in (found if isinstance(found, list) else [found]) if isinstance(token, int) and token >= 0]
+
+
 def megatron_tokenizer(settings: Mapping[str, Any], folder: Path) -> TokenizerSource:
     """The tokenizer that Megatron's settings name, for the iteration in `folder`."""
     kind, vocab_size = settings.get("tokenizer_type"), settings.get("vocab_size")
@@ -165,7 +174,9 @@ def moved_paths(given: object, folder: Path) -> Sequence[Path]:
 
 def _from_hub(name: str) -> Path:
     folder = hub.cached(name, hub.TOKENIZER_FILES)
-    return folder if folder and holds_tokenizer(folder) else hub.download(name, hub.TOKENIZER_FILES)
+    if folder and holds_tokenizer(folder):
+        return folder
+    return hub.download(name, [*hub.TOKENIZER_FILES, "generation_config.json"])
 
 
 def holds_tokenizer(path: Path) -> bool:

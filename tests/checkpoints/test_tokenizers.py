@@ -116,6 +116,16 @@ def test_huggingface_tokenizer_named_lost_and_overridden(run_with, tmp_path, cap
         megaroll.load(run, tokenizer=moved)
 
 
+def test_a_chat_model_ends_at_every_token_of_its_generation_config(run_with, tmp_path):
+    tiny_tokenizer().save_pretrained(folder := tmp_path / "words")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, 1]}))
+    run = run_with(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(folder))
+    for source in (run, convert(run, tmp_path / "hf", to="hf")):
+        with megaroll.load(source, device="cpu") as engine:
+            (ended,) = engine.generate("sky", sampling_params=SamplingParams.greedy(logit_bias={1: 100}))
+        assert (ended.generated_tokens, ended.finish_reason) == ([1], "stop")
+
+
 @pytest.mark.parametrize(("recent", "size"), [(True, 100), (False, 101)])
 def test_null_tokenizer_of_either_release(recent, size, trained, tmp_path):
     """0.16 puts the end token on top of vocab_size; the release with null_tokenizer_eod_id counts it in."""
