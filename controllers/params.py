@@ -95,15 +95,13 @@ class SamplingParams:
 
 def from_megatron(theirs: Any, prompt_length: int) -> SamplingParams:
     """Megatron's own SamplingParams, with its meanings: `top_p=0` is off, and `termination_id` replaces EOD."""
-    max_tokens, total = theirs.num_tokens_to_generate, getattr(theirs, "num_tokens_total", None)
-    if total is not None:
-        max_tokens = total - prompt_length
+    max_tokens = megatron_max_tokens(theirs, prompt_length)
     stop_token_ids, end = list(getattr(theirs, "stop_token_ids", None) or ()), theirs.termination_id
     return SamplingParams(
         temperature=theirs.temperature,
         top_k=theirs.top_k,
         top_p=theirs.top_p or 1.0,
-        max_tokens=max_tokens,
+        max_tokens=1 if max_tokens == 0 else max_tokens,
         seed=getattr(theirs, "seed", None),
         stop=theirs.stop_words,
         stop_token_ids=stop_token_ids + ([end] if end is not None and end >= 0 else []),
@@ -111,6 +109,14 @@ def from_megatron(theirs: Any, prompt_length: int) -> SamplingParams:
         prompt_logprobs=theirs.return_log_probs and not theirs.skip_prompt_log_probs,
         top_logprobs=theirs.top_n_logprobs,
     )
+
+
+def megatron_max_tokens(theirs: Any, prompt_length: int) -> int | None:
+    """It may be 0, which is how Megatron is asked for the prompt's log-probabilities alone."""
+    if (total := getattr(theirs, "num_tokens_total", None)) is not None:
+        return checks.integer("num_tokens_total, which counts the prompt,", total, prompt_length) - prompt_length
+    count = theirs.num_tokens_to_generate
+    return None if count is None else checks.integer("num_tokens_to_generate", count, 0)
 
 
 def _logit_bias(bias: object) -> dict[int, float] | None:

@@ -17,7 +17,9 @@ def as_list(prompts: Any, name: str = "prompts") -> list[Any]:
     if isinstance(prompts, Mapping | bytes | set) or not isinstance(prompts, Iterable):
         raise InvalidInputError(f"{name} must be a string or a list, not a {type(prompts).__name__}.")
     items = [plain(item) for item in prompts]
-    return [items] if items and isinstance(items[0], numbers.Number | Mapping) else items
+    # A list of prompts may begin with a bad one, such as a table's NaN for an empty cell.
+    is_bare = items and isinstance(items[0], numbers.Number | Mapping)
+    return [items] if is_bare and not any(isinstance(item, str | list | tuple) for item in items) else items
 
 
 def plain(value: Any) -> Any:

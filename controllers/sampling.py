@@ -15,7 +15,7 @@ Draw = tuple[int, float, float, float, int, int, int, int, int, int, int, int, i
 _MODES = {name: index for index, name in enumerate(draws.LOGPROBS_MODES)}
 FAILURES = {
     draws.NOT_FINITE: "The logits hold NaN or infinity; check the weights, and any bias or logits processor.",
-    draws.NOTHING_ALLOWED: "Every token is ruled out; loosen logit_bias, min_tokens, structured_output or logits_processor.",
+    draws.NOTHING_ALLOWED: "Every token is ruled out; loosen logit_bias, min_tokens, structured_output or the processor.",
 }
 
 
@@ -47,6 +47,7 @@ def needs_edits(request: Request) -> bool:
     return bool(penalized or p.logit_bias or p.logits_processor or len(request.generated_tokens) < p.min_tokens)
 
 
+@torch.no_grad()  # a processor may run a model of its own
 def edit(request: Request, logits: Tensor) -> None:
     """Apply the bias, the penalties and the processor in place, for the request's next token."""
     p, generated = request.sampling_params, request.generated_tokens

@@ -29,6 +29,7 @@ class TextGenerationController:
         self.model, self.tokenizer = model, tokenizer
         self.vocab_size = model.architecture.vocab_size
         self._text = Tokenizer(tokenizer)
+        self.begin_token = self._text.begin_token
         self._end_tokens = self._text.end_tokens | {*model.end_tokens}
         self._compiler: Compiler | None = None
 
@@ -73,7 +74,13 @@ class TextGenerationController:
             settings["add_special_tokens"] = False
         if is_text and isinstance(prompt, str):
             context = self.tokenize_text(prompt.rstrip() or prompt, **settings)
-            return context, self.tokenize_text(prompt + continuation, **settings)[len(context) :]
+            ending = self.tokenize_text(prompt + continuation, **settings)[len(context) :]
+            if continuation.strip() and not ending:  # its log-probability would read as 0, and win any comparison
+                raise InvalidInputError(
+                    f"The continuation {continuation!r:.60} merges into the prompt's last token, leaving none to score; "
+                    "split the text elsewhere, or pass token ids."
+                )
+            return context, ending
         context = self.tokenize_text(prompt, **settings)
         if prompts.is_chat(continuation):
             raise InvalidInputError("A continuation is a string or token ids, not chat messages.")

@@ -15,8 +15,13 @@ class Tokenizer:
                 f"A {type(tokenizer).__name__} is no tokenizer; "
                 "pass a name, a folder, or one of transformers' or Megatron's."
             )
-        ends = (_attribute(tokenizer, name) for name in ("eos_token_id", "eod"))
-        self.end_tokens = frozenset(token for token in ends if isinstance(token, int) and token >= 0)
+        # Megatron's wrappers cannot be told whether to add or keep special tokens, but the tokenizer in them can.
+        inner = _attribute(tokenizer, "_tokenizer")
+        layers = (tokenizer, inner, _attribute(inner, "tokenizer"))
+        self._transformers: Any = next((layer for layer in layers if hasattr(layer, "convert_ids_to_tokens")), None)
+        listed = (_attribute(tokenizer, "generation_config") or {}).get("eos_token_id")  # megatron-core 0.21
+        self.end_tokens = frozenset(_ids(_attribute(tokenizer, "eos_token_id"), _attribute(tokenizer, "eod"), listed))
+        self.begin_token = next(iter(_ids(_attribute(tokenizer, "bos_token_id"), _attribute(tokenizer, "bos"))), None)
 
     def __bool__(self) -> bool:
         return self.wrapped is not None
@@ -25,8 +30,8 @@ class Tokenizer:
         self._require("a text prompt")
         try:
             text.encode()
-            if self._is_transformers:
-                return list(self.wrapped.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+            if self._is_transformers or (self._transformers is not None and not add_special_tokens):
+                return list(self._transformers.encode(text, add_special_tokens=add_special_tokens, verbose=False))
             return list(self.wrapped.tokenize(text))
         except Exception as error:
             raise InvalidInputError(f"The tokenizer cannot read this text ({error}); correct the prompt.") from error
@@ -46,16 +51,24 @@ class Tokenizer:
             raise InvalidInputError(f"The chat template refused these messages ({error}); correct them.") from error
 
     def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
-        if self._is_transformers:
+        if self._transformers is not None:
             # The clean-up rewrites earlier text, which a stream cannot take back.
             return str(
-                self.wrapped.decode(tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
+                self._transformers.decode(
+                    tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+                )
             )
         return str(self.wrapped.detokenize([t for t in tokens if not (skip_special_tokens and t in self.end_tokens)]))
 
     def _require(self, what: str) -> None:
         if not self:
             raise InvalidInputError(f"There is no tokenizer to read {what}; pass token ids, or name a tokenizer.")
+
+
+def _ids(*values: Any) -> list[int]:
+    """Each value is a token id, a list of them, or some way of saying that there is none."""
+    tokens = (token for value in values for token in (value if isinstance(value, list) else [value]))
+    return [token for token in tokens if isinstance(token, int) and token >= 0]
 
 
 def _attribute(tokenizer: Any, name: str) -> Any:

@@ -43,7 +43,8 @@ class Committer:
         sequence, positions, first = scoring
         request = sequence.request
         for index, position in enumerate(positions, first):
-            if not _wants_tokens(sequence):
+            # The other samples of a prompt take its scores from this one, even if it is being aborted.
+            if sequence.finished or (sequence.abort_after_step and not sequence.generates):
                 return
             if (token := drawn.tokens.item(index)) < 0:
                 return self._scheduler.finish(sequence, "error", sampling.FAILURES[token])
@@ -67,7 +68,9 @@ class Committer:
             if turn.first_draw in held:
                 by_added.setdefault(turn.sequence.request.decoding.num_added_tokens, []).append(turn)
         for added, some in by_added.items():
-            self._draw_edited(plan, outcome, some, depth, added)
+            most = self._runner.logits_rows  # at a time, as each sample of a prompt gets a copy of its logits
+            for first in range(0, len(some), most):
+                self._draw_edited(plan, outcome, some[first : first + most], depth, added)
 
     def _draw_edited(self, plan: Plan, outcome: Outcome, turns: list[Turn], depth: int, added: int) -> None:
         indexes = [turn.first_draw + depth for turn in turns]

@@ -133,10 +133,14 @@ class Driver:
                 self._stepped.notify_all()
 
     def _lead(self, call: Call, deadline: float) -> None:
+        # One pass in all: searching anew at each step would walk over more and more finished requests.
+        ids = (call.open[key].request_id for key in call.ours)
+        awaited = next(ids, None)
         while True:
             self.loop.step()
-            pool = self._scheduler.requests
-            busy = any(call.open[key].request_id in pool for key in call.ours)
+            while awaited is not None and awaited not in self._scheduler.requests:
+                awaited = next(ids, None)
+            busy = awaited is not None
             # Agreed, since one replica's clock must not decide how many steps another takes.
             call.partners_busy, late = self.loop.any_partner(busy, time.monotonic() >= deadline)
             if late or not call.partners_busy:

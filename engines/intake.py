@@ -8,7 +8,7 @@ from typing import Any
 
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers import prompts as prompt_forms
-from megaroll.controllers.params import SamplingParams, from_megatron
+from megaroll.controllers.params import SamplingParams, from_megatron, megatron_max_tokens
 from megaroll.controllers.request import Request
 from megaroll.controllers.text import TextGenerationController
 from megaroll.engines.adapter_library import AdapterLibrary
@@ -48,7 +48,7 @@ class Intake:
 
     def _begun(self, tokens: list[int], given: Any) -> list[int]:
         """With the first token that Megatron's `add_BOS` asks for."""
-        begin = getattr(self._controller.tokenizer, "bos_token_id", None)
+        begin = self._controller.begin_token
         wants_begin = getattr(given, "add_BOS", False) and tokens[:1] != [begin]
         return [begin, *tokens] if wants_begin and begin is not None else tokens
 
@@ -68,13 +68,15 @@ class Intake:
             adapter = None if params.lora is None else self._adapters.use(params.lora)
             controller = self._controller_for(params)
             tokens, continuation = tokenize()
-            params = given if isinstance(given, SamplingParams) else from_megatron(given, len(tokens))
+            if not isinstance(given, SamplingParams):
+                params = from_megatron(given, len(tokens))
+                continuation = [] if megatron_max_tokens(given, len(tokens)) == 0 else continuation
             for request in samples:
                 request.prompt_tokens, request.sampling_params = list(tokens), params
                 controller.start(request, seed, self._max_length, streamed, continuation)
                 if adapter is not None:
                     request.decoding.set_adapter(adapter)
-                if continuation == []:
+                if continuation == [] and not (params.prompt_logprobs and len(tokens) > 1):
                     request.close("stop")
         except InvalidInputError as error:
             for request in samples:

@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
 
 
 class Runner:
+    @torch.inference_mode(False)
     def __init__(self, model: LanguageModel, num_blocks: int, options: EngineOptions) -> None:
         self.model, self.num_threads, self._ranks = model, sizing.num_threads(options), model.ranks
         self._cache_size = num_blocks, options.block_size
@@ -151,8 +152,13 @@ class Runner:
 
     def _run(self, work: Work) -> "Outcome | Drawing | None":
         model = self.model
-        # Our bits must not depend on the modes of a trainer that calls us.
-        with torch.no_grad(), torch.autocast(model.device.type, enabled=False), native.using_threads(self.num_threads):
+        # Neither our bits nor the buffers that we keep may depend on the modes of whoever calls us.
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(model.device.type, enabled=False),
+            native.using_threads(self.num_threads),
+        ):
             if not work.batch.tokens:
                 model.serve_experts()
                 return None

@@ -190,13 +190,15 @@ class Scheduler(compat.Scheduler):
         self.waiting_request_pool.pop(request_id, None)
         self.completed_request_pool[request_id] = self.requests.pop(request_id)
         if sequence.parent is not None:
-            sequence.parent.forks.remove(sequence)
+            forks = sequence.parent.forks  # a call is abandoned from its last sample, which a search would find last
+            del forks[-1 if forks[-1] is sequence else forks.index(sequence)]
         if not sequence.generates:
             self._pass_on_forks(sequence)
         elif sequence.forks:
             self._queue_with_forks(sequence.forks)
         sequence.forks, sequence.samples = [], []
         self._close(request, reason, error)
+        self._waiting.drop_finished(len(self.waiting_request_pool))
         sequence.notify()
 
     def forget_all_kv(self) -> None:

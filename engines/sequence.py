@@ -49,7 +49,7 @@ class Sequence:
 
     @property
     def num_seats(self) -> int:
-        return 1 + sum(fork.num_seats for fork in self.forks) if self.forks else 1
+        return 1 + (len(self.forks) if self.generates else sum(fork.num_seats for fork in self.forks))
 
     @property
     def first_logits(self) -> int:

@@ -1,6 +1,7 @@
 """The text engine: its calls, over the driver and the step loop."""
 
 import contextlib
+import functools
 import logging
 import math
 import secrets
@@ -255,15 +256,16 @@ class TextEngine(AbstractEngine):
         return self._driver and self._adapters
 
     def _generate_as_finished(
-        self, prompts: Any, sampling_params: Any, *, indexes: Sequence[int] | None = None
+        self, prompts: Any, sampling_params: Any, *, indexes: Sequence[int] | None = None, **settings: Any
     ) -> Iterator[Samples]:
         """Yield each prompt's samples once all are finished. `indexes` number the prompts, for seeds too."""
-        with self._call(lambda: self._to_generate(prompts, sampling_params, {}, indexes=indexes)) as (call, requests):
+        make = functools.partial(self._to_generate, prompts, sampling_params, settings, indexes=indexes)
+        with self._call(make) as (call, requests):
             unfinished = Counter(request.prompt_index for request in requests)
             finished: dict[int, Samples] = {}
-            news = self._news(call, requests, _REPORT_SECONDS)
-            del requests  # a long run need not keep the results that it has given away
-            for request in news:
+            # In place, so that nothing keeps the results that a long run has given away.
+            requests[:] = [request for key, request in enumerate(requests) if key not in call.open]
+            for request in self._news(call, requests, _REPORT_SECONDS):
                 finished.setdefault(request.prompt_index, []).append(request)
                 if len(finished[request.prompt_index]) == unfinished[request.prompt_index]:
                     yield sorted(finished.pop(request.prompt_index), key=lambda sample: sample.sample_index)
@@ -335,6 +337,7 @@ class TextEngine(AbstractEngine):
                     requests += samples
                     if samples[0].finish_reason is None:
                         driver.open(call, keyed, number)
+            del groups
             yield call, requests
         finally:
             driver.abandon(call)

@@ -72,13 +72,19 @@ class VLMEngine(TextEngine):
             self._driver.loop.runner.inserter.forget()
 
     def _generate_as_finished(
-        self, prompts: Any, sampling_params: Any, *, indexes: Sequence[int] | None = None, images: Any = None
+        self,
+        prompts: Any,
+        sampling_params: Any,
+        *,
+        indexes: Sequence[int] | None = None,
+        images: Any = None,
+        **settings: Any,
     ) -> Iterator[Samples]:
         prompts, call = list(illustrated(prompts, images)), self._num_calls
         params, indexes = intake.params_for_each(sampling_params, len(prompts)), indexes or range(len(prompts))
         for start in range(0, max(1, len(prompts)), WINDOW):
             part, self._num_calls = slice(start, start + WINDOW), call  # for their seeds, the windows are one call
-            yield from super()._generate_as_finished(prompts[part], params[part], indexes=indexes[part])
+            yield from super()._generate_as_finished(prompts[part], params[part], indexes=indexes[part], **settings)
 
     def _accept(self, prompt: Any, tokens: Any, encoder_prompt: Any, params: Any, streamed: bool) -> Request:
         given = Illustrated(prompt if tokens is None else tokens, encoder_prompt)

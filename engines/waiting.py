@@ -11,7 +11,7 @@ LPM_PATIENCE = 32  # and takes the oldest once this many have passed it
 
 
 class WaitingQueue:
-    """Sequences that finish while they wait are dropped when they surface."""
+    """Sequences that finish while they wait are dropped when they surface, or once they are the majority."""
 
     def __init__(self, policy: str, cached_tokens: Callable[[Sequence], int]) -> None:
         self._policy, self._cached_tokens = policy, cached_tokens
@@ -42,3 +42,10 @@ class WaitingQueue:
     def remove(self, peeked: Sequence) -> None:
         self._times_passed = 0 if peeked is self._front[0] else self._times_passed + 1
         self._front.remove(peeked)
+
+    def drop_finished(self, num_waiting: int) -> None:
+        """Nothing ever surfaces on a rank that only follows its leader, or in an idle engine."""
+        if len(self._heap) + len(self._front) > 2 * num_waiting:
+            self._front = [sequence for sequence in self._front if not sequence.finished]
+            self._heap = [entry for entry in self._heap if not entry[1].finished]
+            heapq.heapify(self._heap)

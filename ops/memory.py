@@ -38,6 +38,7 @@ class _Arena(threading.local):
 _arena = _Arena()
 
 
+@torch.inference_mode(False)  # or it could not be written to outside that mode
 def zeros(count: int, dtype: torch.dtype) -> torch.Tensor:
     """A tensor with a mapping of its own, which goes back to the system when it is dropped."""
     return torch.frombuffer(_map(-(-count * dtype.itemsize // _HUGE_PAGE) * _HUGE_PAGE), dtype=dtype, count=count)

@@ -70,6 +70,7 @@ def open_for(
     return checkpoint.with_tokenizer(tokenizer), tokenizer
 
 
+@torch.inference_mode(False)
 def build_model(
     checkpoint: Checkpoint,
     layout: Layout,

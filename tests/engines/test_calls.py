@@ -82,6 +82,17 @@ def test_a_bad_request_fails_alone(engine, caplog, prompt, fields, cause):
     assert bits([first, last]) == expected
 
 
+@pytest.mark.parametrize("first", [float("nan"), 7, {"text": "hi"}], ids=str)
+def test_a_bad_first_prompt_does_not_turn_the_list_into_one_prompt(engine, first):
+    assert [bool(result.error) for result in engine.generate([first, "the sky", [4]])] == [True, False, False]
+
+
+def test_a_continuation_without_a_token_of_its_own_fails(engine, model):
+    assert len(model[1].encode("is the")) <= len(model[1].encode("is th"))
+    merged, whole = engine.score(["is th", "is"], ["e", " the"])
+    assert "merges" in merged.error and len(whole.generated_log_probs) == 1
+
+
 def test_nan_from_the_weights_fails_only_the_requests_that_meet_it(tmp_path):
     file = save_tiny("llama", tmp_path) / "model.safetensors"
     weights = safetensors.torch.load_file(file)
@@ -194,6 +205,32 @@ def test_aborts_at_the_lower_level(new_engine, monkeypatch):
     aborted, whole = scheduler.completed_request_pool[running], scheduler.completed_request_pool[other]
     assert (aborted.finish_reason, whole.finish_reason) == ("abort", "length")
     assert aborted.generated_tokens == whole.generated_tokens[:3]
+
+
+def test_aborting_the_sample_that_prefills_leaves_the_others_whole(engine, monkeypatch):
+    params = SamplingParams(n=2, seed=0, prompt_logprobs=True)
+    expected = engine.generate([1, 2, 3], sampling_params=params)
+    during_step(monkeypatch, 0, lambda: engine.abort(next(iter(engine.scheduler.active_request_pool))))
+    aborted, other = engine.generate([1, 2, 3], sampling_params=params)
+    assert aborted.finish_reason == "abort" and bits([other]) == bits(expected[1:])
+
+
+def test_a_long_run_lets_go_of_its_results(new_engine):
+    run = new_engine(max_batch_size=1)._generate_as_finished([[token] for token in range(5)], LONG)
+    first = weakref.ref(next(run)[0])
+    assert next(run)[0].prompt_index == 1
+    gc.collect()
+    assert first() is None
+    run.close()
+
+
+def test_an_engine_that_began_in_inference_mode_runs_outside_it(tiny):
+    folder, params = tiny("gpt2"), SamplingParams(n=2, seed=0, max_tokens=3)
+    with torch.inference_mode():
+        engine = megaroll.load(folder)
+        inside = engine.generate([1, 2, 3], sampling_params=params)
+    with engine:
+        assert bits(engine.generate([1, 2, 3], sampling_params=params)) == bits(inside) and not inside[0].error
 
 
 def test_streams_add_up_to_the_results(engine):

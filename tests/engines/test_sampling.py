@@ -151,3 +151,30 @@ def test_megatrons_own_parameters_keep_their_meaning(engine):
 
     found = engine.generate(PROMPT, common_inference_params=Theirs(top_k=1, top_p=0.0, num_tokens_to_generate=5))
     assert bits(found) == bits(engine.generate(PROMPT, sampling_params=SamplingParams.greedy(max_tokens=5)))
+
+
+def test_megatrons_way_to_score_a_prompt_alone(engine):
+    from megatron.core.inference.sampling_params import SamplingParams as Theirs
+
+    (expected,) = engine.generate(PROMPT, sampling_params=SamplingParams(prompt_logprobs=True))
+    scored, lone = engine.generate(
+        [PROMPT, [5]], sampling_params=Theirs(num_tokens_to_generate=0, return_log_probs=True)
+    )
+    assert (scored.prompt_log_probs, scored.generated_tokens) == (expected.prompt_log_probs, [])
+    assert (lone.prompt_log_probs, lone.error) == ([], None)
+    assert "num_tokens_total" in engine.generate(PROMPT, sampling_params=Theirs(num_tokens_total=2))[0].error
+
+
+def test_a_processor_may_use_tensors_that_require_gradients(engine):
+    bias = torch.nn.Parameter(100.0 * (torch.arange(320) == 9))
+    params = SamplingParams(max_tokens=2, logits_processor=lambda _, logits: logits.add_(bias))
+    assert engine.generate(PROMPT, sampling_params=params)[0].generated_tokens == [9, 9]
+
+
+def test_the_edited_logits_of_many_samples_are_held_a_few_at_a_time(engine):
+    sizes = []
+    params = SamplingParams(
+        n=300, max_tokens=1, logits_processor=lambda _, logits: sizes.append(logits.untyped_storage().nbytes())
+    )
+    engine.generate(PROMPT, sampling_params=params)
+    assert len(sizes) == 300 and max(sizes) <= 128 * 320 * 4

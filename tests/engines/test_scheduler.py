@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import weakref
 from collections import Counter, deque
 
 import pytest
@@ -161,3 +162,15 @@ def test_a_pipeline_has_a_step_in_flight_for_each_stage():
     for _ in range(6):
         simulation.step()
         assert [len(step.pieces) for step in simulation.in_flight] == [2, 2]
+
+
+def test_a_scheduler_that_never_steps_keeps_no_finished_request():
+    """A follower's scheduler only mirrors its leader's."""
+    simulation, requests = Simulation(), []
+    simulation.submit([0])
+    for _ in range(50):
+        (request_id,) = simulation.submit([1])
+        simulation.scheduler.abort_request(request_id)
+        requests.append(weakref.ref(simulation.scheduler.completed_request_pool.pop(request_id)))
+    assert sum(request() is not None for request in requests) <= 1
+    assert simulation.finish()[-1] == 0

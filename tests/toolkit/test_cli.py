@@ -3,6 +3,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 from support.command import MEGAROLL, assert_one_line, parse_rows, run, run_here
 from support.tiny_hf import reference_greedy, save_tiny, tiny_tokenizer
 
@@ -33,6 +34,7 @@ def test_help_and_early_mistakes_import_no_torch(arguments):
         ("generate ./none -p Hi --max-tokens 0", "max_tokens"),
         ("generate ./none -p Hi --temperature nan", "temperature"),
         ("generate ./none -p Hi --logit-bias 5", "KEY=VALUE"),
+        ("generate ./none -p Hi --chat-template-kwarg mood=glad", "--chat,"),
         ("generate ./none -p Hi --tp 0", "--tp"),
         ("generate ./none -p Hi --tp 1000", "at most 256"),
         ("generate ./none -p Hi --policy best", "policy"),
@@ -109,6 +111,45 @@ def test_flags_mean_what_the_parameters_mean(capfd, model):
     assert run_here(capfd, *command, "--format", "text").stdout == "".join(
         f"--- prompt 0, sample {result.sample_index}\n{result.generated_text}\n" for result in expected
     )
+
+
+def test_the_other_flags_reach_the_engine(capfd, model, monkeypatch):
+    seen, run_prompts = {}, megaroll.TextEngine._generate_as_finished
+
+    def watched(engine, prompts, params, **more):
+        runner = engine._driver.loop.runner
+        seen.update(vars(engine.scheduler.limits), **vars(params), max_length=engine.max_length)
+        seen.update(drafter=engine.scheduler._drafter, threads=runner.num_threads, dtype=engine.model.chosen_dtype)
+        return run_prompts(engine, prompts, params, **more)
+
+    monkeypatch.setattr(megaroll.TextEngine, "_generate_as_finished", watched)
+    same = {"max_length": 20, "max_batch_size": 3, "max_batch_tokens": 5, "block_size": 4, "policy": "lpm"}
+    same |= {"min_tokens": 2, "min_p": 0.25, "presence_penalty": 0.5, "frequency_penalty": 0.75}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in same.items()]
+    flags += [
+        "--kv-cache-tokens",
+        "40",
+        "--no-prefix-caching",
+        "--no-speculation",
+        "--num-threads",
+        "3",
+        "--dtype",
+        "float16",
+    ]
+    flags += ["--stop", "a", "--stop", "b", "--keep-special-tokens", "--ignore-eos"]
+    assert run_here(capfd, "generate", model, "-p", "Once", *flags).returncode == 0
+    expected = same | {"num_blocks": 10, "prefix_caching": False, "drafter": None, "threads": 3, "stop": ("a", "b")}
+    expected |= {"dtype": torch.float16, "skip_special_tokens": False, "ignore_eos": True}
+    assert {name: seen[name] for name in expected} == expected
+
+
+def test_chat_template_variables_shape_the_prompt_and_are_kept_for_resuming(capfd, model, tmp_path):
+    output, template = tmp_path / "out.jsonl", "chat_template={{ 'sun' if thinking is false else 'air' }}"
+    command = ["generate", model, "--chat", "-p", "Why?", "--max-tokens", 1, "--prompt-logprobs", "-o", output]
+    command += ["--resume", "--chat-template-kwarg", template]
+    assert run_here(capfd, *command, "--chat-template-kwarg", "thinking=false").returncode == 0
+    assert parse_rows(output.read_text())[0]["prompt_tokens"] == tiny_tokenizer().encode("sun")
+    assert_one_line(run_here(capfd, *command), "chat_template_kwarg")
 
 
 def test_a_run_in_which_every_prompt_fails_exits_with_an_error(capfd, model):

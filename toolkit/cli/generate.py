@@ -17,7 +17,7 @@ import typer
 
 from megaroll.base.errors import InvalidInputError
 from megaroll.cli import console, image_fields, launch, prompts
-from megaroll.cli.flags import ModelFlags, SamplingFlags, option, parse_iteration
+from megaroll.cli.flags import ModelFlags, SamplingFlags, option, parse_iteration, parse_pairs
 from megaroll.cli.output import Printer, error_row, result_row
 from megaroll.cli.progress import Meter
 from megaroll.cli.prompts import Prompt
@@ -50,6 +50,10 @@ class InputFlags:
     ] = None
     encoding: Annotated[str | None, _input("The file's encoding. Default: UTF-8, or its byte order mark's.")] = None
     chat: Annotated[bool, _input("Send each text as a user's message, through the chat template.", "--chat")] = False
+    chat_template_kwarg: Annotated[
+        list[str] | None,
+        _input("A variable of the chat template, such as enable_thinking=false. Repeatable.", metavar="KEY=VALUE"),
+    ] = None
     image: Annotated[
         list[Path] | None, _input("An image for every prompt, before its row's own. Repeatable.", metavar="FILE")
     ] = None
@@ -57,6 +61,10 @@ class InputFlags:
     def __post_init__(self) -> None:
         if (self.input is None) != bool(self.prompt or self.prompt_tokens):
             raise InvalidInputError("Give the prompts in one way: --prompt TEXT, --prompt-tokens IDS or --input FILE.")
+
+    @property
+    def chat_settings(self) -> dict[str, Any]:
+        return parse_pairs("--chat-template-kwarg", self.chat_template_kwarg)
 
     def read(self) -> list[Prompt]:
         if self.input is None:
@@ -108,6 +116,8 @@ def generate(
         def prepare() -> _Plan:
             nonlocal file
             all_prompts = [each.checked(prompt) for prompt in inputs.read()]
+            if inputs.chat_settings and not any(prompt.is_chat for prompt in all_prompts):
+                raise InvalidInputError("--chat-template-kwarg needs a chat; add --chat, or give rows with messages.")
             if outputs.output is not None:
                 if inputs.input and outputs.output.exists() and outputs.output.samefile(inputs.input):
                     raise InvalidInputError("--output is the input file; choose another.")
@@ -132,7 +142,7 @@ def generate(
             raise InvalidInputError(f"{model.source} is a text model, which reads no images; leave --image out.")
         if engine is not None and params.lora is not None:
             engine.add_lora(params.lora)  # so that a bad one is one error, and not one for each row
-        finished = stack.enter_context(closing(_finished_prompts(engine, plan.todo, each)))
+        finished = stack.enter_context(closing(_finished_prompts(engine, plan.todo, each, inputs.chat_settings)))
 
         if launch.rank() != 0:
             for _ in finished:
@@ -155,6 +165,7 @@ def _settings(model: ModelFlags, sampling: SamplingFlags, inputs: InputFlags, ro
         "iteration": model.iteration,
         **dataclasses.asdict(sampling),
         "chat": inputs.chat,
+        "chat_template_kwarg": inputs.chat_settings or None,
         "input": digest.hexdigest(),
     }
 
@@ -168,7 +179,7 @@ def _choose(model: ModelFlags) -> dict[str, Any]:
 
 
 def _finished_prompts(
-    engine: "TextEngine | None", todo: dict[int, Prompt], each: RowParams
+    engine: "TextEngine | None", todo: dict[int, Prompt], each: RowParams, chat_settings: dict[str, Any]
 ) -> Generator[_Finished, None, None]:
     malformed = [index for index, prompt in todo.items() if prompt.error]
     for index in malformed[:_MAX_ROW_WARNINGS]:
@@ -179,7 +190,7 @@ def _finished_prompts(
         yield [error_row(todo[index], index, sample) for sample in range(each.shared.n)], 0
     if engine is not None:
         values = {index: prompt.value for index, prompt in todo.items() if prompt.value is not None}
-        more: dict[str, Any] = {}
+        more: dict[str, Any] = {"chat_settings": chat_settings}
         if engine.model.architecture.vision is not None:
             more["images"] = [todo[index].images for index in values]
         elif any(prompt.images for prompt in todo.values()):

@@ -21,6 +21,10 @@ class Prompt:
     error: str | None = None
     images: tuple[str, ...] = ()  # Beside those within its messages.
 
+    @property
+    def is_chat(self) -> bool:
+        return _is_list_of(dict, self.value)
+
 
 def from_file(path: Path, *, chat: bool, field: str | None = None, encoding: str | None = None) -> list[Prompt]:
     fields = (field,) if field else FIELDS
