@@ -51,6 +51,15 @@ def test_it_shares_the_parameters_and_touches_nothing(name):
         assert values.tolist() == scores(engine)
 
 
+def test_a_stock_model_over_our_layers(runs, monkeypatch):
+    monkeypatch.setattr(stock_megatron, "get_gpt_decoder_block_spec", lambda config, **_: rl.layer_spec(config))
+    model = stock_megatron.build(MODELS["sigmoid-moe"]).train()
+    with attach(model) as engine, torch.enable_grad():
+        training.assert_trained_exactly(training.train(model, engine, 2), 2)
+        assert_follows(engine, model)  # Megatron's own forward, which also counts tokens for the expert bias
+    assert model.decoder.layers[0].mlp.router.local_tokens_per_expert.sum() == 42 * 3
+
+
 def swap_rows(model):
     rows = model.decoder.layers[0].self_attention.linear_proj.weight.data
     rows[[0, 1]] = rows[[1, 0]]

@@ -53,6 +53,11 @@ def test_megatrons_own_forward_takes_padded_and_packed_batches(runs):
         model(tokens, None, torch.zeros(1, 1, 12, 12).bool())
 
 
+def test_a_model_in_training_needs_attach(runs):
+    with pytest.raises(MegarollError, match="attach"):
+        megaroll.TextEngine(megaroll.TextGenerationController(rl.training_model(runs / "llama"), None))
+
+
 def test_empty_continuations_and_frozen_parameters(runs):
     model = rl.training_model(runs / "llama")
     model.embedding.requires_grad_(False)

@@ -19,7 +19,9 @@ def test_completions_come_from_the_trainers_newest_weights(tiny, tmp_path, monke
     first_scores = []
 
     def rollout_func(prompts, trainer):
+        before = {name: tensor.clone() for name, tensor in trainer.model.state_dict().items()}
         found = rl.trl_rollout_func(prompts, trainer, kv_cache_tokens=1024)
+        torch.testing.assert_close(trainer.model.state_dict(), before, rtol=0, atol=0)
         assert len({*map(tuple, found["completion_ids"])}) == len(prompts) == 4
         for ids, completion, values in zip(
             found["prompt_ids"], found["completion_ids"], found["logprobs"], strict=True

@@ -45,6 +45,7 @@ def stock(name, layout, spec=None, **settings):
     """This rank's chunks of a stock GPTModel, which Megatron itself fills from the checkpoint."""
     sizes = STOCK_LAYOUTS[layout]
     with stock_megatron.on_cpu(**sizes), contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch("torch.cuda.current_stream"))
         if spec is not None:
             stack.enter_context(mock.patch.object(stock_megatron, "get_gpt_decoder_block_spec", spec))
         stages, count = sizes.get("pipeline_model_parallel_size", 1), 1 + (layout == "vpp")

@@ -1,5 +1,6 @@
 """`rl.log_probs`: the trainer's forward pass, on the kernels that drew the samples."""
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -105,7 +106,7 @@ def _agree(model: LanguageModel, arguments: object, has_tokens: bool) -> bool:
 def _run(model: LanguageModel, tree: _PrefixTree, temperature: float, vocab_size: int) -> Tensor:
     device, stages = model.device, model.pg_collection.pp
     sequences = WholeSequences(tree.sequences, model.rotations(max(tree.positions) + 1), device)
-    with model.ranks.fatal():
+    with model.ranks.fatal() if len(model.ranks.team) > 1 else contextlib.nullcontext():
         if model.pre_process:
             hidden = model.embed(
                 *(torch.tensor(x, dtype=torch.int32, device=device) for x in (tree.tokens, tree.positions))
