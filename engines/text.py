@@ -241,6 +241,9 @@ class TextEngine(AbstractEngine):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _check_open(self) -> None:
+        _ = self._driver
+
     @property
     def _driver(self) -> Driver:
         if self._open_driver is None:
@@ -249,11 +252,13 @@ class TextEngine(AbstractEngine):
 
     @property
     def _open_weights(self) -> WeightKeeper:
-        return self._driver and self._weights
+        self._check_open()
+        return self._weights
 
     @property
     def _open_adapters(self) -> AdapterLibrary:
-        return self._driver and self._adapters
+        self._check_open()
+        return self._adapters
 
     def _generate_as_finished(
         self, prompts: Any, sampling_params: Any, *, indexes: Sequence[int] | None = None, **settings: Any
