@@ -15,7 +15,9 @@ Draw = tuple[int, float, float, float, int, int, int, int, int, int, int, int, i
 _MODES = {name: index for index, name in enumerate(draws.LOGPROBS_MODES)}
 FAILURES = {
     draws.NOT_FINITE: "The logits hold NaN or infinity; check the weights, and any bias or logits processor.",
-    draws.NOTHING_ALLOWED: "Every token is ruled out; loosen logit_bias, min_tokens, structured_output or the processor.",
+    draws.NOTHING_ALLOWED: (
+        "Every token is ruled out; loosen logit_bias, min_tokens, structured_output or logits_processor."
+    ),
 }
 
 

@@ -77,7 +77,7 @@ class TextGenerationController:
             ending = self.tokenize_text(prompt + continuation, **settings)[len(context) :]
             if continuation.strip() and not ending:  # its log-probability would read as 0, and win any comparison
                 raise InvalidInputError(
-                    f"The continuation {continuation!r:.60} merges into the prompt's last token, leaving none to score; "
+                    f"The continuation {continuation!r:.60} merges into the prompt's last token, so it has no score; "
                     "split the text elsewhere, or pass token ids."
                 )
             return context, ending

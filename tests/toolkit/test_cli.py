@@ -118,7 +118,7 @@ def test_the_other_flags_reach_the_engine(capfd, model, monkeypatch):
 
     def watched(engine, prompts, params, **more):
         runner = engine._driver.loop.runner
-        seen.update(vars(engine.scheduler.limits), **vars(params), max_length=engine.max_length)
+        seen.update(vars(engine.scheduler.limits), **vars(params[0]), max_length=engine.max_length)
         seen.update(drafter=engine.scheduler._drafter, threads=runner.num_threads, dtype=engine.model.chosen_dtype)
         return run_prompts(engine, prompts, params, **more)
 
@@ -126,16 +126,7 @@ def test_the_other_flags_reach_the_engine(capfd, model, monkeypatch):
     same = {"max_length": 20, "max_batch_size": 3, "max_batch_tokens": 5, "block_size": 4, "policy": "lpm"}
     same |= {"min_tokens": 2, "min_p": 0.25, "presence_penalty": 0.5, "frequency_penalty": 0.75}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in same.items()]
-    flags += [
-        "--kv-cache-tokens",
-        "40",
-        "--no-prefix-caching",
-        "--no-speculation",
-        "--num-threads",
-        "3",
-        "--dtype",
-        "float16",
-    ]
+    flags += ["--kv-cache-tokens=40", "--no-prefix-caching", "--no-speculation", "--num-threads=3", "--dtype=float16"]
     flags += ["--stop", "a", "--stop", "b", "--keep-special-tokens", "--ignore-eos"]
     assert run_here(capfd, "generate", model, "-p", "Once", *flags).returncode == 0
     expected = same | {"num_blocks": 10, "prefix_caching": False, "drafter": None, "threads": 3, "stop": ("a", "b")}
