@@ -3,6 +3,7 @@
 from megaroll.checkpoints.live import LiveModel
 from megaroll.models import live_matrices, weights
 from megaroll.models.language_model import LanguageModel
+from megaroll.ops.backends import uses_triton
 from megaroll.ops.checksums import checksums
 
 
@@ -17,13 +18,13 @@ class Follower:
         """Bring the twin's matrices and `checksums` up to date."""
         self.trainer.bind(self._twin, self._shards)
         self.checksums = checksums([shard.tensor for shard in self._shards])
-        places: list[object] = [shard.tensor.data_ptr() for shard in self._shards]
+        places: list[object] = [(shard.tensor.data_ptr(), shard.tensor.dtype) for shard in self._shards]
         self.moved |= places != self._places
-        self._places = places
+        self._places, packs = places, not uses_triton(self._twin.device)
         # Also when they are the ones that we saw last: the trainer may have packed others in between.
         for shard, checksum in zip(self._shards, self.checksums, strict=True):
             if shard.is_matrix:
                 matrix = live_matrices.matrix_of(shard.tensor, shard.module.gated, checksum)
-                self.moved |= matrix is not shard.module.matrix
+                self.moved |= packs and matrix is not shard.module.matrix
                 shard.module.matrix = matrix
         weights.tie(self._twin)

@@ -34,6 +34,9 @@ class Outcome(NamedTuple):
 
 
 class Runner:
+    """It leaves a caller's inference mode: buffers made there could not be written by a later call outside it."""
+
+    @torch.inference_mode(False)
     @torch.inference_mode(False)
     def __init__(self, model: LanguageModel, num_blocks: int, options: EngineOptions) -> None:
         self.model, self.num_threads, self._ranks = model, sizing.num_threads(options), model.ranks
@@ -63,6 +66,7 @@ class Runner:
         self.adapters.forget()
         del self.stage
 
+    @torch.inference_mode(False)
     def wake(self) -> None:
         if self._gpu_stage is not None:
             self._gpu_stage.refresh()
@@ -150,6 +154,7 @@ class Runner:
             edited[:, token].fill_(-torch.inf)
         return draws, edited
 
+    @torch.inference_mode(False)
     def _run(self, work: Work) -> "Outcome | Drawing | None":
         model = self.model
         # Neither our bits nor the buffers that we keep may depend on the modes of whoever calls us.

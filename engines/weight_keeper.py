@@ -49,7 +49,7 @@ class WeightKeeper:
         if len(set(ranks.exchange(ranks.world, version))) > 1:
             raise RankError("The ranks passed different versions to update_weights; pass the same on all.")
         values = checked_values(model, source, iteration, self._overrides)
-        with deferred_interrupt(), self._driver.paused(), torch.no_grad(), self._threads():
+        with deferred_interrupt(), self._driver.paused(), torch.inference_mode(False), torch.no_grad(), self._threads():
             self._loop.scheduler.forget_all_kv()
             self._dropped = True  # a failure from here on, such as a lost rank, leaves no whole set of weights
             for shard, value in values:
@@ -75,7 +75,8 @@ class WeightKeeper:
     def wake(self) -> None:
         with deferred_interrupt(), self._driver.paused():
             if self.asleep:
-                self._loop.runner.wake()
+                with self._ranks.together(self._ranks.team):  # a trainer may have taken the memory on one rank alone
+                    self._loop.runner.wake()
             self.asleep = False
 
     def _check_awake(self) -> None:

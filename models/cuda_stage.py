@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megaroll.models import adapted, collectives
@@ -74,10 +75,8 @@ class CudaStage(Stage):
 
     def _run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         count, model = len(batch.tokens), self.model
-        if self._may_have_moved and (addresses := _addresses(model)) != self._addresses:
-            self.forget_graphs()
-            self._layers, self._addresses = self._make_layers(model), addresses
-        self._may_have_moved = False
+        if self._may_have_moved:
+            self._find_weights()
         embedded = model.pre_process and hidden is not None  # the graphs start from the tokens
         if count > GRAPH_TOKENS or self._spread_experts or batch.needs_python or embedded:
             return self._run_eagerly(batch, hidden)
@@ -102,6 +101,17 @@ class CudaStage(Stage):
             step = functools.partial(self._step, graphs.integers, GRAPH_TOKENS, size, size, inputs, hints)
             graphs.replays[key] = graphs.recorder.record(step)
         return graphs.replays[key]()[: len(batch.outputs) if model.post_process else count]
+
+    def _find_weights(self) -> None:
+        model, addresses = self.model, _addresses(self.model)
+        moved = addresses != self._addresses
+        # A capture first runs the step for real. A rank that did so alone would be a step ahead in every collective.
+        if collectives.size_of(shards := model.pg_collection.tp) > 1:
+            moved = any(model.ranks.exchange(dist.get_process_group_ranks(shards), moved))
+        if moved:
+            self.forget_graphs()
+            self._layers, self._addresses = self._make_layers(model), addresses
+        self._may_have_moved = False
 
     def _run_eagerly(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         count, model = len(batch.tokens), self.model
@@ -132,7 +142,7 @@ class CudaStage(Stage):
 
 
 class _Graphs:
-    """The graphs of a stage, by size, longest length and number of adapted layers, and the fixed buffers that they read."""
+    """The graphs of a stage, by size, longest length and number of adapted layers, and the buffers that they read."""
 
     def __init__(self, stage: Stage, max_tables: int) -> None:
         model, self._rotations, self._max_tables = stage.model, stage.rotations, max_tables

@@ -1,4 +1,4 @@
-"""The kernels' form of a Parameter that is being trained. A trainer and its engines share one for each."""
+"""The kernels' form of a Parameter that is being trained. A trainer and its engines share each packed copy."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from megaroll.ops.interface import Matrix
 class _Entry:
     matrix: Matrix
     form: tuple[object, ...]  # while this stays the same, so can the matrix
-    checksum: int | None = None  # of what a packed copy holds
+    checksum: int | None = None  # of what it holds
 
 
 _entries = WeakIdKeyDictionary()
@@ -23,17 +23,17 @@ _entries = WeakIdKeyDictionary()
 def matrix_of(weight: Tensor, gated: bool, checksum: int | None = None) -> Matrix:
     """A matrix with the values that `weight` has now. `checksum` is theirs, if the caller has it."""
     kernels, rows = kernels_for(weight.device), weight.detach().flatten(1)  # a convolution's has more axes
-    view = kernels.wrap_matrix(rows, gated)
-    form = (weight.shape, weight.dtype, weight.device, None if view is None else weight.data_ptr())
+    if (view := kernels.wrap_matrix(rows, gated)) is not None:
+        return view  # not kept here, where it would hold on to memory that the trainer has offloaded
+    form = (weight.shape, weight.dtype, weight.device)
     if (entry := _entries.get(weight)) is None or entry.form != form:
-        matrix = view or kernels.empty_matrix(rows.shape[0], rows.shape[1], weight.dtype, gated)
+        matrix = kernels.empty_matrix(rows.shape[0], rows.shape[1], weight.dtype, gated)
         entry = _entries[weight] = _Entry(matrix, form)
-    if view is None:
-        checksum = checksums([weight])[0] if checksum is None else checksum
-        if entry.checksum != checksum:
-            entry.checksum = None  # in case the write is interrupted
-            entry.matrix.write(0, rows)
-            entry.checksum = checksum
+    checksum = checksums([weight])[0] if checksum is None else checksum
+    if entry.checksum != checksum:
+        entry.checksum = None  # in case the write is interrupted
+        entry.matrix.write(0, rows)
+        entry.checksum = checksum
     return entry.matrix
 
 

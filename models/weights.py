@@ -90,6 +90,7 @@ def shards(model: LanguageModel) -> Iterator[Shard]:
             yield Shard(module, f"{prefix}.{attribute}", name, part)
 
 
+@torch.inference_mode(False)  # so that an update can overwrite them
 def load(model: LanguageModel, read: Read, dtype: torch.dtype | None) -> None:
     """Give `model` its weights, in `dtype` or else as stored. Matrices are kept only in the kernels' form."""
     model.chosen_dtype = dtype

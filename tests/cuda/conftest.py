@@ -17,6 +17,19 @@ def device():
     return torch.device("cpu")
 
 
+@pytest.fixture(scope="module")
+def few_programs(device):
+    """Interpreting takes time by the program, and the kernels cut their work less finely for one multiprocessor."""
+    from megaroll.ops.cuda import products, runtime
+
+    with pytest.MonkeyPatch.context() as patch:
+        if INTERPRETING:
+            patch.setattr(runtime, "limits", lambda _: runtime.Limits(1, 1 << 20))
+        products._choose_tile.cache_clear()
+        yield
+    products._choose_tile.cache_clear()
+
+
 @pytest.fixture(scope="session")
 def gpu():
     return request_gpu()

@@ -12,6 +12,7 @@ from support.lora import peft_log_probs, save_peft
 from support.results import bits, mixed_requests
 from support.tiny_hf import reference_greedy
 from support.triton_interpreter import INTERPRETING
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import megaroll
 from megaroll import SamplingParams, rl
@@ -21,7 +22,7 @@ from megaroll.models import cuda_stage, vendor
 from megaroll.models.cuda_stage import CudaStage
 from megaroll.ops.cuda import runtime
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("few_programs")]
 FIXTURES = Path(os.environ.get("MEGAROLL_FIXTURES") or Path(__file__).parents[3] / "shared" / "fixtures")
 SMALL = {"kv_cache_tokens": 2048}
 FEW = 3 if INTERPRETING else 16  # tokens
@@ -75,7 +76,8 @@ def test_matches_transformers(device, tiny, deterministic, recwarn):
 @pytest.mark.parametrize(("family", "dtype"), [("gpt2", "bfloat16"), ("qwen3_moe", "bfloat16"), ("qwen2", "float16")])
 def test_graphs_have_the_bits_of_megatrons_own_forward(device, tiny, family, dtype, monkeypatch, captures):
     prompts, params = [[1, 2, 3], [4], [5, 6]], lasting(FEW - 1, prompt_logprobs=True)
-    with megaroll.load(tiny(family), device=device, dtype=dtype, **SMALL) as engine:
+    folder = tiny(family, num_hidden_layers=1) if INTERPRETING and family != "gpt2" else tiny(family)
+    with megaroll.load(folder, device=device, dtype=dtype, **SMALL) as engine:
         replayed = engine.generate(prompts, sampling_params=params)
         assert len(captures) == 2 and replayed[0].error is None  # 6 tokens padded to 8, and then 3 to 4
         monkeypatch.setattr(CudaStage, "supports", lambda _: False)
@@ -140,8 +142,10 @@ def test_graphs_survive_updates_and_sleep(device, tiny, captures):
     with megaroll.load(new, device=device, **SMALL) as engine:
         expected = run(engine)
     captures.clear()
-    with megaroll.load(old, device=device, **SMALL) as engine:
+    with torch.inference_mode():  # whose tensors the later calls could not write
+        engine = megaroll.load(old, device=device, **SMALL)
         before = run(engine)
+    with engine:
         engine.update_weights(new)
         assert run(engine) == expected != before
 
@@ -179,6 +183,12 @@ def test_a_trainer_shares_its_weights_and_its_bits(device, tiny, family, capture
         ours, theirs = (each.decoder.layers[0].self_attention.linear_qkv for each in (engine.model, model))
         assert ours.matrix.weight.data_ptr() == theirs.weight.data_ptr()
     assert seen[0] != seen[1] and len(captures) == 2
+
+    memory = StorageWeakRef(theirs.weight.untyped_storage())
+    del engine, ours
+    theirs.weight.data = theirs.weight.data.to("cpu", copy=True)  # as a trainer offloads it
+    gc.collect()
+    assert memory.expired()
 
 
 @pytest.mark.parametrize(
