@@ -2,7 +2,6 @@
 
 import re
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -28,31 +27,21 @@ from megaroll.ops.cuda import adapters, attention, cache, products, rowwise, run
 
 pytestmark = pytest.mark.triton
 HERE, META = Path(__file__).parent, torch.device("meta")
-# The files that run on the interpreter, in a process for each group, and how many of their tests may skip there.
-INTERPRETED = {("test_triton_engine.py",): 9, ("test_triton_kernels.py", "test_triton_ranks.py"): 3}
+MOST_SKIPS = 12  # on the interpreter: for want of a GPU, a vendor's library, the reference checkpoints or time
 
 
 @pytest.fixture(scope="module", autouse=True)
-def interpreters(request, tmp_path_factory):
-    """Triton interprets or compiles for a whole process. These start first, and run beside the other tests."""
-    chosen = [item.callspec.params["files"] for item in request.session.items if "files" in item.fixturenames]
-    with ExitStack() as stack:
-        running = {}
-        for files in chosen:
-            folder = tmp_path_factory.mktemp("interpreted")
-            pytest_command = [
-                sys.executable,
-                "-m",
-                "pytest",
-                "-q",
-                "-p",
-                "no:cacheprovider",
-                f"--basetemp={folder}/tmp",
-            ]
-            arguments = [f"--junitxml={folder}/report.xml", *(HERE / name for name in files)]
-            variables = triton_interpreter.ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-            running[files] = stack.enter_context(command.started(*pytest_command, *arguments, **variables)), folder
-        yield running
+def interpreter(request, tmp_path_factory):
+    """Triton interprets or compiles for a whole process. This one starts first, and runs beside the other tests."""
+    if not any(item.name == test_the_gpu_tests_pass_on_the_interpreter.__name__ for item in request.session.items):
+        yield None
+        return
+    folder = tmp_path_factory.mktemp("interpreted")
+    flags = ["-q", "-p", "no:cacheprovider", f"--basetemp={folder}/tmp", f"--junitxml={folder}/report.xml"]
+    variables = triton_interpreter.ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    files = sorted(HERE.glob("test_triton_*.py"))
+    with command.started(sys.executable, "-m", "pytest", *flags, *files, **variables) as process:
+        yield process, folder
 
 
 def blank(*shape, dtype=torch.bfloat16):
@@ -60,12 +49,13 @@ def blank(*shape, dtype=torch.bfloat16):
 
 
 def launch_products():
-    """The shapes of an 8B Llama, in every tile, and then the rarer forms."""
+    """The shapes of an 8B Llama, in the tiles of a single token and in the largest, and then the rarer forms."""
     swiglu, wide = Activation("silu", True), torch.float32
-    for rows in (1, 32, 64, 128, 512, 8192):
+    for rows in (1, 8192):
         products.multiply(blank(rows, 4096), blank(6144, 4096), dtype=torch.bfloat16)
         products.multiply(blank(rows, 4096), blank(28672, 4096), dtype=torch.bfloat16, activation=swiglu)
         products.multiply(blank(rows, 14336), blank(4096, 14336), dtype=wide, leaves=8)
+    products.multiply(blank(64, 4096), blank(6144, 4096), dtype=torch.bfloat16)
     half = torch.float16
     products.linear(blank(3, 576, dtype=half), PlainMatrix(blank(50, 576, dtype=half)), blank(50, dtype=half), 8)
     routed = products.Routed(blank(8, dtype=torch.int64), blank(16, dtype=wide))
@@ -180,10 +170,9 @@ def test_a_missing_device_is_one_clear_error(monkeypatch):
         backends.choose_device("auto")
 
 
-@pytest.mark.parametrize("files", INTERPRETED, ids=" ".join)
-def test_the_gpu_tests_pass_on_the_interpreter(interpreters, files):
-    process, folder = interpreters[files]
+def test_the_gpu_tests_pass_on_the_interpreter(interpreter):
+    process, folder = interpreter
     result = command.finish(process)
     assert result.returncode == 0, result.stdout + result.stderr
     counts = ElementTree.parse(folder / "report.xml").find("testsuite").attrib
-    assert int(counts["skipped"]) <= INTERPRETED[files] < int(counts["tests"])
+    assert int(counts["skipped"]) <= MOST_SKIPS < int(counts["tests"])

@@ -1,6 +1,7 @@
 """Brings Triton's interpreter closer to a GPU, and stands in for CUDA graphs there."""
 
 import dataclasses
+import gc
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -48,7 +49,34 @@ def install():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
+    _remember_types(tl, interpreter)
+    gc.freeze()  # or its many small objects have the collector search all that was imported, again and again
     np.seterr(all="ignore")
+
+
+def _remember_types(tl, interpreter):
+    """The interpreter works out the same few types and shapes anew for every operation, in half of its time."""
+    block, tensor, equal = tl.block_type.__init__, tl.tensor.__init__, tl.tuple.__eq__
+    blocks, tensors, true = {}, {}, tl.constexpr(True)
+
+    def new_block(self, element_ty, shape):
+        if (key := (element_ty.name, *map(int, shape))) not in blocks:
+            block(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        self.__dict__.update(blocks[key])
+
+    def new_tensor(self, handle, type):
+        if type.name not in tensors:
+            tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        self.__dict__.update(tensors[type.name], handle=handle)
+
+    tl.block_type.__init__, tl.tensor.__init__ = new_block, new_tensor
+    tl.tuple.__eq__ = lambda self, other: true if self.values == getattr(other, "values", other) else equal(self, other)
+    same_type = tl.dtype.__eq__
+    tl.dtype.__eq__ = lambda self, other: self is other or same_type(self, other)
+    plain, dtypes = interpreter._get_np_dtype, {}
+    interpreter._get_np_dtype = lambda type: dtypes.get(type.name) or dtypes.setdefault(type.name, plain(type))
 
 
 class _Tape(TorchDispatchMode):
