@@ -30,6 +30,7 @@ class Contender:
     adapter: str
     settings: dict[str, Any] = field(default_factory=dict)
     fixed_batches: bool = False  # It cannot queue what does not fit, so it is timed on one batch that does.
+    logit_bytes: int = 0  # For each logit of every prompt token, if it keeps them all when it samples.
 
 
 CONTENDERS = {
@@ -37,6 +38,7 @@ CONTENDERS = {
     "megaroll-vendor": Contender("megaroll", "megaroll", {"dtype": "bfloat16", "deterministic": False}),
     "transformers": Contender("transformers", "transformers_gpu", fixed_batches=True),
     "vllm": Contender("vllm", "vllm"),
+    "megatron-static": Contender("megatron.core", "megatron", {"dtype": "bfloat16"}, True, logit_bytes=12),
 }
 
 
@@ -85,12 +87,14 @@ def measure_machine() -> Machine:
     return Machine("cuda", torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0], found)
 
 
-def fitting(workload: Workload, shape: Shape, memory_bytes: int) -> Workload:
+def fitting(workload: Workload, shape: Shape, memory_bytes: int, logit_bytes: int = 0) -> Workload:
     """The first of the equal batches into which an engine with a plain KV cache must cut `workload`."""
     spare = 0.8 * memory_bytes - roofline.WEIGHT_BYTES * (shape.layer_weights + 2 * shape.output_weights)
-    tokens = workload.samples * (workload.prompt_tokens + workload.new_tokens)
+    sequence_bytes = (workload.prompt_tokens + workload.new_tokens) * _KV_BYTES * shape.kv_values_per_token
+    if not workload.greedy:
+        sequence_bytes += workload.prompt_tokens * shape.vocab_size * logit_bytes
     count = workload.num_prompts
-    while count > 1 and count * tokens * _KV_BYTES * shape.kv_values_per_token > spare:
+    while count > 1 and count * workload.samples * sequence_bytes > spare:
         count //= 2
     return replace(workload, num_prompts=count)
 
@@ -103,7 +107,9 @@ def time_engine(name: str, folder: Path, machine: Machine, args: argparse.Namesp
         loaded = worker.ask("load", model=str(folder), exports={}, threads=4, settings=settings, packages=packages)
         results.notes.append(f"{name}: {', '.join(map(' '.join, loaded['versions'].items()))}")
         for whole in _chosen(args):
-            workload = fitting(whole, shape, machine.memory_bytes) if contender.fixed_batches else whole
+            workload = whole
+            if contender.fixed_batches:
+                workload = fitting(whole, shape, machine.memory_bytes, contender.logit_bytes)
             if workload != whole:
                 results.notes.append(f"{name} ran {workload.num_prompts} prompts of {whole.name}: no more fit at once")
             rng = random.Random(f"{args.seed} {workload.name}")
@@ -135,7 +141,7 @@ def markdown(machine: Machine, everything: Sequence[Results]) -> str:
 
 
 def main(args: argparse.Namespace, machine: Machine | None = None) -> None:
-    """Results are saved after each engine, so that a run that is cut short loses little."""
+    """Results are saved as they come, and ours come first, so that a run that is cut short loses little."""
     names = args.model.split(",")
     folders = [gpu_models.find(name, args.cache) or models.find(name, args.cache) for name in names]
     if args.prepare:
@@ -148,8 +154,9 @@ def main(args: argparse.Namespace, machine: Machine | None = None) -> None:
         ceilings = {
             each.name: roofline.tokens_per_second(each, shape, machine.limits, _KV_BYTES) for each in _chosen(args)
         }
-        everything.append(results := Results(name, ceilings))
-        for engine in args.engines:
+        everything.append(Results(name, ceilings))
+    for engine in args.engines:
+        for folder, results in zip(folders, everything, strict=True):
             try:
                 if find_spec(CONTENDERS[engine].package) is None:
                     results.notes.append(f"{engine} is not installed")

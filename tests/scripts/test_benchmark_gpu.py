@@ -3,8 +3,11 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from support import stock_megatron
+from support.tiny_hf import reference_greedy
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))
 
@@ -17,6 +20,24 @@ def test_a_plain_cache_gets_the_largest_batch_that_fits():
     llama_8b, large = Shape(32, 4096, 14336, 32, 8, 128, 128256), gpu.WORKLOADS[-1]
     assert (large.num_prompts, large.samples, large.new_tokens) == (64, 8, 1024)
     assert [gpu.fitting(large, llama_8b, size << 30).num_prompts for size in (40, 79, 139)] == [8, 32, 64]
+    assert gpu.fitting(large, llama_8b, 79 << 30, gpu.CONTENDERS["megatron-static"].logit_bytes).num_prompts == 8
+
+
+@pytest.mark.filterwarnings("ignore:The static engine")
+def test_megatrons_own_engine_does_the_same_work(tiny):
+    from benchmarks.adapters import megatron
+
+    folder, prompts = tiny(), [[1, 2, 3], [4, 5, 6]]
+    events = mock.patch("torch.cuda.Event", return_value=mock.Mock(elapsed_time=lambda _: 0))
+    with stock_megatron.on_cpu(), events:
+        engine, samples = megatron.Engine(folder, {}, 1, {"dtype": "float32"}), []
+        for workload in (Workload("greedy", 2, 3, 5), Workload("cold", 2, 3, 5, samples=2, temperature=1e-4)):
+            engine.reset(workload)
+            samples.append(engine.generate(workload, prompts))
+    expected = [reference_greedy(folder, prompt, 5) for prompt in prompts]
+    assert [sample.tokens for sample in samples[0]] == [tokens for tokens, _ in expected]
+    for sample, (tokens, log_probs) in zip(samples[1], [each for each in expected for _ in range(2)], strict=True):
+        assert sample.tokens == tokens and sample.log_probs == pytest.approx(log_probs, abs=1e-4)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
