@@ -13,32 +13,42 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError, RankError
 from megaroll.checkpoints.live import LiveModel
 from megaroll.controllers import prompts as prompt_forms
+from megaroll.controllers.request import Insert
 from megaroll.engines import intake
 from megaroll.models import regions
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.sequences import WholeSequences
 from megaroll.ops import draws
 from megaroll.ops.backends import kernels_for
+from megaroll.rl.images import embed_with_images, with_images
 
 Pair = tuple[list[int], list[int]]
 
 
 def log_probs(
-    model: Any, prompts: Any, continuations: Any, *, temperature: float = 1.0, vocab_size: int | None = None
+    model: Any,
+    prompts: Any,
+    continuations: Any,
+    *,
+    temperature: float = 1.0,
+    images: Any = None,
+    vocab_size: int | None = None,
 ) -> list[Tensor]:
     """For each continuation, its tokens' log-probabilities at `temperature`: float32, and differentiable.
 
     Both are token ids. Every rank of a replica passes the same, gets all values, and calls `backward()` on the
-    same loss. Replicas that share experts call together.
+    same loss. Replicas that share experts call together. `images` are the prompts', as `generate` takes them.
     """
     live = LiveModel(model)
     live.finish_gathers(as_forward=True)
     twin = live.differentiable()
     with twin.ranks.together(twin.ranks.team):
         temperature, vocab_size = checks.positive("temperature", temperature), live.vocab_size(vocab_size)
+        prompts, inserts = with_images(live.first, twin, prompts, images)
         pairs = [_checked(twin, *pair, vocab_size) for pair in intake.pairs(prompts, continuations)]
-    tree = _PrefixTree(pairs)
-    anyone_has_tokens = _agree(twin, (pairs, temperature, vocab_size), bool(tree.tokens))
+    tree = _PrefixTree(pairs, inserts)
+    keys = [(insert.start, insert.key) for each in inserts for insert in each]
+    anyone_has_tokens = _agree(twin, (pairs, keys, temperature, vocab_size), bool(tree.tokens))
     with torch.autocast(twin.device.type, enabled=False):
         if tree.tokens:
             values = _run(twin, tree, temperature, vocab_size)
@@ -52,18 +62,27 @@ def log_probs(
 class _PrefixTree:
     """The tokens to run, with each distinct prefix once: a token's bits depend on nothing else."""
 
-    def __init__(self, pairs: Sequence[Pair]) -> None:
+    def __init__(self, pairs: Sequence[Pair], inserts: Sequence[list[Insert]]) -> None:
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.sequences: list[np.ndarray] = []  # the rows of each that brought new ones
         self.outputs: list[int] = []  # the row that predicts each of `targets`
         self.targets = [token for _, continuation in pairs for token in continuation]
-        children: dict[tuple[int, int], int] = {}
-        for prompt, continuation in (pair for pair in pairs if pair[1]):
-            known, row, rows = len(children), -1, []
+        self.inserts: list[tuple[int, Insert]] = []  # each with its first row
+        self.setbacks: list[int] = []  # how far each row's learned position lies before its own
+        children: dict[tuple[int, object], int] = {}
+        for (prompt, continuation), own in (item for item in zip(pairs, inserts, strict=True) if item[0][1]):
+            known, row, rows, setback = len(children), -1, [], 0
+            starting = {insert.start: insert for insert in own}
             for position, token in enumerate((prompt + continuation)[:-1]):
-                rows.append(row := children.setdefault((row, token), len(children)))
+                if insert := starting.get(position):
+                    setback += insert.setback
+                rows.append(
+                    row := children.setdefault((row, (insert.key, setback) if insert else token), len(children))
+                )
                 if row == len(self.tokens):
+                    self.inserts += [(row, insert)] if insert else []
+                    self.setbacks.append(setback)
                     self.tokens.append(token)
                     self.positions.append(position)
             if len(children) > known:
@@ -108,9 +127,9 @@ def _run(model: LanguageModel, tree: _PrefixTree, temperature: float, vocab_size
     sequences = WholeSequences(tree.sequences, model.rotations(max(tree.positions) + 1), device)
     with model.ranks.fatal() if len(model.ranks.team) > 1 else contextlib.nullcontext():
         if model.pre_process:
-            hidden = model.embed(
-                *(torch.tensor(x, dtype=torch.int32, device=device) for x in (tree.tokens, tree.positions))
-            )
+            learned = np.subtract(tree.positions, tree.setbacks).clip(0)
+            hidden = model.embed(*(torch.tensor(x, dtype=torch.int32, device=device) for x in (tree.tokens, learned)))
+            hidden = embed_with_images(model, hidden, tree.inserts)
         else:
             shape = (len(tree.tokens), model.config.hidden_size)
             hidden = regions.receive(regions.new_link(device), shape, model.activation_dtype, stages)
