@@ -69,7 +69,7 @@ def _added_rows(saved: SavedAdapter, architecture: Architecture, most: int) -> d
         added = dict.fromkeys((EMBEDDING, HEAD), next(iter(added.values()))) | added
     if len(added) < 2 or added[EMBEDDING].shape != added[HEAD].shape:
         raise CheckpointError(
-            "It adds tokens to only one of the embeddings and the output layer; save it with save_embedding_layers=True."
+            "Its embeddings and output layer add different tokens; save it with save_embedding_layers=True."
         )
     if (count := added[HEAD].shape[0]) > most:
         raise InvalidInputError(f"It adds {count} tokens, but max_lora_extra_vocab is {most}; raise it.")

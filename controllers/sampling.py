@@ -10,7 +10,7 @@ from torch import Tensor
 from megaroll.controllers.request import Request
 from megaroll.ops import draws
 
-Draw = tuple[int, float, float, float, int, int, int, int, int, int, int, int, int]  # the fields of draws.DRAW
+Draw = tuple[int, float, float, float, int, int, int, int, int, int, int, int, int]  # as draws.DRAW
 
 _MODES = {name: index for index, name in enumerate(draws.LOGPROBS_MODES)}
 FAILURES = {

@@ -20,6 +20,12 @@ from megaroll.controllers import grammars
 
 _PATTERN_SECONDS = 1.0  # for a match that backtracks, while the engine waits
 _NEWEST = jsonschema.Draft202012Validator
+_DRAFTS = {
+    "draft-04": jsonschema.Draft4Validator,
+    "draft-06": jsonschema.Draft6Validator,
+    "draft-07": jsonschema.Draft7Validator,
+    "2019-09": jsonschema.Draft201909Validator,
+}
 
 
 class Translation(NamedTuple):
@@ -99,6 +105,7 @@ def _match_in_time(_: Any, pattern: str, value: Any, __: Any) -> Iterator[jsonsc
 
 def _grammar(schema: dict[str, Any], strict: bool) -> str:
     schema.pop("x-guidance", None)  # it could switch enforcement off
+    schema["$schema"] = _draft(schema).META_SCHEMA["$schema"]
     edits: list[Callable[[dict[str, Any]], None]] = [_drop_idle_keywords]
     complaints = []
     for edit in edits if strict else [*edits, _drop_hard_patterns, _drop_combinations]:
@@ -157,8 +164,8 @@ def _drop_combinations(part: dict[str, Any]) -> None:
 
 
 def _draft(schema: dict[str, Any]) -> Any:
-    named = isinstance(schema.get("$schema"), str)
-    return jsonschema.validators.validator_for(schema, default=_NEWEST) if named else _NEWEST
+    """By its number alone, since people spell the address in many ways."""
+    return next((draft for name, draft in _DRAFTS.items() if name in str(schema.get("$schema"))), _NEWEST)
 
 
 def _parts(schema: dict[str, Any]) -> Iterator[tuple[dict[str, Any], Any]]:

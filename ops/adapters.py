@@ -37,7 +37,7 @@ class Bank:
     def __init__(
         self, output_parts: np.ndarray, inputs: int, num_slots: int, max_ranks: int, tile: int, device: torch.device
     ) -> None:
-        """`output_parts` has each output's part. `max_ranks` is for all parts. `tile` is the back end's `ADAPTER_TILE`."""
+        """`output_parts` has each output's part, `max_ranks` is for all parts, and `tile` is `ADAPTER_TILE`."""
         self.inputs, self.outputs, self.tile = inputs, len(output_parts), tile
         self.width = _rank_tiles(max_ranks) * RANK_TILE  # of the intermediate
         borders = [0, *(np.flatnonzero(np.diff(output_parts)) + 1).tolist(), self.outputs]

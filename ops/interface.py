@@ -106,7 +106,7 @@ class Kernels(Protocol):
         """Each row of `x` times its adapter's first factor, summed as in `linear`: float32 [rows, bank.width]."""
 
     def expand(self, x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
-        """Add each row of `x`, from `shrink`, times its adapter's second factor to the parts of `out` that it adapts."""
+        """Add each row of `x`, from `shrink`, times its adapter's second factor to the adapted parts of `out`."""
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
 
