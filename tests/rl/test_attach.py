@@ -134,6 +134,16 @@ def test_sleep_lets_the_trainer_offload_its_weights():
         assert scores(engine) == before and engine.weight_version == 0
 
 
+def test_a_first_call_in_inference_mode_does_not_spoil_later_ones():
+    model = stock_megatron.build(MODELS["llama"])
+    with torch.inference_mode():
+        engine = attach(model)
+        before = scores(engine)
+        assert rl.log_probs(model, [PROMPT], [[1, 2, 3]], temperature=TEMPERATURE)[0].tolist() == before
+    with engine, torch.enable_grad():
+        training.assert_trained_exactly(training.train(model, engine, 2), 2)
+
+
 def test_a_model_in_a_float16_module(runs):
     model = stock_megatron.build(MODELS["llama"])
     model.config.bf16 = True

@@ -107,9 +107,14 @@ def _weights_of(model: Any) -> Iterator[dict[str, torch.Tensor]]:
     if not hasattr(model, "peft_config"):
         yield model.state_dict()
         return
+    # Unmerging subtracts what merging added, and the rounding would move the frozen weights at every step.
+    bases = [tensor for name, tensor in model.named_parameters() if ".base_layer." in name]
+    originals = [tensor.data.to("cpu", copy=True) for tensor in bases]
     model.merge_adapter()
     try:
         named = model.get_base_model().state_dict().items()
         yield {name.replace(".base_layer", ""): tensor for name, tensor in named if model.prefix not in name}
     finally:
         model.unmerge_adapter()
+        for tensor, original in zip(bases, originals, strict=True):
+            tensor.data.copy_(original)
