@@ -26,6 +26,11 @@ def is_torch_dist(folder: Path) -> bool:
 
 def open_torch_dist(folder: Path) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
     """The model's tensors under their stored names, and the state that is not sharded."""
+    if (folder / ".metadata").exists() and not (folder / "metadata.json").exists():
+        raise CheckpointError(
+            f"{folder / 'metadata.json'} is missing. {INCOMPLETE} "
+            "If its format is fsdp_dtensor or torch_dcp, have Megatron save it as torch_dist."
+        )
     backend = read_json(folder / "metadata.json").get("sharded_backend")  # Megatron writes this file last
     if backend != "torch_dist":
         raise UnsupportedError(f"{folder} has the {backend} format; have Megatron save it as torch_dist.")

@@ -79,6 +79,11 @@ class Request(InferenceRequest):
         names = ("prompt_index", "sample_index", "generated_text", "generated_tokens", "finish_reason", "error")
         return f"Request({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
+    def serialize(self) -> dict[str, Any]:
+        """The result as plain data. Megatron's own method needs Megatron's parameters."""
+        names = ("request_id", "prompt_index", "sample_index", "prompt_tokens", "generated_text")
+        return {name: getattr(self, name) for name in (*names, *_PER_TOKEN, *_AT_END)}
+
     def close(self, reason: str, error: str | None = None) -> None:
         self.finish_reason, self.error = reason, error
         self.status = Status.FAILED if reason == "error" else Status.COMPLETED
