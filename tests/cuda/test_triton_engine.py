@@ -11,6 +11,7 @@ import torch
 from support.lora import peft_log_probs, save_peft
 from support.results import bits, mixed_requests
 from support.tiny_hf import reference_greedy
+from support.tiny_vlm import Reference, chat, picture, save_tiny_vlm
 from support.triton_interpreter import INTERPRETING
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -249,3 +250,14 @@ def test_adapters_and_masks_have_the_same_bits_in_graphs_and_in_megatrons_forwar
         assert bits(sibling(engine).generate(prompts[::-1], sampling_params=params[::-1])) == bits(results[::-1])
     assert [result.error for result in results] == [None] * 3 and set(results[2].generated_text) <= set("abcdef")
     assert results[0].generated_log_probs == pytest.approx(peft_log_probs(theirs, results[0])[1:], abs=0.1)
+
+
+def test_images_match_transformers_and_the_trainers_bits(device, tmp_path):
+    folder, image = save_tiny_vlm("clip", tmp_path), picture(0)
+    prompt, tokens, log_probs = Reference(folder).greedy("Why?", [image], 2)
+    with megaroll.load(folder, device=device, dtype="float32", max_batch_tokens=20, **SMALL) as engine:
+        (result,) = engine.generate(chat("Why?", image), sampling_params=lasting(2, temperature=0))
+    assert result.generated_tokens == tokens, result.error
+    assert result.generated_log_probs == pytest.approx(log_probs, abs=1e-4)
+    (values,) = rl.log_probs(rl.training_model(folder, device=device), [prompt], [tokens], images=[image])
+    assert values.tolist() == result.generated_log_probs

@@ -70,6 +70,7 @@ def launch_attention(size, dtype):
     queries = cache.store(qkv[:, :, :4], qkv[:, :, 4], qkv[:, :, 5], rotations, stored, 1, places, norm, norm)
     softmax = Softmax(0.1, 100, blank(32, dtype=dtype))
     attention.attend_stored(queries, stored, 1, places, softmax, attention.Hints(None, 1024))
+    attention.attend_stored(queries, stored, 1, places, Softmax(0.1, length=577), attention.Hints())  # as in a tower
 
 
 @pytest.mark.parametrize(("capability", "instruction"), [(80, r"mma\.sync\.aligned\.m16n8k16"), (90, r"wgmma\S+k16")])
