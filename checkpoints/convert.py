@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, UnsupportedError
+from megaroll.checkpoints import image_processors
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.hf_writer import differences, save_huggingface
 from megaroll.checkpoints.lazy import as_bytes
@@ -54,8 +55,8 @@ def _with_image_token(checkpoint: Checkpoint, tokenizer: Any) -> Checkpoint:
     architecture = checkpoint.architecture
     if architecture.vision is None or architecture.vision.image_token >= 0:
         return checkpoint
-    token = getattr(tokenizer, "get_added_vocab", dict)().get("<image>", architecture.vocab_size)
-    if token >= architecture.vocab_size:
+    token = image_processors.placeholder_token(tokenizer)
+    if token is None or token >= architecture.vocab_size:
         raise UnsupportedError(
             "A Hugging Face model needs <image> in its vocabulary; name a tokenizer that has it, "
             "or give image_token_index in config_overrides."

@@ -12,6 +12,7 @@ from megaroll.checkpoints.files import one_line, read_json
 from megaroll.models.architecture import Vision
 
 FILE = "preprocessor_config.json"
+PLACEHOLDER = "<image>"
 MAX_TILES = 256
 _KINDS = ("CLIP", "Siglip", "Llava", "Idefics3", "SmolVLM")
 _STATISTICS = {
@@ -39,6 +40,11 @@ def read_chat_template(folder: Path) -> str | None:
     if (folder / "chat_template.jinja").exists() or not (path := folder / "chat_template.json").exists():
         return None
     return read_json(path).get("chat_template")
+
+
+def placeholder_token(tokenizer: Any) -> int | None:
+    """The id of PLACEHOLDER, if the tokenizer has it as one token."""
+    return tokenizer.get_added_vocab().get(PLACEHOLDER) if hasattr(tokenizer, "get_added_vocab") else None
 
 
 def default_settings(vision: Vision, crop: bool = False) -> dict[str, Any]:

@@ -174,13 +174,13 @@ def projector_of(config: Mapping[str, Any], width: int | None, normalization: An
     mlp = tower_of({name: config.get(name) for name in kept} | sizes)
     if width is not None and (mlp.activation_func_clamp_value is not None or mlp.glu_linear_offset):
         raise UnsupportedError("activation_func_clamp_value and glu_linear_offset are not supported in a projector.")
-    projector = {"add_bias_linear": mlp.add_bias_linear, "ffn_hidden_size": width}
+    projector: dict[str, Any] = {"add_bias_linear": mlp.add_bias_linear, "ffn_hidden_size": width}
     if width is not None:
         projector |= {"activation": mlp.activation, "gated_linear_unit": mlp.gated_linear_unit}
     if normalization is not None:
         projector |= {"normalization": normalization, "layernorm_epsilon": mlp.layernorm_epsilon}
         projector["layernorm_zero_centered_gamma"] = mlp.layernorm_zero_centered_gamma
-    return Projector(**projector)  # type: ignore[arg-type]
+    return Projector(**projector)
 
 
 def _apart(tensors: Tensors) -> tuple[Tensors, Tensors]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from megaroll.base.errors import InvalidInputError
+from megaroll.checkpoints.image_processors import PLACEHOLDER
 from megaroll.controllers import prompts as prompt_forms
 from megaroll.controllers.params import SamplingParams
 
-PLACEHOLDER = "<image>"
 PART_TYPES = ("image", "image_url", "input_image")
 SOURCE_KEYS = ("image", "image_url", "url", "path")
 

@@ -81,7 +81,8 @@ def label(image: Any) -> str:
 def _content(image: Any) -> bytes:
     if isinstance(image, io.IOBase) and image.readable() and not image.closed:
         start = image.tell() if image.seekable() else None
-        file, image = image, image.read(MAX_FILE_BYTES + 1)
+        file: Any = image
+        image = file.read(MAX_FILE_BYTES + 1)
         if start is not None:  # several prompts may name it
             file.seek(start)
     if isinstance(image, bytes | bytearray | memoryview):

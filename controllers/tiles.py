@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from megaroll.base.errors import InvalidInputError
+from megaroll.checkpoints.image_processors import placeholder_token
 from megaroll.controllers import image_prompts, pictures
-from megaroll.controllers.image_prompts import PLACEHOLDER
 from megaroll.controllers.request import Insert
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.models.architecture import Architecture, Vision
@@ -65,7 +65,7 @@ class TileReader:
         self._vision, self._learned_positions = architecture.vision, architecture.learned_positions
         self._shape, self._text = (3, self._vision.image_height, self._vision.image_width), Tokenizer(tokenizer)
         self.token = self._vision.image_token
-        self.spelled_token: int | None = getattr(tokenizer, "get_added_vocab", dict)().get(PLACEHOLDER)
+        self.spelled_token = placeholder_token(tokenizer)
         self.aliases = {self.token, Vision.image_token} | (
             set() if self.spelled_token is None else {self.spelled_token}
         )

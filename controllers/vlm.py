@@ -5,8 +5,8 @@ from typing import Any
 
 from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.checkpoints import image_processors
+from megaroll.checkpoints.image_processors import PLACEHOLDER
 from megaroll.controllers import image_prompts, prompts
-from megaroll.controllers.image_prompts import PLACEHOLDER
 from megaroll.controllers.request import Request
 from megaroll.controllers.text import TextGenerationController
 from megaroll.controllers.tiles import TileReader

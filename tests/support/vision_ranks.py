@@ -54,7 +54,7 @@ def run(folder, kind):
                 state = model.state_dict_for_save_checkpoint()
                 stock_megatron.save_legacy(state, args, folder / "legacy", rank=f"mp_rank_{dist.get_rank():02d}")
                 dist.barrier()
-        found[f"attached {name}"] = attached(model)
+            found[f"attached {name}"] = attached(model)
         found[f"loaded {name}"] = loaded(folder / "torch_dist", kind, **{f"{name}_parallel": 2})
     return found
 
