@@ -159,11 +159,12 @@ def sampling_params(generation_kwargs: Mapping[str, Any], max_gen_toks: int = 25
     checks.known_names("generation setting", given, (*_SAMPLING, *_OTHER_SETTINGS))
     if given.get("num_beams", 1) != 1:
         raise UnsupportedError("There is no beam search; set num_beams to 1.")
-    fields = {name: given[name] for name in _SAMPLING if given.get(name) is not None}
+    fields: dict[str, Any] = {"temperature": 1.0 if given["do_sample"] else 0.0}
+    fields |= {name: given[name] for name in _SAMPLING if given.get(name) is not None}
     more_stops = given.get("stop") or []
     stops = [*given["until"], *([more_stops] if isinstance(more_stops, str) else more_stops)]
     return SamplingParams(
-        **{"temperature": 1.0 if given["do_sample"] else 0.0} | fields,
+        **fields,
         max_tokens=given["max_gen_toks"],
         stop=[stop for stop in stops if stop],
         skip_special_tokens=False,  # a stop string may be a special token
