@@ -37,7 +37,6 @@ class Runner:
     """It leaves a caller's inference mode: buffers made there could not be written by a later call outside it."""
 
     @torch.inference_mode(False)
-    @torch.inference_mode(False)
     def __init__(self, model: LanguageModel, num_blocks: int, options: EngineOptions) -> None:
         self.model, self.num_threads, self._ranks = model, sizing.num_threads(options), model.ranks
         self._cache_size = num_blocks, options.block_size
@@ -154,7 +153,6 @@ class Runner:
             edited[:, token].fill_(-torch.inf)
         return draws, edited
 
-    @torch.inference_mode(False)
     def _run(self, work: Work) -> "Outcome | Drawing | None":
         model = self.model
         # Neither our bits nor the buffers that we keep may depend on the modes of whoever calls us.
