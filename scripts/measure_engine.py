@@ -57,6 +57,7 @@ def random_prompts(engine: TextEngine, count: int, length: int) -> list[list[int
 
 def speculation(engine: TextEngine, args: argparse.Namespace) -> None:
     cases = {name: ([chat(text)], SamplingParams.greedy(max_tokens=128)) for name, text in EDITS.items()}
+    cases["drafts that miss"] = ["Once upon a time"], SamplingParams(seed=0, max_tokens=128, ignore_eos=True)
     if args.gsm8k:
         with args.gsm8k.open(encoding="utf-8-sig") as file:
             questions = [chat(json.loads(line)["question"]) for line in itertools.islice(file, 2)]
