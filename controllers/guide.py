@@ -1,6 +1,7 @@
 """One sample's way through its grammar."""
 
 from collections.abc import Collection, Sequence
+from itertools import takewhile
 
 import numpy as np
 from llguidance import LLMatcher
@@ -9,6 +10,7 @@ from megaroll.controllers import grammars
 from megaroll.controllers.structures import Structure
 
 _MOST_FORCED = 256  # tokens that are worked out ahead
+_SPECIAL_MARKER = b"\xff"  # starts llguidance's bytes of a special token
 
 
 class Guide:
@@ -59,6 +61,8 @@ class Guide:
         matcher = self.follow(generated)
         if self._forced:
             return self._forced[:-1] if self._exhausted else list(self._forced)
+        # A guess comes from the prompt, where an image's placeholder may lie outside the vocabulary.
+        guesses = list(takewhile(lambda token: 0 <= token < self._tables.vocab_size, guesses))
         if not guesses or self._exhausted or not self._mask[guesses[0] // 32] >> guesses[0] % 32 & 1:
             return []
         return guesses[: matcher.validate_tokens(guesses)]
@@ -96,13 +100,10 @@ class Guide:
     def _look_ahead(self, matcher: LLMatcher) -> None:
         while True:
             self._mask, self._accepting, self._exhausted = self._next_mask(matcher)
-            if self._accepting or len(self._forced) == _MOST_FORCED or np.count_nonzero(self._mask) != 1:
+            if self._accepting or len(self._forced) == _MOST_FORCED or (token := _sole_token(self._mask)) is None:
                 return
-            index = int(self._mask.argmax())
-            if (word := int(self._mask[index])).bit_count() > 1:
-                return
-            self._forced.append(32 * index + word.bit_length() - 1)
-            matcher.consume_token(self._forced[-1])
+            self._forced.append(token)
+            matcher.consume_token(token)
 
     def _next_mask(self, matcher: LLMatcher) -> tuple[np.ndarray, bool, bool]:
         """The mask, whether the text may end here, and whether it must."""
@@ -112,7 +113,7 @@ class Guide:
         if matcher.is_error():
             return np.zeros_like(mask), False, True
         if not matcher.is_accepting():
-            return mask, False, False
+            return self._spelled_out(matcher, mask), False, False
         for token in self._tables.eos_tokens:
             mask[token // 32] &= ~np.uint32(1 << token % 32)
         exhausted = not mask.any()
@@ -121,7 +122,23 @@ class Guide:
             mask[token // 32] |= np.uint32(1 << token % 32)
         return mask, True, exhausted
 
+    def _spelled_out(self, matcher: LLMatcher, mask: np.ndarray) -> np.ndarray:
+        """For forced text such as "<think>", llguidance offers the special token of that name, and then rejects it."""
+        if (token := _sole_token(mask)) is None or not self._tables.is_special_token(token):
+            return mask
+        forced = matcher.compute_ff_bytes()
+        if not forced or forced.startswith(_SPECIAL_MARKER):  # the grammar names the token itself
+            return mask
+        return self._only(self._tables.greedy_tokenize(forced.decode(errors="replace"))[0])
+
     def _only(self, token: int) -> np.ndarray:
-        mask = np.zeros_like(self._mask)
+        mask = np.zeros(-(-self._tables.vocab_size // 32), np.uint32)
         mask[token // 32] = 1 << token % 32
         return mask
+
+
+def _sole_token(mask: np.ndarray) -> int | None:
+    if np.count_nonzero(mask) != 1:
+        return None
+    index = int(mask.argmax())
+    return 32 * index + word.bit_length() - 1 if (word := int(mask[index])).bit_count() == 1 else None

@@ -14,6 +14,9 @@ from megaroll.base.errors import InvalidInputError
 from megaroll.controllers import grammars, schemas
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+_LEADING_FLAGS = re.compile(r"(?:\(\?[a-zA-Z]+\))*")
+# An escape or a class, which stays, or else what a verbose pattern ignores.
+_VERBOSE_PART = re.compile(r"(\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?)|[ \t-\r]+|#[^\n]*", re.DOTALL)
 
 
 class Structure:
@@ -107,7 +110,14 @@ def from_fields(fields: Any) -> Structure:
 
 @functools.lru_cache(grammars.CACHE_SIZE)
 def _from_regex(pattern: str) -> str:
-    body = llguidance.regex_to_lark(pattern, "d")
+    # Rust has no `a` flag, and a verbose pattern's line ends would be escaped, and so stop being ignored.
+    body = _LEADING_FLAGS.sub("", pattern, count=1)
+    flags = set(pattern[: len(pattern) - len(body)]) - set("(?)")
+    if "x" in flags:
+        body = _VERBOSE_PART.sub(r"\1", body)
+    if others := "".join(sorted(flags - {"a", "x"})):
+        body = f"(?{others}){body}"
+    body = llguidance.regex_to_lark(body, "dws" if "a" in flags else "d")
     return _checked(f"start: /{body}/" if body else 'start: ""', f"The pattern {pattern!r:.80}")
 
 

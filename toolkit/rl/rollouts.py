@@ -189,7 +189,7 @@ class _Run:
                 return None, None
             if prompt_forms.is_chat(reply):
                 raise InvalidInputError("Return text or token ids, with the chat template's markers in them.")
-            controller = self._engine.text_generation_controller
+            controller = self._engine._intake._controller_for(sample.sampling_params)  # an adapter may add tokens
             return controller.tokenize_text(reply or [], add_special_tokens=False), None
         except Exception as error:
             return None, f"The environment failed with {error!r}."
