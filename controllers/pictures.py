@@ -82,6 +82,8 @@ def _content(image: Any) -> bytes:
     if isinstance(image, io.IOBase) and image.readable() and not image.closed:
         start = image.tell() if image.seekable() else None
         file: Any = image
+        if start is not None:  # as Pillow does, since a buffer that was just saved to stands at its end
+            file.seek(0)
         image = file.read(MAX_FILE_BYTES + 1)
         if start is not None:  # several prompts may name it
             file.seek(start)

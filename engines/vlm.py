@@ -60,9 +60,9 @@ class VLMEngine(TextEngine):
         each = illustrated(prompts, images)
         return super().stream(each, common_inference_params=common_inference_params, **arguments)
 
-    def astream(self, prompts: Any, images: Any = None, **arguments: Any) -> Any:
+    def astream(self, prompts: Any, images: Any = None, common_inference_params: Any = None, **arguments: Any) -> Any:
         """`TextEngine.astream`, with images."""
-        return super().astream(prompts, images=images, **arguments)
+        return super().astream(prompts, images=images, common_inference_params=common_inference_params, **arguments)
 
     def reset_prefix_cache(self) -> None:
         """Also forgets the images that have been processed and encoded."""

@@ -15,6 +15,7 @@ from support.evaluation import figures, samples, write_lines, write_task
 from support.tiny_hf import TEXT, reference_greedy, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
+from megaroll.cli import eval_inputs
 from megaroll.evaluation import matching
 
 
@@ -62,6 +63,14 @@ def test_an_indexed_data_set_is_packed_into_full_sequences(tiny, evaluate, tmp_p
 def test_free_memory_never_decides_where_a_text_is_cut(tiny, evaluate, tmp_path):
     prefix = write_indexed(tmp_path / "long", [list(range(100))])
     assert "--max-length" in evaluate(tiny(), "--loss", prefix, "--kv-cache-tokens", 64, succeeds=False).stderr
+    answers = ["--answers", write_lines(tmp_path / "a.jsonl", [{"prompt": list(range(2, 64)), "answer": 1}])]
+    assert "--max-length" in evaluate(tiny(), *answers, "--kv-cache-tokens", 64, succeeds=False).stderr
+
+
+def test_a_spreadsheet_may_list_several_answers(tmp_path):
+    (path := tmp_path / "a.csv").write_text('prompt,Answers\na,"[""neon"", ""argon""]"\nb,xenon\n')
+    unset = dict.fromkeys(("prompt_field", "answer_field", "encoding", "limit", "chat", "system_prompt"))
+    assert [each.answers for each in eval_inputs.questions(path, **unset)] == [["neon", "argon"], ["xenon"]]
 
 
 def test_exact_match_reads_a_spreadsheet_like_json_lines(tiny, evaluate, tmp_path):
@@ -148,6 +157,8 @@ def test_mistakes_are_named_before_any_weights_load(tiny, evaluate, tmp_path, we
         (["--answers", file("b.jsonl", good + "{oops")], "b.jsonl, line 2: not valid JSON"),
         (["--answers", file("c.csv", "prompt;answer\na;1\nb;3,5"), "--match", "numeric"], "c.csv, line 3: the answer"),
         (["--answers", file("d.jsonl", good + '{"prompt": [999], "answer": 1}')], "d.jsonl, line 2: Token id 999"),
+        (["--answers", file("h.csv", "prompt,answers\na,['b']")], "h.csv, line 2: answers must be a JSON list"),
+        (["--answers", file("i.csv", "prompt,answer,image\na,1,i.csv")], "i.csv, line 2: cannot use the image"),
         (["--loss", file("e.jsonl", good + '{"body": "b"}')], "e.jsonl, line 2: the row has no text"),
         (["--loss", file("f.txt", "\n")], "f.txt holds no text"),
         (["--loss", file("g.jsonl", good), "--answers", tmp_path / "g.jsonl"], "g would be reported twice"),

@@ -39,6 +39,11 @@ def assert_looks_like(image, wanted, tolerance=0):
         assert np.abs(found.astype(int) - wanted)[8::16, 8::16].max() <= tolerance
 
 
+def test_a_buffer_that_was_just_saved_to_is_read_from_its_start():
+    IMAGE.save(file := io.BytesIO(), "PNG")
+    assert_looks_like(file, RGB)
+
+
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_turned_photo_is_upright(kind, orientation):

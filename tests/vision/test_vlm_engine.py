@@ -204,9 +204,7 @@ def test_scoring_and_streaming_agree_with_generating(engine, expected):
     assert [token for chunk in chunks if chunk.prompt_index == 2 for token in chunk.tokens] == tokens[2]
 
     async def streamed():
-        return [
-            token async for chunk in engine.astream(PROMPTS[0], A, sampling_params=SEEDED) for token in chunk.tokens
-        ]
+        return [token async for chunk in engine.astream(PROMPTS[0], A, SEEDED) for token in chunk.tokens]
 
     assert asyncio.run(streamed()) == tokens[0]
 
@@ -245,6 +243,16 @@ def test_a_long_run_in_windows_draws_as_one_call(engine, monkeypatch):
         result for (result,) in sibling(engine, random_seed=1)._generate_as_finished(PROMPTS, params, images=IMAGES)
     ]
     assert bits(sorted(found, key=lambda result: result.prompt_index)) == bits(whole)
+
+
+@pytest.mark.parametrize("command_line", [["generate", "-p", "a"], ["eval", "--answers", "rows.jsonl"]])
+def test_a_run_does_not_resume_without_its_processor_options(folder, tmp_path, capfd, monkeypatch, command_line):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "answer": 1}')
+    shared = [*command_line, folder, "--max-tokens", 1, "--output", "out"]
+    assert command.run_here(capfd, *shared, "--processor-option", "do_image_splitting=false").returncode == 0
+    resume = ["--resume"] if command_line[0] == "generate" else []
+    command.assert_one_line(command.run_here(capfd, *shared, *resume), "processor_option")
 
 
 def test_the_command_line(engine, folder, tiny, tmp_path, capfd):

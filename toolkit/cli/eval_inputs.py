@@ -5,10 +5,11 @@ from typing import Any
 
 from megaroll.base.errors import InvalidInputError
 from megaroll.cli import image_fields, prompts
+from megaroll.controllers import pictures
 from megaroll.evaluation.answers import Question
 from megaroll.evaluation.loss import IndexedLossTask, TextLossTask
 from megaroll.evaluation.tasks import Task
-from megaroll.rows import Row, field_key, read_rows, read_text
+from megaroll.rows import Row, field_key, parse_json, read_rows, read_text
 
 MAX_TEXT_CHARACTERS = 2**26  # a .txt file is tokenized in one piece
 
@@ -48,7 +49,7 @@ def questions(
             rows = prompts.from_file(path, chat=chat, field=prompt_field or "question", encoding=encoding)
         except InvalidInputError:
             raise error from None
-    found = []
+    found, readable = [], set[str]()
     for row in rows[:limit]:
         place = f"{path}, {row.place}"
         if row.value is None:
@@ -56,6 +57,10 @@ def questions(
         answers = _answers(place, row.row, (answer_field,) if answer_field else _ANSWER_FIELDS)
         prompt, inputs = row.value, {}
         images = [image_fields.existing(image, place) for image in (*row.images, *image_fields.named_in(prompt))]
+        for image in images:
+            if image not in readable:
+                _check_image(place, image)
+                readable.add(image)
         if images:
             inputs["images"] = list(row.images)
             if isinstance(prompt, str) and "<image>" not in prompt:
@@ -71,6 +76,13 @@ def questions(
             )
         )
     return found
+
+
+def _check_image(place: str, image: str) -> None:
+    try:
+        pictures.read(image).rgb()
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{place}: cannot use the image{pictures.label(image)}: {error}") from None
 
 
 def _whole_text(path: Path, encoding: str | None, limit: int | None) -> str:
@@ -99,6 +111,10 @@ def _text(path: Path, row: Row, field: str) -> str:
 
 def _answers(place: str, row: dict[str, Any], fields: tuple[str, ...]) -> list[str]:
     given = _cell(row, fields)
+    if isinstance(given, str) and given.lstrip().startswith("[") and given is _cell(row, ("answers",)):  # a CSV cell
+        if (parsed := parse_json(place, given)).error:
+            raise InvalidInputError(f'{place}: answers must be a JSON list such as ["a", "b"], not {given!r:.60}.')
+        given = parsed.value
     answers = given if isinstance(given, list) else [given]
     if not answers or not all(isinstance(answer, str | int | float) and str(answer).strip() for answer in answers):
         raise InvalidInputError(

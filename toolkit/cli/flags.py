@@ -173,7 +173,7 @@ class ModelFlags:
             "tokenizer": self.tokenizer and _absolute(self.tokenizer),
             **{name: getattr(self, name) for name in names},
             "deterministic": not self.no_deterministic,
-            **({"processor_option": self.processor_option} if self.processor_option else {}),
+            "processor_option": self.processor_option or None,
         }
 
     def _check_world(self) -> None:

@@ -51,7 +51,11 @@ class SweepModel(Model):
         return super().fitting(num_tokens)
 
     def completions(self, prompts: list[Any], params: list["SamplingParams"], **inputs: Any) -> list[list["Request"]]:
-        return self._everywhere(Model.completions, prompts, params, **inputs)
+        found = self._everywhere(Model.completions, prompts, params, **inputs)
+        for samples, each in zip(found, params, strict=True):
+            if any(sample.finish_reason == "length" for sample in samples):  # which the KV cache must not decide
+                self.fitting(len(samples[0].prompt_tokens) + (each.max_tokens or 0))
+        return found
 
     def follow(self) -> None:
         while (call := self._ranks.exchange(self._ranks.world, None)[0]) is not None:
