@@ -84,7 +84,8 @@ class AdapterSlots:
         if model.pre_process and adapter.added_inputs is not None:
             new.added_inputs = adapter.added_inputs.to(model.device, model.activation_dtype)
         if model.post_process and adapter.added_outputs is not None:
-            new.added_outputs = model.kernels.empty_matrix(*adapter.added_outputs.shape, torch.float32)
+            hidden_size = model.architecture.hidden_size
+            new.added_outputs = model.kernels.empty_matrix(adapter.num_added_tokens, hidden_size, torch.float32)
             new.added_outputs.write(0, adapter.added_outputs.to(model.device))
         new.adapts_head = HEAD in ours
         self._slots[slot] = new
@@ -147,7 +148,8 @@ class AdapterSlots:
         if model.pre_process:  # its first factor is looked up, and its second is small: every rank has both whole
             places[EMBEDDING] = model.embedding.word_embeddings, weights.Part((range(shape.hidden_size),), range(0))
         if model.post_process:
-            count = model.output_layer.output_size_per_partition
+            head: Any = model.output_layer
+            count = head.output_size_per_partition
             first = count * collectives.rank_in(model.pg_collection.tp)
             places[HEAD] = model.output_layer, weights.Part((range(first, first + count),), range(shape.hidden_size))
         return places

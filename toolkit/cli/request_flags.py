@@ -62,7 +62,8 @@ class RowParams:
 
     def __init__(self, params: "SamplingParams", structure: "Structure | None", lora: Path | None) -> None:
         self._adapters: dict[str, LoRARequest] = {}
-        self.shared = dataclasses.replace(params, structured_output=structure, lora=lora and self._adapter(str(lora)))
+        adapter = None if lora is None else self._adapter(str(lora))
+        self.shared = dataclasses.replace(params, structured_output=structure, lora=adapter)
 
     def settings(self) -> dict[str, str | None]:
         """What a resumed run must repeat."""
