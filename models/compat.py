@@ -1,7 +1,10 @@
 """All that we import from megatron-core, and all that differs between 0.16 and the newest release."""
 
+import faulthandler
 import logging
 import os
+import signal
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,20 +24,34 @@ def quietly() -> Iterator[None]:
     """
     names = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")
     hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
-    logger, silence = logging.getLogger("megatron.core.models.gpt.gpt_model"), _Silence()
-    logger.addFilter(silence)
+    loggers = [logging.getLogger(name) for name in ("megatron.core.models.gpt.gpt_model", "torch.utils.cpp_extension")]
+    silence = _Silence()
+    for logger in loggers:
+        logger.addFilter(silence)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        logger.removeFilter(silence)
+        for logger in loggers:
+            logger.removeFilter(silence)
         for name in names:
             os.environ.pop(name, None)
         os.environ.update(hidden)
 
 
-with quietly():
+@contextmanager
+def _keeping_signals() -> Iterator[None]:
+    """Importing Megatron's engines makes Ctrl-C and SIGTERM print the stack. Undo that, if the import is ours."""
+    culprit = "megatron.core.inference.data_parallel_inference_coordinator"
+    was_imported = culprit in sys.modules
+    yield
+    if not was_imported and culprit in sys.modules:
+        faulthandler.unregister(signal.SIGINT)
+        faulthandler.unregister(signal.SIGTERM)
+
+
+with quietly(), _keeping_signals():
     from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
     from megatron.core.inference.async_stream import AsyncStream
     from megatron.core.inference.engines.abstract_engine import AbstractEngine

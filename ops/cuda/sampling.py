@@ -109,7 +109,8 @@ def _mask(
     if edited_row >= 0:
         row = edited + edited_row.to(tl.int64) * vocab_size
     x, ids = _read(row, tl.program_id(1) * BLOCK, vocab_size, BLOCK)
-    words = tl.load(masks + mask_row.to(tl.int64) * mask_stride + ids // 32, (mask_row >= 0) & (ids < vocab_size), -1)
+    masked = ids < tl.where(mask_row >= 0, vocab_size, 0)
+    words = tl.load(masks + mask_row.to(tl.int64) * mask_stride + ids // 32, masked, -1)
     x = tl.where(((words >> (ids % 32)) & 1) == 1, x, float("-inf"))
     tl.store(out + tl.program_id(0).to(tl.int64) * vocab_size + ids, x, ids < vocab_size)
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import random
 import signal
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from support import command
 from support.results import bits, mixed_requests, random_prompt
 from support.tiny_hf import save_tiny
 
@@ -176,13 +178,22 @@ def test_an_exception_fails_its_step_and_leaves_the_engine_usable(new_engine, mo
     assert bits([waited]) == expected  # it did not find the blocks that the failed step never wrote
 
 
-def test_ctrl_c_aborts_the_call_and_is_raised_again(engine, monkeypatch):
+def test_ctrl_c_aborts_the_call_and_is_raised_again(engine, monkeypatch, request):
+    # A test run in the background inherits a SIGINT that is ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     expected = bits(engine.generate([[1], [2]], sampling_params=LONG))
     during_step(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         engine.generate([[1]] * 300, sampling_params=LONG)
     assert not engine.scheduler.requests and not engine.scheduler.completed_request_pool
     assert bits(engine.generate([[1], [2]], sampling_params=LONG)) == expected
+
+
+def test_importing_leaves_signals_as_they_were():
+    code = "import megaroll, signal; megaroll.load; signal.raise_signal(signal.SIGTERM)"
+    done = command.run(sys.executable, "-c", code)
+    assert (done.returncode, done.stderr) == (-signal.SIGTERM, "")
 
 
 def test_aborts_at_the_lower_level(new_engine, monkeypatch):

@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_every_public_name_is_in_the_docs():
-    quoted = " ".join(code for page in PAGES for code in re.findall(r"`[^`]+`", page.read_text()))
+    quoted = " ".join(code for page in PAGES for code in re.findall(r"`[^`\n]+`", page.read_text()))
     settings = [field.name for kind in (EngineOptions, megaroll.SamplingParams) for field in dataclasses.fields(kind)]
     methods = [name for name in dir(megaroll.VLMEngine) if not name.startswith("_")]
     names = [*dir(megaroll), *rl.__all__, *settings, *methods]
