@@ -151,17 +151,8 @@ def _rope_args(rope: Rope, num_layers: int) -> dict[str, Any]:
 def _expert_args(experts: Experts, num_layers: int) -> dict[str, Any]:
     return {
         "num_experts": experts.num_experts,
-        "moe_ffn_hidden_size": experts.ffn_hidden_size,
         "moe_layer_freq": 1 if len(experts.layers) == num_layers else _pattern(experts.layers, num_layers),
-        "moe_router_topk": experts.topk,
-        "moe_router_score_function": experts.score_function,
-        "moe_router_pre_softmax": experts.pre_softmax,
-        "moe_router_enable_expert_bias": experts.expert_bias,
-        "moe_router_topk_scaling_factor": experts.scaling_factor,
-        "moe_router_num_groups": experts.num_groups,
-        "moe_router_group_topk": experts.group_topk,
-        "moe_shared_expert_intermediate_size": experts.shared_ffn_hidden_size,
-        "moe_shared_expert_gate": experts.shared_gate,
+        **experts.megatron_settings(),
     }
 
 

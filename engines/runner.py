@@ -77,10 +77,8 @@ class Runner:
         self.inserter.forget()
         if self._gpu_stage is not None:
             self._gpu_stage.refresh()
-        elif isinstance(self.stage, FusedStage):  # its recording holds copies of some weights
-            cache = self.stage.cache
-            self.wake()
-            self.stage.cache = cache
+        elif isinstance(self.stage, FusedStage):
+            self.stage.forget_recordings()
 
     def close(self) -> None:
         """NCCL cannot destroy a group while a graph that uses it exists."""

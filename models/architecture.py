@@ -53,6 +53,21 @@ class Experts:
     shared_ffn_hidden_size: int | None = None
     shared_gate: bool = False
 
+    def megatron_settings(self) -> dict[str, object]:
+        """The fields that Megatron-LM's arguments and its TransformerConfig spell alike."""
+        return {
+            "moe_ffn_hidden_size": self.ffn_hidden_size,
+            "moe_router_topk": self.topk,
+            "moe_router_score_function": self.score_function,
+            "moe_router_pre_softmax": self.pre_softmax,
+            "moe_router_enable_expert_bias": self.expert_bias,
+            "moe_router_topk_scaling_factor": self.scaling_factor,
+            "moe_router_num_groups": self.num_groups,
+            "moe_router_group_topk": self.group_topk,
+            "moe_shared_expert_intermediate_size": self.shared_ffn_hidden_size,
+            "moe_shared_expert_gate": self.shared_gate,
+        }
+
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:

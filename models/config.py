@@ -54,17 +54,8 @@ def _experts(architecture: Architecture, layout: Layout) -> dict[str, Any]:
     return {
         "expert_model_parallel_size": layout.expert_parallel,
         "num_moe_experts": experts.num_experts,
-        "moe_ffn_hidden_size": experts.ffn_hidden_size,
         "moe_layer_freq": [int(layer in experts.layers) for layer in range(architecture.num_layers)],
-        "moe_router_topk": experts.topk,
-        "moe_router_score_function": experts.score_function,
-        "moe_router_pre_softmax": experts.pre_softmax,
-        "moe_router_enable_expert_bias": experts.expert_bias,
-        "moe_router_topk_scaling_factor": experts.scaling_factor,
-        "moe_router_num_groups": experts.num_groups,
-        "moe_router_group_topk": experts.group_topk,
-        "moe_shared_expert_intermediate_size": experts.shared_ffn_hidden_size,
-        "moe_shared_expert_gate": experts.shared_gate,
+        **experts.megatron_settings(),
     }
 
 

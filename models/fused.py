@@ -37,6 +37,10 @@ class FusedStage(Stage):
         plain = len(layers) > 0 and not model.relays and not layers[0].self_attention.shares_groups
         return model.device.type == "cpu" and plain
 
+    def forget_recordings(self) -> None:
+        """They hold the weights' addresses, and copies of some."""
+        self._recording = self._other = None
+
     def logits(self, hidden: Tensor) -> Tensor:
         if collectives.size_of(self.model.pg_collection.tp) > 1:
             return super().logits(hidden)
@@ -190,25 +194,14 @@ class _Recording:
     def _record_residual(self, rows: Rows, x: Tensor, linear: RowLinear) -> None:
         matrix: Any = linear.matrix
         hidden = self._result
-        if linear in self.adapted:
-            partial = self._buffer("partial", hidden.shape[1])
-            self._program.linear(rows, x, matrix, partial, leaves=linear.leaves)
-            self._record_sum(rows, partial, linear.tp_group)
-            self._record_adapters(rows, x, linear, partial)
-            self._program.add(rows, partial, linear.bias, hidden, hidden)
-            return
-        if collectives.size_of(linear.tp_group) == 1:
+        if linear not in self.adapted and collectives.size_of(linear.tp_group) == 1:
             self._program.linear(rows, x, matrix, hidden, bias=linear.bias, leaves=linear.leaves, residual=hidden)
             return
-
-        def add(out: Tensor, partial: Tensor) -> None:
-            if len(partial):
-                total = collectives.add_across(partial, linear.tp_group)
-                out += total if linear.bias is None else total + linear.bias
-
         partial = self._buffer("partial", hidden.shape[1])
         self._program.linear(rows, x, matrix, partial, leaves=linear.leaves)
-        self._call(rows, add, hidden, partial)
+        self._record_sum(rows, partial, linear.tp_group)
+        self._record_adapters(rows, x, linear, partial)
+        self._program.add(rows, partial, linear.bias, hidden, hidden)
 
     def _record_adapters(self, rows: Rows, x: Tensor, linear: Any, out: Tensor) -> None:
         if (layer := self.adapted.get(linear)) is None:
