@@ -18,7 +18,7 @@ from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.checkpoints.megatron import runs, torch_dist, yaml_configs
 from megaroll.checkpoints.pickles import load_archive
 from megaroll.checkpoints.safetensors_files import open_safetensors
-from megaroll.models.adapter_slots import EMBEDDING, HEAD
+from megaroll.models.lora.slots import EMBEDDING, HEAD
 
 QKV, FC1 = "self_attention.linear_qkv", "mlp.linear_fc1"
 PROJ, FC2 = "self_attention.linear_proj", "mlp.linear_fc2"

@@ -14,10 +14,10 @@ from megaroll.base.rounding import cdiv
 from megaroll.checkpoints.adapter_formats import Pair, SavedAdapter, open_adapter
 from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES
 from megaroll.checkpoints.lazy import LazyTensor, as_bytes, row_blocks
-from megaroll.models import collectives
-from megaroll.models.adapter_slots import EMBEDDING, HEAD, AdapterWeights, output_parts
 from megaroll.models.architecture import Architecture
 from megaroll.models.language_model import LanguageModel
+from megaroll.models.lora.slots import EMBEDDING, HEAD, AdapterWeights, output_parts
+from megaroll.models.parallel import collectives
 from megaroll.ops.adapters import LowRank, Part
 
 _WRONG_BASE = "It is for another base model; load the model that it was trained on."

@@ -14,7 +14,7 @@ SOURCE_KEYS = ("image", "image_url", "url", "path")
 
 
 @dataclass(frozen=True)
-class Illustrated:
+class MultimodalPrompt:
     """A prompt and its images, as one item in a list of prompts."""
 
     prompt: Any
@@ -46,14 +46,14 @@ def for_each(images: Any, count: int) -> list[Any]:
     return each
 
 
-def illustrated(prompts: Any, images: Any) -> Iterator[Illustrated]:
+def illustrated(prompts: Any, images: Any) -> Iterator[MultimodalPrompt]:
     """Lazy, so that a mistake is raised where all ranks learn of it."""
     prompts = prompt_forms.plain(prompts)
     each = prompt_forms.as_list(prompts)
     is_bare = isinstance(prompts, str) or (isinstance(prompts, Sequence) and each == [list(prompts)])
     if is_bare and _is_many(images) and len(images := list(images)) != 1:
         images = [images]
-    yield from map(Illustrated, each, for_each(images, len(each)))
+    yield from map(MultimodalPrompt, each, for_each(images, len(each)))
 
 
 def from_chat(messages: Sequence[Any], given: list[Any], as_parts: bool) -> tuple[list[Any], list[Any]]:

@@ -9,7 +9,7 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from megaroll.models.adapter_slots import AdapterWeights
+    from megaroll.models.lora.slots import AdapterWeights
 
 
 @dataclass(frozen=True)

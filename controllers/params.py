@@ -11,7 +11,7 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers.lora import LoRARequest
 from megaroll.controllers.structures import Structure
-from megaroll.ops.draws import LOGPROBS_MODES
+from megaroll.ops.sampler_types import LOGPROBS_MODES
 
 MAX_SAMPLES = 65536
 MAX_TOP_LOGPROBS = 1024

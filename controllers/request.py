@@ -16,14 +16,14 @@ from megaroll.models.compat import InferenceRequest, Status
 _AT_END = ("prompt_log_probs", "prompt_top_logprobs", "routed_experts", "num_cached_tokens", "finish_reason", "error")
 
 
-class Insert(NamedTuple):
+class MultimodalPlaceholder(NamedTuple):
     """Embeddings for `length` positions from `start`, in place of those of the tokens there."""
 
     start: int
     length: int
     key: bytes  # a digest of the source: equal keys are encoded once
     load: Callable[[], Tensor]  # gives the source, of which `LanguageModel.encode` makes the embeddings
-    setback: int = 0  # how many rows of a learned position table the tokens after it move back by
+    position_delta: int = 0  # how many rows of a learned position table the tokens after it move back by
 
 
 @dataclass(kw_only=True)
@@ -37,7 +37,7 @@ class Decoding:
     streamed: bool = False
     continuation: list[int] | None = None  # tokens to score, in place of drawing any
     salts: list[Salt] = field(default_factory=list)  # all beside the tokens that the prefix cache's keys must cover
-    inserts: list[Insert] = field(default_factory=list)
+    placeholders: list[MultimodalPlaceholder] = field(default_factory=list)
     guide: Guide | None = None
     adapter: Adapter | None = None
 
@@ -50,9 +50,9 @@ class Decoding:
         self.adapter = adapter
         self.salts.append((0, adapter.digest))
 
-    def add_insert(self, insert: Insert) -> None:
-        self.inserts.append(insert)
-        self.salts.append((insert.start, b"%b %d" % (insert.key, insert.setback)))
+    def add_placeholder(self, placeholder: MultimodalPlaceholder) -> None:
+        self.placeholders.append(placeholder)
+        self.salts.append((placeholder.start, b"%b %d" % (placeholder.key, placeholder.position_delta)))
 
 
 @dataclass(kw_only=True, repr=False)

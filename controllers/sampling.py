@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from megaroll.controllers.request import Request
-from megaroll.ops import draws
+from megaroll.ops import sampler_types
 
-Draw = tuple[int, float, float, float, int, int, int, int, int, int, int, int, int]  # as draws.DRAW
+SamplingMetadata = tuple[int, float, float, float, int, int, int, int, int, int, int, int, int]  # as draws.DRAW
 
-_MODES = {name: index for index, name in enumerate(draws.LOGPROBS_MODES)}
+_MODES = {name: index for index, name in enumerate(sampler_types.LOGPROBS_MODES)}
 FAILURES = {
-    draws.NOT_FINITE: "The logits hold NaN or infinity; check the weights, and any bias or logits processor.",
-    draws.NOTHING_ALLOWED: (
+    sampler_types.NOT_FINITE: "The logits hold NaN or infinity; check the weights, and any bias or logits processor.",
+    sampler_types.NOTHING_ALLOWED: (
         "Every token is ruled out; loosen logit_bias, min_tokens, structured_output or logits_processor."
     ),
 }
@@ -25,7 +25,7 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
-def draw(request: Request, row: int, position: int, mask_row: int = draws.NONE) -> Draw:
+def draw(request: Request, row: int, position: int, mask_row: int = sampler_types.NONE) -> SamplingMetadata:
     """Draw the token at `position` from logits row `row`."""
     p = request.sampling_params
     return (
@@ -34,18 +34,18 @@ def draw(request: Request, row: int, position: int, mask_row: int = draws.NONE) 
         p.top_p,
         p.min_p,
         row,
-        draws.NONE,  # edited_row
+        sampler_types.NONE,  # edited_row
         request.sample_index,
         position,
         p.top_k,
         _MODES[p.logprobs_mode],
-        draws.NONE,  # target
+        sampler_types.NONE,  # target
         p.top_logprobs,
         mask_row,
     )
 
 
-def score(request: Request, row: int, token: int) -> Draw:
+def score(request: Request, row: int, token: int) -> SamplingMetadata:
     """Report the log-probability of a given token. No filter applies, whatever the mode."""
     p = request.sampling_params
     return (
@@ -54,19 +54,19 @@ def score(request: Request, row: int, token: int) -> Draw:
         1.0,  # top_p
         0.0,  # min_p
         row,
-        draws.NONE,  # edited_row
+        sampler_types.NONE,  # edited_row
         0,  # sample
         0,  # position
         0,  # top_k
         _MODES[p.logprobs_mode],
         max(token, 0),  # Megatron too reads a negative placeholder as token 0
         p.top_logprobs,
-        draws.NONE,  # mask_row
+        sampler_types.NONE,  # mask_row
     )
 
 
-def as_array(rows: list[Draw]) -> np.ndarray:
-    return np.array(rows, dtype=draws.DRAW)
+def as_array(rows: list[SamplingMetadata]) -> np.ndarray:
+    return np.array(rows, dtype=sampler_types.SAMPLING_METADATA)
 
 
 def needs_edits(request: Request) -> bool:

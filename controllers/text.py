@@ -13,7 +13,7 @@ from megaroll.controllers.guide import Guide
 from megaroll.controllers.request import Decoding, Request
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.linear import RowLinear
+from megaroll.models.layers.linear import RowLinear
 
 # Text this many times longer than the context cannot fit, and is refused without the wait for tokenizing it.
 MAX_CHARACTERS_A_TOKEN = 128
@@ -35,10 +35,15 @@ class TextGenerationController:
 
     def with_vocabulary(self, tokenizer: Any, vocab_size: int) -> Self:
         """A copy for the requests of an adapter that adds tokens."""
-        twin = copy.copy(self)
-        twin.tokenizer, twin.vocab_size, twin._text, twin._compiler = tokenizer, vocab_size, Tokenizer(tokenizer), None
-        twin._end_tokens = self._end_tokens | twin._text.end_tokens
-        return twin
+        inference_model = copy.copy(self)
+        inference_model.tokenizer, inference_model.vocab_size, inference_model._text, inference_model._compiler = (
+            tokenizer,
+            vocab_size,
+            Tokenizer(tokenizer),
+            None,
+        )
+        inference_model._end_tokens = self._end_tokens | inference_model._text.end_tokens
+        return inference_model
 
     def tokenize_prompt(self, prompt: Any, add_BOS: bool | None = None, **settings: Any) -> list[int]:
         """The tokens for `scheduler.add_request`. `add_BOS` is that of `with_bos`."""

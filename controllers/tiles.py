@@ -14,7 +14,7 @@ from torch import Tensor
 from megaroll.base.errors import InvalidInputError
 from megaroll.checkpoints.image_processors import placeholder_token
 from megaroll.controllers import image_prompts, pictures
-from megaroll.controllers.request import Insert
+from megaroll.controllers.request import MultimodalPlaceholder
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.models.architecture import Architecture, Vision
 
@@ -92,7 +92,7 @@ class TileReader:
             expanded += self._spelled_out(next(each)) if token == self.token else [token]
         return expanded, tiles
 
-    def inserts(self, tokens: list[int], tiles: list[Tiles]) -> list[Insert]:
+    def placeholders(self, tokens: list[int], tiles: list[Tiles]) -> list[MultimodalPlaceholder]:
         """For the results of `expand`."""
         size, found, start = self._vision.tokens_per_tile, [], 0
         for image in tiles:
@@ -102,8 +102,10 @@ class TileReader:
                     raise image_prompts.mismatch(tokens.count(self.token), len(tiles))
                 # In Megatron's LLaVAModel a whole image takes one learned position.
                 num_positions = 1 if index == 0 else 0
-                setback = size - num_positions if self._learned_positions else 0
-                found.append(Insert(start, size, key, functools.partial(_tile, image, index), setback))
+                position_delta = size - num_positions if self._learned_positions else 0
+                found.append(
+                    MultimodalPlaceholder(start, size, key, functools.partial(_tile, image, index), position_delta)
+                )
                 start += size
         return found
 

@@ -11,7 +11,7 @@ from megaroll.controllers.request import Request
 from megaroll.controllers.text import TextGenerationController
 from megaroll.controllers.tiles import TileReader
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.vision import VisionLanguageModel
+from megaroll.models.vision.model import VisionLanguageModel
 
 
 class VLMTextGenerationController(TextGenerationController):

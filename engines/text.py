@@ -12,18 +12,18 @@ from megaroll.controllers.lora import LoRARequest
 from megaroll.controllers.request import Request
 from megaroll.controllers.text import TextGenerationController
 from megaroll.engines import sizing
-from megaroll.engines.adapter_library import AdapterLibrary
-from megaroll.engines.calls import Calls
-from megaroll.engines.commit import Committer
-from megaroll.engines.driver import Driver
-from megaroll.engines.intake import Intake, tokenizer_settings
-from megaroll.engines.plan import Plan
-from megaroll.engines.runner import Runner
-from megaroll.engines.scheduler import Limits, Scheduler
-from megaroll.engines.speculation import Drafter
-from megaroll.engines.step_loop import StepLoop
-from megaroll.engines.streaming import Chunk, in_thread
-from megaroll.engines.weight_keeper import WeightKeeper
+from megaroll.engines.core import EngineCore
+from megaroll.engines.frontend.driver import Driver
+from megaroll.engines.frontend.intake import Intake, tokenizer_settings
+from megaroll.engines.frontend.streaming import Chunk, in_thread
+from megaroll.engines.lora.library import AdapterLibrary
+from megaroll.engines.scheduling.scheduler import Limits, Scheduler
+from megaroll.engines.scheduling.speculation import Drafter
+from megaroll.engines.step.loop import StepLoop
+from megaroll.engines.step.model_input import StepPlan
+from megaroll.engines.step.output_processor import OutputProcessor
+from megaroll.engines.step.runner import Runner
+from megaroll.engines.weights.manager import WeightManager
 from megaroll.models.compat import AbstractEngine
 from megaroll.models.language_model import LanguageModel
 
@@ -32,9 +32,9 @@ class Parts(NamedTuple):
     """The classes that a modality may replace with its subclasses."""
 
     intake: type[Intake] = Intake
-    plan: type[Plan] = Plan
+    plan: type[StepPlan] = StepPlan
     runner: type[Runner] = Runner
-    committer: type[Committer] = Committer
+    output_processor: type[OutputProcessor] = OutputProcessor
 
 
 class TextEngine(AbstractEngine):
@@ -75,13 +75,13 @@ class TextEngine(AbstractEngine):
         draft_rows = sizing.draft_rows(chosen, model)
         self.scheduler = Scheduler(limits, controller.finish, Drafter(draft_rows) if draft_rows else None)
         runner = parts.runner(model, num_blocks, chosen)
-        committer = parts.committer(self.scheduler, controller, runner)
-        driver = Driver(StepLoop(self.scheduler, parts.plan, runner, committer))
+        output_processor = parts.output_processor(self.scheduler, controller, runner)
+        driver = Driver(StepLoop(self.scheduler, parts.plan, runner, output_processor))
         adapters = AdapterLibrary(controller, chosen)
         intake = parts.intake(controller, self.max_length, self.scheduler.get_new_request_id, adapters)
         seed = offers[0][1] if random_seed is None else int(random_seed)
-        calls = Calls(driver, intake, WeightKeeper(driver, chosen.config_overrides), seed, chosen.share_prompts)
-        self._open_calls: Calls | None = calls
+        calls = EngineCore(driver, intake, WeightManager(driver, chosen.config_overrides), seed, chosen.share_prompts)
+        self._open_calls: EngineCore | None = calls
         self.scheduler.accept = calls.add_request
 
     @property
@@ -92,7 +92,7 @@ class TextEngine(AbstractEngine):
     @property
     def weight_version(self) -> int:
         """Of the weights that the last call used, or that the last update brought. It starts at 0."""
-        return self._driver.loop.committer.weight_version
+        return self._driver.loop.output_processor.weight_version
 
     def generate(
         self,
@@ -230,7 +230,7 @@ class TextEngine(AbstractEngine):
         self.close()
 
     @property
-    def _calls(self) -> Calls:
+    def _calls(self) -> EngineCore:
         if self._open_calls is None:
             raise InvalidInputError("This engine is closed; load it again.")
         return self._open_calls

@@ -7,8 +7,8 @@ from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.controllers.image_prompts import illustrated
 from megaroll.controllers.request import Request
 from megaroll.controllers.vlm import VLMTextGenerationController
-from megaroll.engines.image_intake import ImageIntake
-from megaroll.engines.streaming import Chunk
+from megaroll.engines.frontend.image_intake import ImageIntake
+from megaroll.engines.frontend.streaming import Chunk
 from megaroll.engines.text import Parts, TextEngine
 
 
@@ -61,4 +61,4 @@ class VLMEngine(TextEngine):
         super().reset_prefix_cache()
         self.text_generation_controller.tiles.forget()
         with self._driver.paused():
-            self._driver.loop.runner.inserter.forget()
+            self._driver.loop.runner.encoder_cache.forget()

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from megaroll.base.rounding import round_up
-from megaroll.models import collectives, compat, regions, rope
+from megaroll.models import compat
 from megaroll.models.architecture import Architecture
-from megaroll.models.attention import AttentionContext
-from megaroll.models.linear import ColumnLinear, Embedding
-from megaroll.models.ranks import Ranks
-from megaroll.models.sequences import WholeSequences
-from megaroll.models.spec import block_spec
+from megaroll.models.layers import rope
+from megaroll.models.layers.attention import AttentionContext
+from megaroll.models.layers.linear import ColumnLinear, Embedding
+from megaroll.models.layers.spec import block_spec
+from megaroll.models.parallel import collectives, mappings
+from megaroll.models.parallel.ranks import Ranks
+from megaroll.models.training.sequences import WholeSequences
 from megaroll.ops.backends import kernels_for
-from megaroll.ops.interface import Rotations
+from megaroll.ops.interface import CosSin
 
 _rotations = functools.lru_cache(4)(rope.rotations)
 
@@ -32,7 +34,7 @@ class LanguageModel(compat.GPTModel):
     tokenizer: Any = None  # the checkpoint's, for a model in training
     image_settings: Any = None  # the checkpoint's, of its image processor
     chosen_dtype: torch.dtype | None = None  # None keeps the precision that weights come in
-    placeholders: tuple[int, ...] = ()  # tokens that only mark the place of other embeddings, and are never drawn
+    placeholder_tokens: tuple[int, ...] = ()  # tokens that only mark the place of other embeddings, and are never drawn
 
     def __init__(
         self,
@@ -90,7 +92,7 @@ class LanguageModel(compat.GPTModel):
         groups = max(1, self.config.num_query_groups // collectives.size_of(self.pg_collection.tp))
         return len(self.decoder.layers), groups, self.config.kv_channels
 
-    def rotations(self, length: int) -> Rotations | None:
+    def rotations(self, length: int) -> CosSin | None:
         """For whole sequences of up to `length` tokens."""
         if (settings := self.architecture.rope) is None:
             return None
@@ -103,7 +105,9 @@ class LanguageModel(compat.GPTModel):
             length, count, attention_mask, more.get("packed_seq_params"), self.rotations(length), self.device
         )
         if more.pop("runtime_gather_output", None) and self.post_process:
-            return regions.join(super().forward(input_ids, position_ids, sequences, **more), self.pg_collection.tp, -1)
+            return mappings.gather_from_region(
+                super().forward(input_ids, position_ids, sequences, **more), self.pg_collection.tp, -1
+            )
         return super().forward(input_ids, position_ids, sequences, **more)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -134,13 +138,13 @@ class LanguageModel(compat.GPTModel):
     def logits(self, hidden: Tensor) -> Tensor:
         """Over the whole vocabulary, so that a softmax never depends on how it is sharded."""
         tied = self.embedding.word_embeddings.weight if self.output_layer.weight is None else None
-        return regions.join(self.output_layer(hidden, tied)[0], self.pg_collection.tp, -1)
+        return mappings.gather_from_region(self.output_layer(hidden, tied)[0], self.pg_collection.tp, -1)
 
     def _run_chunks(self, hidden: Tensor, context: AttentionContext | WholeSequences) -> Tensor:
         stages, layers = self.pg_collection.pp, self.decoder.layers
         for chunk, (start, end) in enumerate(itertools.pairwise([0, *self.relays, len(layers)])):
             if chunk:
-                hidden = regions.receive(regions.send_on(hidden, stages), hidden.shape, hidden.dtype, stages)
+                hidden = mappings.receive(mappings.send_on(hidden, stages), hidden.shape, hidden.dtype, stages)
             for layer in layers[start:end]:
                 hidden, _ = layer(hidden, attention_mask=context)
         return self.decoder.final_layernorm(hidden) if self.post_process else hidden

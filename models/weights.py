@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from megaroll.base import machine
-from megaroll.models import collectives, live_matrices
-from megaroll.models.attention import PagedAttention
-from megaroll.models.experts import ExactRouter
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.linear import ColumnLinear, Embedding, HasMatrix, RowLinear
+from megaroll.models.layers.attention import PagedAttention
+from megaroll.models.layers.experts import ExactRouter
+from megaroll.models.layers.linear import ColumnLinear, Embedding, HasMatrix, RowLinear
+from megaroll.models.parallel import collectives
+from megaroll.models.training import live_matrices
 
 # (name, rows, columns) to that part of the tensor, under the names of `Architecture.tensor_shapes`.
 Read = Callable[[str, slice, slice], Tensor]

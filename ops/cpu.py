@@ -6,9 +6,9 @@ from torch import Tensor
 
 from megaroll.ops import abi
 from megaroll.ops.adapters import RANK_TILE, Bank, Groups
-from megaroll.ops.draws import Drawn
-from megaroll.ops.interface import Activation, Norm, Places, Rotations, Softmax
+from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, Norm, Softmax
 from megaroll.ops.program import Program, Rows
+from megaroll.ops.sampler_types import SamplerOutput
 from megaroll.ops.storage import PackedMatrix, PagedCache
 
 ADAPTER_TILE = RANK_TILE
@@ -76,16 +76,16 @@ def attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    rotations: Rotations | None,
+    cos_sin: CosSin | None,
     cache: PagedCache,
     layer: int,
-    places: Places,
+    metadata: AttentionMetadata,
     softmax: Softmax,
 ) -> Tensor:
     qkv = torch.cat([queries.unflatten(1, (cache.groups, -1)), keys[:, :, None], values[:, :, None]], dim=2)
     program, rows, out = Program(), Rows(len(queries)), queries.new_empty(queries.shape)
-    program.store(rows, qkv, rotations, cache, layer, places)
-    program.attend(rows, qkv, cache, layer, places, softmax, out.flatten(1))
+    program.store(rows, qkv, cos_sin, cache, layer, metadata)
+    program.attend(rows, qkv, cache, layer, metadata, softmax, out.flatten(1))
     program.run()
     return out
 
@@ -97,8 +97,8 @@ def sample(
     softmax_size: int,
     edited: Tensor | None = None,
     masks: np.ndarray | None = None,
-) -> Drawn:
-    program, drawn = Program(), Drawn.empty(draws)
+) -> SamplerOutput:
+    program, drawn = Program(), SamplerOutput.empty(draws)
     program.sample(logits, draws, vocab_size, softmax_size, edited, drawn, masks=masks)
     program.run()
     return drawn

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megaroll.ops.adapters import Bank, Groups
-from megaroll.ops.draws import Drawn
+from megaroll.ops.sampler_types import SamplerOutput
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,14 @@ class Norm(NamedTuple):
     weight_offset: float = 0.0
 
 
-class Rotations(NamedTuple):
+class CosSin(NamedTuple):
     """RoPE. `table` is float32 [position, (cosines, sines), pair]; channels past the pairs stay as they are."""
 
     table: Tensor
     interleaved: bool = False
 
 
-class Places(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Where a step's tokens stand. All are int32; tokens of one sequence are adjacent."""
 
     positions: Tensor  # [tokens]
@@ -116,10 +116,10 @@ class Kernels(Protocol):
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        rotations: Rotations | None,
+        cos_sin: CosSin | None,
         cache: Any,
         layer: int,
-        places: Places,
+        metadata: AttentionMetadata,
         softmax: Softmax,
     ) -> Tensor:
         """Rotate, write keys and values [tokens, groups, size] to the cache, and attend over it.
@@ -135,7 +135,7 @@ class Kernels(Protocol):
         softmax_size: int,
         edited: Tensor | None = None,
         masks: np.ndarray | None = None,
-    ) -> Drawn:
+    ) -> SamplerOutput:
         """Make each draw (see `draws.DRAW`). Only the first `vocab_size` columns can be drawn.
 
         The first `softmax_size` count in reported log-probabilities. `edited` is [rows, vocab_size].

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from megaroll.ops import abi, native
 from megaroll.ops.adapters import RANK_TILE, Bank, Groups
-from megaroll.ops.draws import DRAW, Drawn
-from megaroll.ops.interface import Activation, Norm, Places, Rotations, Softmax
+from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, Norm, Softmax
+from megaroll.ops.sampler_types import SAMPLING_METADATA, SamplerOutput
 from megaroll.ops.storage import PackedMatrix, PagedCache
 
 # How many rows an operation handles. It is read at each run, so one recording serves every batch size.
@@ -95,10 +95,10 @@ class Program:
         self,
         rows: Rows,
         qkv: Tensor,
-        rotations: Rotations | None,
+        cos_sin: CosSin | None,
         cache: PagedCache,
         layer: int,
-        places: Places,
+        metadata: AttentionMetadata,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> None:
@@ -106,12 +106,12 @@ class Program:
         size, heads = cache.head_size, qkv.shape[2] - 2
         parts = [self._heads(qkv, cache, first) for first in (0, heads, heads + 1)]
         rope: tuple[int | None, int, bool] = (None, 0, False)
-        if rotations is not None:
-            pairs = rotations.table.shape[-1]
+        if cos_sin is not None:
+            pairs = cos_sin.table.shape[-1]
             assert 2 * pairs <= size
-            rope = self._floats(rotations.table, pairs), pairs, rotations.interleaved
+            rope = self._floats(cos_sin.table, pairs), pairs, cos_sin.interleaved
         norms = self._norm(query_norm, size), self._norm(key_norm, size)
-        self._add(abi.Store, rows, *parts, heads, *norms, *rope, *self._cache(cache, layer, places))
+        self._add(abi.Store, rows, *parts, heads, *norms, *rope, *self._cache(cache, layer, metadata))
 
     def attend(
         self,
@@ -119,7 +119,7 @@ class Program:
         qkv: Tensor,
         cache: PagedCache,
         layer: int,
-        places: Places,
+        metadata: AttentionMetadata,
         softmax: Softmax,
         out: Tensor,
         *,
@@ -129,14 +129,14 @@ class Program:
         heads_per_group = qkv.shape[2] - 2
         heads = heads_per_group * cache.groups
         if softmax.length:  # every token sees what the last one does
-            places = places._replace(positions=torch.full_like(places.positions, softmax.length - 1))
+            metadata = metadata._replace(positions=torch.full_like(metadata.positions, softmax.length - 1))
         self._add(
             abi.Attend,
             rows,
             self._ints(select),
             self._heads(qkv, cache, 0),
             heads_per_group,
-            *self._cache(cache, layer, places),
+            *self._cache(cache, layer, metadata),
             softmax.window or 0,
             softmax.scale,
             self._weight(softmax.sinks, heads),
@@ -150,13 +150,13 @@ class Program:
         vocab_size: int,
         softmax_size: int,
         edited: Tensor | None,
-        out: Drawn,
+        out: SamplerOutput,
         *,
         rows: Rows | None = None,
         masks: np.ndarray | None = None,
     ) -> None:
         stride = logits.shape[-1]
-        assert draws.dtype == DRAW and draws.flags.c_contiguous and vocab_size <= softmax_size <= stride
+        assert draws.dtype == SAMPLING_METADATA and draws.flags.c_contiguous and vocab_size <= softmax_size <= stride
         self._kept += [draws, out, masks]
         inputs = draws.ctypes.data, self._floats(logits, stride), self._floats(edited, vocab_size)
         outputs = [part.ctypes.data for part in (out.tokens, out.top_tokens, out.log_probs, out.top_log_probs)]
@@ -206,9 +206,9 @@ class Program:
         start = self._floats(qkv, cache.head_size) or 0
         return abi.Heads(start + first * size * 4, groups * heads * size, heads * size)
 
-    def _cache(self, cache: PagedCache, layer: int, places: Places) -> tuple[Any, Any]:
+    def _cache(self, cache: PagedCache, layer: int, metadata: AttentionMetadata) -> tuple[Any, Any]:
         self._kept.append(cache)
-        return cache.struct(layer), abi.Tokens(*map(self._ints, places))
+        return cache.struct(layer), abi.Tokens(*map(self._ints, metadata))
 
 
 def _activation(activation: Activation) -> Any:

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megaroll.ops.adapters import Bank, Groups, LowRank
-from megaroll.ops.draws import LOGPROBS_MODES, NONE, NOT_FINITE, NOTHING_ALLOWED, Drawn
-from megaroll.ops.interface import Activation, Norm, Places, Rotations, Softmax
+from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, Norm, Softmax
+from megaroll.ops.sampler_types import LOGPROBS_MODES, NONE, NOT_FINITE, NOTHING_ALLOWED, SamplerOutput
 
 ADAPTER_TILE = 8
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -118,41 +118,41 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     return function(gate) * (up + activation.linear_offset)
 
 
-def rotate(heads: Tensor, rotations: Rotations | None, positions: Tensor) -> Tensor:
+def rotate(heads: Tensor, cos_sin: CosSin | None, positions: Tensor) -> Tensor:
     """RoPE on [tokens, heads, size]."""
-    if rotations is None:
+    if cos_sin is None:
         return heads
-    cosines, sines = rotations.table[positions.long(), :, None].unbind(1)
+    cosines, sines = cos_sin.table[positions.long(), :, None].unbind(1)
     pairs = cosines.shape[-1]
     turned, rest = heads[..., : 2 * pairs], heads[..., 2 * pairs :]
-    a, b = (turned[..., 0::2], turned[..., 1::2]) if rotations.interleaved else turned.chunk(2, dim=-1)
+    a, b = (turned[..., 0::2], turned[..., 1::2]) if cos_sin.interleaved else turned.chunk(2, dim=-1)
     halves = [a * cosines - b * sines, b * cosines + a * sines]
-    return torch.cat([torch.stack(halves, dim=-1 if rotations.interleaved else -2).flatten(-2), rest], dim=-1)
+    return torch.cat([torch.stack(halves, dim=-1 if cos_sin.interleaved else -2).flatten(-2), rest], dim=-1)
 
 
 def attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    rotations: Rotations | None,
+    cos_sin: CosSin | None,
     cache: PlainCache,
     layer: int,
-    places: Places,
+    metadata: AttentionMetadata,
     softmax: Softmax,
 ) -> Tensor:
     block_size = cache.blocks.shape[3]
     slots = cache.blocks[layer].flatten(1, 2)
 
     def slots_of(starts: Tensor, positions: Tensor) -> Tensor:
-        return places.tables[starts + positions // block_size].long() * block_size + positions % block_size
+        return metadata.tables[starts + positions // block_size].long() * block_size + positions % block_size
 
-    queries, keys = rotate(queries, rotations, places.positions), rotate(keys, rotations, places.positions)
-    slots[:, slots_of(places.table_starts, places.positions)] = torch.stack([keys, values]).to(slots.dtype)
+    queries, keys = rotate(queries, cos_sin, metadata.positions), rotate(keys, cos_sin, metadata.positions)
+    slots[:, slots_of(metadata.table_starts, metadata.positions)] = torch.stack([keys, values]).to(slots.dtype)
     out = torch.empty_like(queries)
-    for token, position in enumerate(places.positions.tolist()):
+    for token, position in enumerate(metadata.positions.tolist()):
         end = softmax.length or position + 1
         visible = torch.arange(max(0, end - (softmax.window or end)), end)
-        seen = slots[:, slots_of(places.table_starts[token], visible)].to(queries.dtype)
+        seen = slots[:, slots_of(metadata.table_starts[token], visible)].to(queries.dtype)
         seen_keys, seen_values = seen.repeat_interleave(queries.shape[1] // keys.shape[1], dim=2)
         scores = torch.einsum("hd,phd->hp", queries[token], seen_keys) * softmax.scale
         if softmax.sinks is not None:
@@ -179,8 +179,8 @@ def sample(
     softmax_size: int,
     edited: Tensor | None = None,
     masks: np.ndarray | None = None,
-) -> Drawn:
-    drawn = Drawn.empty(draws)
+) -> SamplerOutput:
+    drawn = SamplerOutput.empty(draws)
     for index, draw in enumerate(draws):
         row, token, mode = logits[draw["row"]].double(), int(draw["target"]), LOGPROBS_MODES[draw["mode"]]
         reported = (row[:softmax_size] / (1 if mode == "raw" else draw["temperature"] or 1)).log_softmax(-1)

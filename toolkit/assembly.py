@@ -15,7 +15,7 @@ from megaroll.engines.text import TextEngine
 from megaroll.engines.vlm import VLMEngine
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.speech.model import SpeechModel
-from megaroll.models.vision import VisionLanguageModel
+from megaroll.models.vision.model import VisionLanguageModel
 
 _readers: "weakref.WeakKeyDictionary[Any, TileReader]" = weakref.WeakKeyDictionary()  # by a trainer's first chunk
 
@@ -38,9 +38,9 @@ def new_engine(model: LanguageModel, tokenizer: Any, options: Mapping[str, Any],
     return VLMEngine(controller, **options)
 
 
-def tile_reader(trainer: Any, twin: VisionLanguageModel) -> TileReader:
+def tile_reader(trainer: Any, inference_model: VisionLanguageModel) -> TileReader:
     """That of the engine that was last attached to `trainer`, or else the model's own."""
     if trainer not in _readers:
-        processor = image_processors.build(twin.vision, twin.image_settings)
-        _readers[trainer] = TileReader(twin.architecture, twin.tokenizer, processor)
+        processor = image_processors.build(inference_model.vision, inference_model.image_settings)
+        _readers[trainer] = TileReader(inference_model.architecture, inference_model.tokenizer, processor)
     return _readers[trainer]

@@ -10,8 +10,8 @@ from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.checkpoints.tokenizers import TokenizerSource
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.engines.text import TextEngine
-from megaroll.engines.trainer_weights import TrainerWeights
-from megaroll.models.ranks import Ranks
+from megaroll.engines.weights.trainer import TrainerWeights
+from megaroll.models.parallel.ranks import Ranks
 
 
 def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None = None, **options: Any) -> TextEngine:
@@ -37,10 +37,10 @@ def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None
         trainer.finish_gathers()
         trainer.share_vision(ranks)
         with ranks.together(ranks.world):
-            twin = trainer.new_twin(ranks, vocab_size, overrides)
-            weights = TrainerWeights(trainer, twin)
+            inference_model = trainer.new_inference_model(ranks, vocab_size, overrides)
+            weights = TrainerWeights(trainer, inference_model)
             weights.look()
-        engine = new_engine(twin, tokenizer, options | {"share_prompts": False}, trainer.first)
+        engine = new_engine(inference_model, tokenizer, options | {"share_prompts": False}, trainer.first)
     except BaseException:
         ranks.close()
         raise

@@ -12,14 +12,14 @@ from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.codec import load_codec
 from megaroll.checkpoints.source import Source
 from megaroll.engines.text import TextEngine
-from megaroll.engines.weight_sources import open_together
+from megaroll.engines.weights.sources import open_together
 from megaroll.models import weights
 from megaroll.models.config import transformer_config
-from megaroll.models.groups import check_world, new_groups
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.ranks import Ranks, join_world
+from megaroll.models.parallel.groups import check_world, new_groups
+from megaroll.models.parallel.ranks import Ranks, join_world
 from megaroll.models.speech.model import SpeechModel
-from megaroll.models.vision import model_class
+from megaroll.models.vision.model import model_class
 from megaroll.ops.backends import choose_device
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}

@@ -23,13 +23,14 @@ from megaroll.checkpoints.huggingface import vision_names
 from megaroll.checkpoints.lazy import zeros
 from megaroll.checkpoints.megatron import live_architecture
 from megaroll.checkpoints.megatron import names as megatron_names
-from megaroll.models import collectives, compat, weights
+from megaroll.models import compat, weights
 from megaroll.models.architecture import Vision
 from megaroll.models.config import transformer_config
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.linear import HasMatrix
-from megaroll.models.ranks import Ranks
-from megaroll.models.vision import model_class
+from megaroll.models.layers.linear import HasMatrix
+from megaroll.models.parallel import collectives
+from megaroll.models.parallel.ranks import Ranks
+from megaroll.models.vision.model import model_class
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ _NO_FSDP = "FSDP is not supported, as it keeps no whole parameters; use Megatron
 _NO_FP8 = "FP8 parameters are not supported; keep them in bfloat16 (turn fp8_param off)."
 
 # By a trainer's first chunk. Neither value refers to it.
-_twins: "weakref.WeakKeyDictionary[Any, LanguageModel]" = weakref.WeakKeyDictionary()
+_inference_models: "weakref.WeakKeyDictionary[Any, LanguageModel]" = weakref.WeakKeyDictionary()
 _vocab_sizes: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
@@ -141,7 +142,7 @@ class LiveModel:
                     found = True
         return found
 
-    def new_twin(
+    def new_inference_model(
         self, ranks: Ranks, vocab_size: int | None = None, overrides: Mapping[str, Any] | None = None
     ) -> LanguageModel:
         """Our model on the trainer's process groups, with its very Parameters. It does not communicate."""
@@ -159,14 +160,16 @@ class LiveModel:
         config = transformer_config(architecture, layout, self.own.config.params_dtype if self.own else matrix.dtype)
         layers = [[layer.layer_number - 1 for layer in chunk.decoder.layers] for chunk in self.chunks]
         end_tokens = self.own.end_tokens if self.own else ()
-        twin = model_class(architecture)(architecture, config, groups, ranks, matrix.device, end_tokens, layers)
-        twin.image_settings = self.own.image_settings if self.own else None
-        self.bind(twin, list(weights.shards(twin)))
-        return twin
+        inference_model = model_class(architecture)(
+            architecture, config, groups, ranks, matrix.device, end_tokens, layers
+        )
+        inference_model.image_settings = self.own.image_settings if self.own else None
+        self.bind(inference_model, list(weights.shards(inference_model)))
+        return inference_model
 
-    def bind(self, twin: LanguageModel, shards: list[weights.Shard]) -> None:
+    def bind(self, inference_model: LanguageModel, shards: list[weights.Shard]) -> None:
         """Point `twin`, of which these are the `shards`, at the tensors that the trainer has now."""
-        vision = twin.architecture.vision
+        vision = inference_model.architecture.vision
         tensors = {path: tensor for path, tensor in self.tensors().items() if not vision_names.is_unused(path, vision)}
         faults = [f"it has no {shard.path}" for shard in shards if shard.path not in tensors]
         faults += [f"{path} is unknown" for path in sorted(tensors.keys() - {shard.path for shard in shards})]
@@ -181,8 +184,10 @@ class LiveModel:
                 "Build it with Megatron's local or Transformer Engine spec, or with rl.layer_spec."
             )
         for shard in shards:
-            if (tensor := tensors[shard.path]).device != twin.device:
-                raise InvalidInputError(f"{shard.path} is on {tensor.device}; move it back to {twin.device} first.")
+            if (tensor := tensors[shard.path]).device != inference_model.device:
+                raise InvalidInputError(
+                    f"{shard.path} is on {tensor.device}; move it back to {inference_model.device} first."
+                )
             if tensor is not shard.tensor:
                 setattr(shard.module, shard.attribute, tensor)
 
@@ -190,22 +195,22 @@ class LiveModel:
         """A model that reads the trainer's Parameters at each call. All ranks must call, the first time."""
         if self.own:
             return self.own
-        if (twin := _twins.get(self.first)) is not None:
-            with twin.ranks.together(twin.ranks.team):
-                self.bind(twin, list(weights.shards(twin)))
-            return twin
+        if (inference_model := _inference_models.get(self.first)) is not None:
+            with inference_model.ranks.together(inference_model.ranks.ep_group):
+                self.bind(inference_model, list(weights.shards(inference_model)))
+            return inference_model
         ranks = Ranks()
         ranks.locate(self.groups)
         self.share_vision(ranks)
         with ranks.together(ranks.world):
-            twin = _twins[self.first] = self.new_twin(ranks)
+            inference_model = _inference_models[self.first] = self.new_inference_model(ranks)
         trained = (part for chunk in (self._llava, *self.chunks) if chunk is not None for part in chunk.modules())
         configs = (getattr(part, "config", None) for part in trained)
         fused = any(getattr(config, "gradient_accumulation_fusion", False) for config in configs)
-        for module in twin.modules():
+        for module in inference_model.modules():
             if isinstance(module, HasMatrix):
                 module.gradient_accumulation_fusion = fused
-        return twin
+        return inference_model
 
 
 @functools.cache

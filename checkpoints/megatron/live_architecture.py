@@ -14,8 +14,9 @@ from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron import vision as megatron_vision
-from megaroll.models import compat, rope
+from megaroll.models import compat
 from megaroll.models.architecture import Architecture, Llama3Scaling, Vision
+from megaroll.models.layers import rope
 
 logger = logging.getLogger(__name__)
 

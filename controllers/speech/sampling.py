@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megaroll.controllers.sampling import Draw
+from megaroll.controllers.sampling import SamplingMetadata
 from megaroll.controllers.speech.params import MAX_TOP_K
 from megaroll.controllers.speech.request import SpeechRequest
-from megaroll.ops.draws import LOGPROBS_MODES, NONE, Drawn
 from megaroll.ops.interface import Kernels
+from megaroll.ops.sampler_types import LOGPROBS_MODES, NONE, SamplerOutput
 
 PENALTY_WINDOW, DUPLICATE_WINDOW = 16, 4  # frames
 _RAW = LOGPROBS_MODES.index("raw")
@@ -21,7 +21,7 @@ class Penalty(NamedTuple):
     codes: list[int]
 
 
-def draw(request: SpeechRequest, row: int, position: int) -> tuple[Draw, Penalty]:
+def draw(request: SpeechRequest, row: int, position: int) -> tuple[SamplingMetadata, Penalty]:
     """Draw the token at `position` from logits row `row`."""
     p, recent = request.sampling_params, [frame[0] for frame in request.frames[-PENALTY_WINDOW:]]
     last = recent[-DUPLICATE_WINDOW:]
@@ -30,11 +30,11 @@ def draw(request: SpeechRequest, row: int, position: int) -> tuple[Draw, Penalty
     return fields, Penalty(p.repetition_penalty, recent)
 
 
-def greedy(row: int) -> Draw:
+def greedy(row: int) -> SamplingMetadata:
     return (0, 0.0, 1.0, 0.0, row, NONE, 0, 0, 0, _RAW, NONE, 0, NONE)
 
 
-def sample(kernels: Kernels, logits: Tensor, draws: np.ndarray, penalties: list[Penalty]) -> Drawn:
+def sample(kernels: Kernels, logits: Tensor, draws: np.ndarray, penalties: list[Penalty]) -> SamplerOutput:
     """One draw for each row of `logits`. The log-probabilities are those before the penalty and the filters."""
     size = logits.shape[1]
     factors = np.ones(logits.shape, np.float32)

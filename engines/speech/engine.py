@@ -10,7 +10,7 @@ import numpy as np
 from megaroll.base.errors import UnsupportedError
 from megaroll.controllers.speech.controller import SpeechController
 from megaroll.controllers.speech.request import SpeechRequest
-from megaroll.engines.intake import Samples
+from megaroll.engines.frontend.intake import Samples
 from megaroll.engines.speech.intake import SpeechIntake, spoken
 from megaroll.engines.speech.runner import SpeechRunner
 from megaroll.engines.speech.step import SpeechCommitter, SpeechPlan

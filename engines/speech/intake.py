@@ -8,10 +8,10 @@ from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.controllers.speech.controller import SpeechController
 from megaroll.controllers.speech.params import SpeechParams, VoiceReference
 from megaroll.controllers.speech.request import SpeechRequest, Voice
-from megaroll.engines.intake import Intake, Samples
+from megaroll.engines.frontend.intake import Intake, Samples
 
 
-class Spoken(NamedTuple):
+class SpeechPrompt(NamedTuple):
     """A text with its VoiceReference; or, from `scheduler.add_request`, tokens with their Voice."""
 
     text: Any
@@ -19,7 +19,7 @@ class Spoken(NamedTuple):
     tokenized: bool = False
 
 
-def spoken(texts: Any, references: Any) -> list[Spoken]:
+def spoken(texts: Any, references: Any) -> list[SpeechPrompt]:
     """A bare text is a list of one, and a bare reference goes with every text."""
     if isinstance(texts, bytes | dict | set) or not isinstance(texts, Iterable):
         raise InvalidInputError(f"prompts must be a string or a list of them, not a {type(texts).__name__}.")
@@ -32,7 +32,7 @@ def spoken(texts: Any, references: Any) -> list[Spoken]:
         raise InvalidInputError(
             f"There are {len(references)} references for {len(texts)} texts; pass one, or one for each."
         )
-    return list(map(Spoken, texts, references))
+    return list(map(SpeechPrompt, texts, references))
 
 
 class SpeechIntake(Intake):
@@ -49,7 +49,7 @@ class SpeechIntake(Intake):
         return isinstance(given, SpeechParams)
 
     def for_generating(
-        self, prompt: Spoken, given: Any, index: int, seed: int, streamed: bool, settings: dict[str, Any]
+        self, prompt: SpeechPrompt, given: Any, index: int, seed: int, streamed: bool, settings: dict[str, Any]
     ) -> Samples:
         controller, (text, reference, tokenized) = self._controller, prompt
         request = SpeechRequest(
@@ -66,8 +66,8 @@ class SpeechIntake(Intake):
             request.close("error", str(error))
         return [request]
 
-    def with_encoder_prompt(self, prompt: Any, encoder_prompt: Any) -> Spoken:
+    def with_encoder_prompt(self, prompt: Any, encoder_prompt: Any) -> SpeechPrompt:
         tokenized = not isinstance(prompt, str)
         if tokenized and not isinstance(encoder_prompt, Voice | None):
             raise InvalidInputError("With prompt_tokens, encoder_prompt must be the second result of tokenize_prompt.")
-        return Spoken(prompt, encoder_prompt, tokenized)
+        return SpeechPrompt(prompt, encoder_prompt, tokenized)

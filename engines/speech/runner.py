@@ -12,14 +12,14 @@ from megaroll.base.rounding import round_up
 from megaroll.controllers.sampling import as_array
 from megaroll.controllers.speech import sampling
 from megaroll.engines import sizing
-from megaroll.engines.plan import Work
-from megaroll.engines.runner import Outcome, Runner
-from megaroll.models.fused import FusedStage
+from megaroll.engines.step.model_input import ModelInput
+from megaroll.engines.step.runner import ModelOutput, Runner
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.speech.model import SpeechModel
-from megaroll.models.stage import Batch
-from megaroll.ops.draws import Drawn
+from megaroll.models.stages.cpu import FusedStage
+from megaroll.models.stages.stage import Batch
 from megaroll.ops.interface import Matrix
+from megaroll.ops.sampler_types import SamplerOutput
 
 
 class SpeechRunner(Runner):
@@ -33,8 +33,8 @@ class SpeechRunner(Runner):
         super().__init__(model, num_blocks, options)
         self.can_run_ahead = False  # the next step needs all of a frame, and the sampler its history
         if model.post_process:
-            seats = min(options.max_batch_size or sizing.defaults(model).batch_size, num_blocks)
-            self._fast.append(FastRunner(model.audio_decoder, seats, options))
+            num_slots = min(options.max_batch_size or sizing.defaults(model).batch_size, num_blocks)
+            self._fast.append(FastRunner(model.audio_decoder, num_slots, options))
 
     def sleep(self) -> None:
         self._head = None
@@ -58,37 +58,37 @@ class SpeechRunner(Runner):
         for runner in self._fast:
             runner.close()
 
-    def _embed(self, work: Work) -> Tensor | None:
-        if not (rows := work.modality.rows):
+    def _embed(self, model_input: ModelInput) -> Tensor | None:
+        if not (rows := model_input.modality.rows):
             return None
         model = self.model
-        ids = torch.tensor([work.batch.tokens, work.batch.positions], dtype=torch.int32, device="cpu")
+        ids = torch.tensor([model_input.batch.tokens, model_input.batch.positions], dtype=torch.int32, device="cpu")
         hidden = model.embed(*ids.to(model.device))
-        hidden[rows] = model.embed_frames(hidden[rows], torch.from_numpy(work.modality.frames).to(model.device))
+        hidden[rows] = model.embed_frames(hidden[rows], torch.from_numpy(model_input.modality.frames).to(model.device))
         return hidden
 
-    def _draw(self, hidden: Tensor, work: Work) -> Outcome | None:
+    def _draw(self, hidden: Tensor, model_input: ModelInput) -> ModelOutput | None:
         """Every rank of the stage draws the same codes, and so can feed them to its shard of the fast transformer."""
-        model, drawn = self.model, Drawn.empty(work.draws)
+        model, sampler_output = self.model, SamplerOutput.empty(model_input.draws)
         shape = len(hidden), model.speech.num_codebooks
         frames, log_probs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
         if len(hidden):
             self._head = self._head or model.semantic_head()
             logits = model.kernels.linear(hidden, self._head, wide=True)
-            first = sampling.sample(model.kernels, logits, work.draws, work.modality.penalties)
+            first = sampling.sample(model.kernels, logits, model_input.draws, model_input.modality.penalties)
             frames[:, 0], log_probs[:, 0] = first.tokens, first.log_probs
             if rows := np.flatnonzero((first.tokens >= 0) & (first.tokens < model.speech.codebook_size)).tolist():
                 frames[rows, 1:], log_probs[rows, 1:] = self._fast[0].complete(hidden[rows], first.tokens[rows])
         is_sampler = self._ranks.me == self._ranks.sampler
-        return Outcome(drawn._replace(tokens=frames, log_probs=log_probs), {}) if is_sampler else None
+        return ModelOutput(sampler_output._replace(tokens=frames, log_probs=log_probs), {}) if is_sampler else None
 
 
 class FastRunner(Runner):
     """The fast transformer's passes, for all of a step's frames at once. Each frame has one block of its cache."""
 
-    def __init__(self, model: LanguageModel, seats: int, options: EngineOptions) -> None:
+    def __init__(self, model: LanguageModel, num_slots: int, options: EngineOptions) -> None:
         self._num_codebooks = model.architecture.max_positions
-        super().__init__(model, seats, dataclasses.replace(options, block_size=round_up(self._num_codebooks, 16)))
+        super().__init__(model, num_slots, dataclasses.replace(options, block_size=round_up(self._num_codebooks, 16)))
 
     def complete(self, hidden: Tensor, first_codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The later codes [frame, codebook - 1] and their log-probabilities, from the slow transformer's outputs."""
@@ -106,7 +106,7 @@ class FastRunner(Runner):
             passes.append(self._likeliest(self.stage.forward(batch, None), draws))
         return np.stack([each.tokens for each in passes], 1), np.stack([each.log_probs for each in passes], 1)
 
-    def _likeliest(self, hidden: Tensor, draws: np.ndarray) -> Drawn:
+    def _likeliest(self, hidden: Tensor, draws: np.ndarray) -> SamplerOutput:
         size = self._vocab_size
-        drawn = self.stage.draw(draws, size, size) if isinstance(self.stage, FusedStage) else None
-        return drawn or self.model.kernels.sample(self.stage.logits(hidden), draws, size, size)
+        sampler_output = self.stage.draw(draws, size, size) if isinstance(self.stage, FusedStage) else None
+        return sampler_output or self.model.kernels.sample(self.stage.logits(hidden), draws, size, size)

@@ -7,10 +7,10 @@ import numpy as np
 
 from megaroll.controllers.speech import sampling
 from megaroll.controllers.speech.request import SpeechRequest
-from megaroll.engines.commit import Committer, wants_tokens
-from megaroll.engines.plan import Plan, Turn
-from megaroll.engines.runner import Outcome
-from megaroll.engines.sequence import Piece, Sequence
+from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
+from megaroll.engines.step.model_input import SampleSlot, StepPlan
+from megaroll.engines.step.output_processor import OutputProcessor, wants_tokens
+from megaroll.engines.step.runner import ModelOutput
 
 _NOT_FINITE = "The logits hold NaN or infinity; check the weights."
 _SILENT = "The model ended before its first frame; change the text or the seed."
@@ -24,7 +24,7 @@ class SpeechWork(NamedTuple):
     penalties: list[sampling.Penalty]  # by draw
 
 
-class SpeechPlan(Plan):
+class SpeechPlan(StepPlan):
     """Frames come from the requests, so whatever is computed again after a preemption is fed as it first was."""
 
     def __post_init__(self) -> None:
@@ -32,28 +32,28 @@ class SpeechPlan(Plan):
         self._frames: list[Any] = []
         self._penalties: list[sampling.Penalty] = []
         super().__post_init__()
-        work = SpeechWork(self._rows, np.array(self._frames, np.int32), self._penalties)
-        self.work = self.work._replace(modality=work)
+        model_input = SpeechWork(self._rows, np.array(self._frames, np.int32), self._penalties)
+        self.model_input = self.model_input._replace(modality=model_input)
 
-    def _add_tokens(self, piece: Piece) -> int:
-        offset = super()._add_tokens(piece)
-        for position, frame in _request(piece.sequence).frames_at(piece.start, piece.end):
+    def _add_tokens(self, chunk: ScheduledChunk) -> int:
+        offset = super()._add_tokens(chunk)
+        for position, frame in _request(chunk.sequence).frames_at(chunk.start, chunk.end):
             self._rows.append(position + offset)
             self._frames.append(frame)
         return offset
 
-    def _add_turns(self, piece: Piece, offset: int) -> None:
-        draw, penalty = sampling.draw(_request(piece.sequence), len(self._draws), piece.end)
-        self.turns.append(Turn(piece.sequence, len(self._draws), []))
+    def _add_sample_slots(self, chunk: ScheduledChunk, offset: int) -> None:
+        draw, penalty = sampling.draw(_request(chunk.sequence), len(self._draws), chunk.end)
+        self.sample_slots.append(SampleSlot(chunk.sequence, len(self._draws), []))
         self._draws.append(draw)
         self._penalties.append(penalty)
-        self._batch.outputs.append(piece.end - 1 + offset)
+        self._batch.outputs.append(chunk.end - 1 + offset)
 
 
-class SpeechCommitter(Committer):
-    def commit(self, plan: Plan, outcome: Outcome) -> None:
-        frames, log_probs = outcome.drawn.tokens.tolist(), outcome.drawn.log_probs.tolist()
-        for sequence, index, _ in plan.turns:
+class SpeechCommitter(OutputProcessor):
+    def commit(self, plan: StepPlan, output: ModelOutput) -> None:
+        frames, log_probs = output.sampler_output.tokens.tolist(), output.sampler_output.log_probs.tolist()
+        for sequence, index, _ in plan.sample_slots:
             if not wants_tokens(sequence):
                 continue
             if (ending := self._add_frame(sequence, frames[index], log_probs[index])) is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from megaroll.controllers.speech.request import SpeechRequest
-from megaroll.engines.streaming import Chunk
+from megaroll.engines.frontend.streaming import Chunk
 from megaroll.models.speech.codec import Codec
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class SpeechChunk(Chunk):
 
 
 @dataclass
-class Sound:
+class CodecState:
     """What the codec has made of one request."""
 
     request: SpeechRequest
@@ -86,11 +86,11 @@ class Sounds:
     """Those of the calls that are open, by request id, so that an abort reaches the codec."""
 
     def __init__(self) -> None:
-        self._open: dict[int, Sound] = {}
+        self._open: dict[int, CodecState] = {}
 
     @contextlib.contextmanager
-    def of(self, requests: Iterable[SpeechRequest]) -> Iterator[dict[int, Sound]]:
-        sounds = {request.request_id: Sound(request) for request in requests}
+    def of(self, requests: Iterable[SpeechRequest]) -> Iterator[dict[int, CodecState]]:
+        sounds = {request.request_id: CodecState(request) for request in requests}
         self._open.update(sounds)
         try:
             yield sounds

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megaroll.models import rope
 from megaroll.models.architecture import Rope
+from megaroll.models.layers import rope
 
 State = dict[object, Any]  # by layer; empty at a signal's start
 

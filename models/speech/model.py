@@ -8,12 +8,13 @@ from torch import Tensor
 
 from megaroll.base.options import Layout
 from megaroll.base.rounding import round_up
-from megaroll.models import collectives, compat
+from megaroll.models import compat
 from megaroll.models.architecture import Architecture
 from megaroll.models.config import transformer_config
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.linear import Embedding
-from megaroll.models.ranks import Ranks
+from megaroll.models.layers.linear import Embedding
+from megaroll.models.parallel import collectives
+from megaroll.models.parallel.ranks import Ranks
 from megaroll.models.speech.codec import Codec
 from megaroll.ops.interface import Matrix
 

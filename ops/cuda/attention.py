@@ -18,7 +18,7 @@ from megaroll.base.rounding import cdiv, power_of_two
 from megaroll.ops.cuda import runtime
 from megaroll.ops.cuda.cache import PagedCache, key_offsets, store
 from megaroll.ops.cuda.functions import row_sums
-from megaroll.ops.interface import Places, Rotations, Softmax
+from megaroll.ops.interface import AttentionMetadata, CosSin, Softmax
 
 SPLIT = 256
 _SCRATCH_BYTES = 256 << 20
@@ -37,14 +37,14 @@ def attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    rotations: Rotations | None,
+    cos_sin: CosSin | None,
     cache: PagedCache,
     layer: int,
-    places: Places,
+    metadata: AttentionMetadata,
     softmax: Softmax,
 ) -> Tensor:
-    rotated = store(queries.unflatten(1, (cache.groups, -1)), keys, values, rotations, cache, layer, places)
-    return attend_stored(rotated, cache, layer, places, softmax, Hints()).flatten(1, 2)
+    rotated = store(queries.unflatten(1, (cache.groups, -1)), keys, values, cos_sin, cache, layer, metadata)
+    return attend_stored(rotated, cache, layer, metadata, softmax, Hints()).flatten(1, 2)
 
 
 def first_tokens(positions: np.ndarray, table_starts: np.ndarray, heads: int, dtype: torch.dtype) -> np.ndarray:
@@ -60,7 +60,7 @@ def worth_splitting(programs: int, device: torch.device) -> bool:
 
 
 def attend_stored(
-    queries: Tensor, cache: PagedCache, layer: int, places: Places, softmax: Softmax, hints: Hints
+    queries: Tensor, cache: PagedCache, layer: int, metadata: AttentionMetadata, softmax: Softmax, hints: Hints
 ) -> Tensor:
     """`queries`, as `store` returns them, and the result are [tokens, groups, heads, size]."""
     (tokens, groups, heads, size), device = queries.shape, queries.device
@@ -76,12 +76,12 @@ def attend_stored(
     positions = 64 if columns * queries.itemsize <= 256 else 32
     # Keys are found through the block table, so five stages hold three tiles of keys and values, and three hold two.
     tiles_fitting = (limits.shared_bytes // (columns * queries.itemsize) - 2 * rows) // (2 * positions)
-    shared = (out, scratch, softmax.sinks, places.positions, splits, window)
+    shared = (out, scratch, softmax.sinks, metadata.positions, splits, window)
     runtime.launch(
         _attend,
         (len(tiles), programs, splits),
         *shared,
-        *(queries, cache.addresses, layer, tiles, places.table_starts, places.tables, tokens),
+        *(queries, cache.addresses, layer, tiles, metadata.table_starts, metadata.tables, tokens),
         float(softmax.scale) * _LOG2_E.value,
         GROUPS=groups,
         HEADS=heads,

@@ -14,7 +14,7 @@ from megaroll.base.rounding import cdiv, power_of_two, round_up
 from megaroll.ops.cuda import runtime
 from megaroll.ops.cuda.functions import normalized, rounded
 from megaroll.ops.cuda.rowwise import norm_arguments
-from megaroll.ops.interface import Norm, Places, Rotations
+from megaroll.ops.interface import AttentionMetadata, CosSin, Norm
 
 _COPY_BYTES = 64 << 20  # of blocks at a time
 
@@ -68,10 +68,10 @@ def store(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    rotations: Rotations | None,
+    cos_sin: CosSin | None,
     cache: PagedCache,
     layer: int,
-    places: Places,
+    metadata: AttentionMetadata,
     query_norm: Norm | None = None,
     key_norm: Norm | None = None,
 ) -> Tensor:
@@ -85,13 +85,13 @@ def store(
     runtime.launch(
         _store,
         (query_programs + cdiv(tokens * groups, rows),),
-        *(queries, keys, values, out, cache.addresses, layer, *places, rotations and rotations.table),
+        *(queries, keys, values, out, cache.addresses, layer, *metadata, cos_sin and cos_sin.table),
         *(tokens, query_programs, *queries.stride()[:3], *keys.stride()[:2], *values.stride()[:2]),
         *norm_arguments(query_norm),
         *norm_arguments(key_norm),
         CENTERED=query_norm is not None and query_norm.centered,
-        PAIRS=rotations.table.shape[2] if rotations else 0,
-        INTERLEAVED=rotations is not None and rotations.interleaved,
+        PAIRS=cos_sin.table.shape[2] if cos_sin else 0,
+        INTERLEAVED=cos_sin is not None and cos_sin.interleaved,
         GROUPS=groups,
         HEADS=heads,
         SIZE=size,

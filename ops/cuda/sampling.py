@@ -12,9 +12,9 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from megaroll.base.rounding import cdiv, power_of_two
-from megaroll.ops import draws as records
+from megaroll.ops import sampler_types as records
 from megaroll.ops.cuda import runtime
-from megaroll.ops.draws import DRAW, Drawn
+from megaroll.ops.sampler_types import SAMPLING_METADATA, SamplerOutput
 
 _ONE = constexpr(float(1 << 40))  # the mass of the likeliest token
 _LOWEST = constexpr(float(np.finfo(np.float32).min))
@@ -22,14 +22,14 @@ _ANY_ID = constexpr(2**31 - 1)
 _RAW, _SAMPLED = (constexpr(records.LOGPROBS_MODES.index(mode)) for mode in ("raw", "sampled"))
 _NOT_FINITE, _NOTHING_ALLOWED = constexpr(records.NOT_FINITE), constexpr(records.NOTHING_ALLOWED)
 # A draw's size, and where its fields are, in words of 32 bits.
-_WORDS = constexpr(DRAW.itemsize // 4)
-_FIELDS = {name: constexpr(field[1] // 4) for name, field in (DRAW.fields or {}).items()}
+_WORDS = constexpr(SAMPLING_METADATA.itemsize // 4)
+_FIELDS = {name: constexpr(field[1] // 4) for name, field in (SAMPLING_METADATA.fields or {}).items()}
 _SEED, _TEMPERATURE, _TOP_P, _MIN_P = (_FIELDS[name] for name in ("seed", "temperature", "top_p", "min_p"))
 _ROW, _EDITED_ROW, _SAMPLE, _POSITION = (_FIELDS[name] for name in ("row", "edited_row", "sample", "position"))
 _TOP_K, _MODE, _TARGET, _NUM_TOP = (_FIELDS[name] for name in ("top_k", "mode", "target", "num_top"))
 
 
-class Drawing:
+class PendingSamplerOutput:
     """Draws under way. `tokens` is on the device, where the next step can use them before the host has seen them."""
 
     def __init__(
@@ -62,10 +62,10 @@ class Drawing:
         )
         self.tokens, self._download = results[:, 0, 0], runtime.Download(results)
 
-    def wait(self) -> Drawn:
+    def wait(self) -> SamplerOutput:
         results = self._download.wait()
         tokens, log_probs = results[..., 0].copy(), results[..., 1].copy().view(np.float32)
-        return Drawn(tokens[:, 0], log_probs[:, 0], tokens[:, 1:], log_probs[:, 1:])
+        return SamplerOutput(tokens[:, 0], log_probs[:, 0], tokens[:, 1:], log_probs[:, 1:])
 
 
 def sample(
@@ -75,8 +75,8 @@ def sample(
     softmax_size: int,
     edited: Tensor | None = None,
     masks: np.ndarray | None = None,
-) -> Drawn:
-    return Drawing(logits, draws, vocab_size, softmax_size, edited, masks).wait()
+) -> SamplerOutput:
+    return PendingSamplerOutput(logits, draws, vocab_size, softmax_size, edited, masks).wait()
 
 
 def _masked(

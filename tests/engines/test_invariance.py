@@ -7,7 +7,7 @@ from support.results import bits, mixed_requests
 
 import megaroll
 from megaroll import SamplingParams
-from megaroll.models.fused import FusedStage
+from megaroll.models.stages.cpu import FusedStage
 
 PROMPTS, PARAMS = mixed_requests(61)
 PLAIN = {"prefix_caching": False, "speculation": False}

@@ -85,7 +85,7 @@ def test_forced_tokens_take_one_step_and_keep_the_models_log_probabilities(new_e
     structure = Regex("[12]: the light of the sun is scattered, by Rayleigh's law: [34]")
     (result,) = engine.generate("The", sampling_params=guided(structure))
     assert len(steps) == 2 and len(result.generated_tokens) > 20
-    assert not any(work.held for work in steps), "masks go to the kernels"
+    assert not any(work.needs_processing for work in steps), "masks go to the kernels"
     (scored,) = engine.score([result.prompt_tokens], [result.generated_tokens])
     assert result.generated_log_probs == scored.generated_log_probs
     (drawn,) = engine.generate("The", sampling_params=guided(structure, logprobs_mode="sampled", top_logprobs=3))

@@ -8,7 +8,7 @@ import torch
 from support.kernel_cases import CASES
 
 from megaroll.base.errors import InvalidInputError
-from megaroll.ops import cpu, draws, native, reference
+from megaroll.ops import cpu, native, reference, sampler_types
 from megaroll.ops.interface import Activation
 from megaroll.ops.program import Program, Rows
 
@@ -84,9 +84,9 @@ def test_philox_matches_its_published_vector():
 
 
 def draws_over_seeds(count, **fields):
-    rows = np.zeros(count, draws.DRAW)
+    rows = np.zeros(count, sampler_types.SAMPLING_METADATA)
     rows["seed"], rows["temperature"], rows["top_p"] = np.arange(count), 1, 1
-    rows["edited_row"] = rows["target"] = draws.NONE
+    rows["edited_row"] = rows["target"] = sampler_types.NONE
     for name, value in fields.items():
         rows[name] = value
     return rows
@@ -105,7 +105,10 @@ def test_bad_logits_fail_their_own_draw():
     logits[0, 97], logits[1, 3], logits[2] = torch.nan, torch.inf, -torch.inf
     for temperature in (0, 1):
         tokens = cpu.sample(logits, draws_over_seeds(4, row=np.arange(4), temperature=temperature), 100, 100).tokens
-        assert tokens[:3].tolist() == [draws.NOT_FINITE, draws.NOT_FINITE, draws.NOTHING_ALLOWED] and tokens[3] >= 0
+        assert (
+            tokens[:3].tolist() == [sampler_types.NOT_FINITE, sampler_types.NOT_FINITE, sampler_types.NOTHING_ALLOWED]
+            and tokens[3] >= 0
+        )
 
 
 def test_greedy_takes_the_lowest_id_of_a_tie():

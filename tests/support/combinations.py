@@ -86,8 +86,8 @@ class _Game:
         self.engine = type(loaded)(loaded.text_generation_controller, **options)
         self.fired[options["policy"]] += 1
         self.shared, self.own, self.added, self.ids, self.aborted = [], [], {}, [], set()
-        land = self.engine.scheduler.land
-        self.engine.scheduler.land = lambda step: (self.count(step), land(step))
+        update_from_output = self.engine.scheduler.update_from_output
+        self.engine.scheduler.update_from_output = lambda step: (self.count(step), update_from_output(step))
 
     def words(self, low, high):
         return [self.rng.randrange(VOCAB_SIZE) for _ in range(self.rng.randint(low, high))]
@@ -195,8 +195,8 @@ class _Game:
         fired = self.fired
         fired["preempted for blocks"] += step.preempted
         fired["copied a shared block"] += bool(step.block_copies)
-        fired["mixed adapters in a step"] += len({p.sequence.request.sampling_params.lora for p in step.pieces}) > 1
-        for sequence, _, end, draft in step.pieces:
+        fired["mixed adapters in a step"] += len({p.sequence.request.sampling_params.lora for p in step.chunks}) > 1
+        for sequence, _, end, draft in step.chunks:
             request = sequence.request
             fired["chunked a prompt"] += end < len(request.prompt_tokens) and sequence.generates
             if draft and len(sequence.tokens) > end:

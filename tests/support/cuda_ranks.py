@@ -1,4 +1,4 @@
-"""What each of two ranks runs for tests/cuda/test_triton_ranks.py."""
+"""What each of two ranks runs for tests/ops/cuda/test_triton_ranks.py."""
 
 import json
 import os

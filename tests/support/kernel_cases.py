@@ -7,9 +7,9 @@ import random
 import numpy as np
 import torch
 
-from megaroll.ops import abi, draws
+from megaroll.ops import abi, sampler_types
 from megaroll.ops.adapters import Bank, Groups, LowRank, Part
-from megaroll.ops.interface import Activation, Norm, Places, Rotations, Softmax
+from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, Norm, Softmax
 
 
 def normals(seed):
@@ -68,14 +68,14 @@ def attention(kernels, heads, groups, size, block_size, *, pairs=0, interleaved=
     ]
     cache = kernels.kv_cache(2, groups, size, len(blocks) + 1, block_size, torch.float32)
     angles = normal(longest, pairs) * 3
-    rotations = Rotations(torch.stack([angles.cos(), angles.sin()], 1), interleaved) if pairs else None
+    cos_sin = CosSin(torch.stack([angles.cos(), angles.sin()], 1), interleaved) if pairs else None
     softmax, results = Softmax(size**-0.5, window, normal(heads) if sinks else None), []
     for step in steps:
         tokens = [(at, sequence * per_sequence) for sequence, start, end in step for at in range(start, end)]
         ints = functools.partial(torch.tensor, dtype=torch.int32)
-        places = Places(*(ints(column) for column in zip(*tokens, strict=True)), ints(tables).flatten())
+        metadata = AttentionMetadata(*(ints(column) for column in zip(*tokens, strict=True)), ints(tables).flatten())
         queries, keys, values = (normal(len(tokens), count, size) for count in (heads, groups, groups))
-        results.append(kernels.attend(queries, keys, values, rotations, cache, 1, places, softmax))
+        results.append(kernels.attend(queries, keys, values, cos_sin, cache, 1, metadata, softmax))
         if step is steps[1]:  # the rest must read the copy
             cache.copy_blocks([(tables[1][0], len(blocks))])
             tables[1][0] = len(blocks)
@@ -96,9 +96,14 @@ def sampling(kernels):
         logits, edited = normal(3, softmax_size + 5) * 3, normal(1, vocab_size) * 2
         edited[0, ::3] = -torch.inf
         kinds = list(itertools.product([*filters, {"target": 2}, {"edited_row": 0}], (0, 0.6, 1), range(3)))
-        rows = np.zeros(len(kinds), draws.DRAW)
+        rows = np.zeros(len(kinds), sampler_types.SAMPLING_METADATA)
         for index, (fields, temperature, mode) in enumerate(kinds):
-            base = {"top_p": 1, "edited_row": draws.NONE, "target": draws.NONE, "temperature": temperature}
+            base = {
+                "top_p": 1,
+                "edited_row": sampler_types.NONE,
+                "target": sampler_types.NONE,
+                "temperature": temperature,
+            }
             key = {"seed": 2**63 + index, "sample": index % 5, "position": index, "row": index * 3 // len(kinds)}
             for name, value in (base | key | {"mode": mode, "num_top": index % 4} | fields).items():
                 rows[name][index] = value
@@ -112,7 +117,7 @@ def masked_sampling(kernels):
     masks = np.random.default_rng(5).integers(0, 2**32, (4, 10), dtype=np.uint32)
     masks[2:] = 0
     masks[3, 9] = 1 << 12 | 1 << 13  # the last token, and one past it
-    rows = np.zeros(30, draws.DRAW)
+    rows = np.zeros(30, sampler_types.SAMPLING_METADATA)
     for index, (mask_row, edited_row, mode) in enumerate(itertools.product([0, 1, 3, -1, 2], (-1, 0), range(3))):
         rows[index] = (index, 0.8, 1 - index % 2 * 0.3, 0, index % 2, edited_row, 0, index, 0, mode, -1, 2, mask_row)
     results += kernels.sample(logits, rows[:24], vocab_size, 320, edited, masks)

@@ -1,4 +1,4 @@
-"""What each of two ranks runs for tests/rl/test_ranks.py: `-m support.rl_ranks FOLDER` writes results there."""
+"""What each of two ranks runs for tests/toolkit/rl/test_ranks.py: `-m support.rl_ranks FOLDER` writes results there."""
 
 import contextlib
 import itertools
@@ -21,7 +21,8 @@ from support.training import MODELS, TEMPERATURE, VOCAB_SIZE
 import megaroll
 from megaroll import SamplingParams, rl
 from megaroll.checkpoints.megatron.live import LiveModel
-from megaroll.models import resharding, weights
+from megaroll.models import weights
+from megaroll.models.parallel import resharding
 
 RANK = int(os.environ.get("RANK", 0))
 FOLDER = Path(sys.argv[1])

@@ -1,4 +1,4 @@
-"""What each of two ranks of tests/vision/test_megatron_llava.py runs. `vision_ranks.py DIR` writes DIR/RANK.json.
+"""What each of two ranks of test_megatron_llava.py runs. `vision_ranks.py DIR` writes DIR/RANK.json.
 
 DIR/KIND/whole holds a stock LLaVAModel, which stock Megatron saves again at TP 2 as `torch_dist` and `legacy`.
 """

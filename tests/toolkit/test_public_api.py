@@ -17,9 +17,9 @@ from megaroll.base.options import EngineOptions
 from megaroll.cli import app
 from megaroll.controllers.request import Request
 from megaroll.controllers.speech.request import SpeechRequest
-from megaroll.engines.scheduler import Scheduler
+from megaroll.engines.frontend.streaming import Chunk
+from megaroll.engines.scheduling.scheduler import Scheduler
 from megaroll.engines.speech.voicing import SpeechChunk
-from megaroll.engines.streaming import Chunk
 from megaroll.router import app as router
 from megaroll.server import routes
 

@@ -182,12 +182,12 @@ def _finished_prompts(
     for index in malformed:
         yield [error_row(todo[index], index, sample) for sample in range(each.shared.n)], 0
     if engine is not None:
-        from megaroll.controllers.image_prompts import Illustrated
+        from megaroll.controllers.image_prompts import MultimodalPrompt
 
         values = {index: prompt.value for index, prompt in todo.items() if prompt.value is not None}
         prompts: list[Any] = list(values.values())
         if engine.model.architecture.vision is not None:
-            prompts = [Illustrated(value, todo[index].images) for index, value in values.items()]
+            prompts = [MultimodalPrompt(value, todo[index].images) for index, value in values.items()]
         elif any(prompt.images for prompt in todo.values()):
             logger.warning("This is a text model, so it does not see the rows' images.")
         params = [each.of(todo[index]) for index in values]

@@ -55,7 +55,7 @@ def on_first_rank(work: Callable[[], T]) -> T:
     """Run `work` on rank 0 alone. Every rank calls this, and gets its result or its error."""
     if world_size() == 1:
         return work()
-    from megaroll.models.ranks import join_world, share_from_first
+    from megaroll.models.parallel.ranks import join_world, share_from_first
 
     join_world()
     outcome: T | Exception | None = None

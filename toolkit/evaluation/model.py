@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megaroll.base.errors import CheckpointError, InvalidInputError
 from megaroll.controllers.sampling import FAILURES
-from megaroll.ops.draws import NOT_FINITE
+from megaroll.ops.sampler_types import NOT_FINITE
 
 if TYPE_CHECKING:
     from megaroll.controllers.params import SamplingParams

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from megaroll.base.errors import InvalidInputError, MegarollError, RankError
 from megaroll.evaluation.model import Likelihood, Model, Pair
-from megaroll.models.ranks import Ranks, join_world
+from megaroll.models.parallel.ranks import Ranks, join_world
 
 if TYPE_CHECKING:
     from megaroll.checkpoints.checkpoint import Checkpoint

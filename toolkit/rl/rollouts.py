@@ -11,8 +11,8 @@ from megaroll.base.errors import InvalidInputError, RankError
 from megaroll.controllers import prompts as prompt_forms
 from megaroll.controllers.params import SamplingParams
 from megaroll.controllers.request import Request
-from megaroll.engines import intake
-from megaroll.engines.driver import Call
+from megaroll.engines.frontend import intake
+from megaroll.engines.frontend.driver import Call
 from megaroll.engines.text import TextEngine
 from megaroll.rl.samples import Group, Rollouts, Sample
 
@@ -102,7 +102,7 @@ class _Run:
 
     def drive(self, call: Call, requests: list[Request]) -> None:
         driver, ranks = self._calls.driver, self._ranks
-        everyone = sorted({*call.peers, *ranks.team})
+        everyone = sorted({*call.peers, *ranks.ep_group})
         plans = ranks.exchange(everyone, (call.peers[0], self.wanted, self._environment is None))
         if len(set(plans)) > len({plan[0] for plan in plans}):
             raise RankError("The ranks made different calls; pass the same min_groups and environment on every rank.")
@@ -119,7 +119,7 @@ class _Run:
                 for key in sorted(call.ours, reverse=True):  # forks first, so that none is promoted in vain
                     self._engine.scheduler.abort_request(call.open[key].request_id)
             # Replicas that share experts serve each other until the last is done.
-            if not any(ranks.exchange(ranks.team, bool(call.open))):
+            if not any(ranks.exchange(ranks.ep_group, bool(call.open))):
                 return
             news = driver.advance(call, seconds)
 

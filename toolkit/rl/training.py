@@ -20,11 +20,12 @@ from megaroll.checkpoints.megatron.writer import save_iteration
 from megaroll.checkpoints.source import Source
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.loading import build_model, choose_device, choose_dtype, open_for
-from megaroll.models import collectives, resharding, weights
-from megaroll.models.collectives import Group
+from megaroll.models import weights
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.ranks import Ranks, join_world
-from megaroll.models.spec import block_spec
+from megaroll.models.layers.spec import block_spec
+from megaroll.models.parallel import collectives, resharding
+from megaroll.models.parallel.collectives import Group
+from megaroll.models.parallel.ranks import Ranks, join_world
 
 # Settings of training that our layers would have to ignore.
 _NOT_IN_LAYERS = (
@@ -95,8 +96,8 @@ def finalize_grads(model: Any) -> None:
     All ranks must call. Under Megatron's DistributedDataParallel the result is in `main_grad`, else in `grad`.
     """
     live = LiveModel(model)
-    twin, groups = live.differentiable(), live.groups
-    trained = [shard for shard in weights.shards(twin) if shard.tensor.requires_grad]
+    inference_model, groups = live.differentiable(), live.groups
+    trained = [shard for shard in weights.shards(inference_model) if shard.tensor.requires_grad]
     if syncing := [wrapper for wrapper in live.wrappers if hasattr(wrapper, "bucket_groups")]:
         for wrapper in syncing:
             wrapper.finish_grad_sync()
@@ -109,7 +110,7 @@ def finalize_grads(model: Any) -> None:
     _add_up(
         [_grad(shard) for shard in trained if ".q_layernorm." in shard.path or ".k_layernorm." in shard.path], groups.tp
     )
-    if twin.architecture.tied_embeddings and twin.pre_process != twin.post_process:
+    if inference_model.architecture.tied_embeddings and inference_model.pre_process != inference_model.post_process:
         for shard in trained:
             if shard.name == "embedding.word_embeddings.weight":
                 _add_other_end(_grad(shard), groups.pp)
@@ -123,13 +124,13 @@ def save_checkpoint(
     All ranks must call; rank 0 writes. The optimizer's state is not saved.
     """
     live = LiveModel(model)
-    twin = live.differentiable()
-    ranks, tokenizer = twin.ranks, twin.tokenizer if tokenizer is None else tokenizer
-    architecture = replace(twin.architecture, vocab_size=live.vocab_size(vocab_size, tokenizer))
+    inference_model = live.differentiable()
+    ranks, tokenizer = inference_model.ranks, inference_model.tokenizer if tokenizer is None else tokenizer
+    architecture = replace(inference_model.architecture, vocab_size=live.vocab_size(vocab_size, tokenizer))
     live.finish_gathers()
     writes = ranks.me == ranks.world[0]
     whole = {name: weights.Part.whole(shape) for name, shape in architecture.tensor_shapes().items()}
-    tensors = resharding.fetch(twin, whole if writes else {}, ranks)
+    tensors = resharding.fetch(inference_model, whole if writes else {}, ranks)
     current: dict[str, Tensor] = {}
 
     def read(name: str, rows: slice) -> Tensor:
@@ -141,9 +142,9 @@ def save_checkpoint(
     folder = None
     with resharding.to_the_end(tensors, ranks):
         if writes:
-            end_tokens = sorted({*twin.end_tokens, *Tokenizer(tokenizer).end_tokens})
+            end_tokens = sorted({*inference_model.end_tokens, *Tokenizer(tokenizer).end_tokens})
             folder = save_iteration(
-                architecture, read, run_folder, iteration, tokenizer, end_tokens, twin.image_settings
+                architecture, read, run_folder, iteration, tokenizer, end_tokens, inference_model.image_settings
             )
     return Path(ranks.exchange(ranks.world, str(folder))[0])
 

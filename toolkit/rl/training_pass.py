@@ -13,12 +13,12 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError, RankError
 from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.controllers import prompts as prompt_forms
-from megaroll.controllers.request import Insert
-from megaroll.engines import intake
-from megaroll.models import regions
+from megaroll.controllers.request import MultimodalPlaceholder
+from megaroll.engines.frontend import intake
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.sequences import WholeSequences
-from megaroll.ops import draws
+from megaroll.models.parallel import mappings
+from megaroll.models.training.sequences import WholeSequences
+from megaroll.ops import sampler_types
 from megaroll.ops.backends import kernels_for
 from megaroll.rl.images import embed_with_images, with_images
 
@@ -41,48 +41,50 @@ def log_probs(
     """
     live = LiveModel(model)
     live.finish_gathers(as_forward=True)
-    twin = live.differentiable()
-    with twin.ranks.together(twin.ranks.team):
+    inference_model = live.differentiable()
+    with inference_model.ranks.together(inference_model.ranks.ep_group):
         temperature, vocab_size = checks.positive("temperature", temperature), live.vocab_size(vocab_size)
-        prompts, inserts = with_images(live.first, twin, prompts, images)
-        pairs = [_checked(twin, *pair, vocab_size) for pair in intake.pairs(prompts, continuations)]
-    tree = _PrefixTree(pairs, inserts)
-    keys = [(insert.start, insert.key) for each in inserts for insert in each]
-    anyone_has_tokens = _agree(twin, (pairs, keys, temperature, vocab_size), bool(tree.tokens))
-    with torch.autocast(twin.device.type, enabled=False):
+        prompts, placeholders = with_images(live.first, inference_model, prompts, images)
+        pairs = [_checked(inference_model, *pair, vocab_size) for pair in intake.pairs(prompts, continuations)]
+    tree = _PrefixTree(pairs, placeholders)
+    keys = [(placeholder.start, placeholder.key) for each in placeholders for placeholder in each]
+    anyone_has_tokens = _agree(inference_model, (pairs, keys, temperature, vocab_size), bool(tree.tokens))
+    with torch.autocast(inference_model.device.type, enabled=False):
         if tree.tokens:
-            values = _run(twin, tree, temperature, vocab_size)
+            values = _run(inference_model, tree, temperature, vocab_size)
         else:
             if anyone_has_tokens:
-                twin.serve_experts()
-            values = regions.new_link(twin.device).expand(0)
+                inference_model.serve_experts()
+            values = mappings.new_link(inference_model.device).expand(0)
     return list(values.split([len(continuation) for _, continuation in pairs])) if pairs else []
 
 
 class _PrefixTree:
     """The tokens to run, with each distinct prefix once: a token's bits depend on nothing else."""
 
-    def __init__(self, pairs: Sequence[Pair], inserts: Sequence[list[Insert]]) -> None:
+    def __init__(self, pairs: Sequence[Pair], placeholders: Sequence[list[MultimodalPlaceholder]]) -> None:
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.sequences: list[np.ndarray] = []  # the rows of each that brought new ones
         self.outputs: list[int] = []  # the row that predicts each of `targets`
         self.targets = [token for _, continuation in pairs for token in continuation]
-        self.inserts: list[tuple[int, Insert]] = []  # each with its first row
-        self.setbacks: list[int] = []  # how far each row's learned position lies before its own
+        self.placeholders: list[tuple[int, MultimodalPlaceholder]] = []  # each with its first row
+        self.position_deltas: list[int] = []  # how far each row's learned position lies before its own
         children: dict[tuple[int, object], int] = {}
-        for (prompt, continuation), own in (item for item in zip(pairs, inserts, strict=True) if item[0][1]):
-            known, row, rows, setback = len(children), -1, [], 0
-            starting = {insert.start: insert for insert in own}
+        for (prompt, continuation), own in (item for item in zip(pairs, placeholders, strict=True) if item[0][1]):
+            known, row, rows, position_delta = len(children), -1, [], 0
+            starting = {placeholder.start: placeholder for placeholder in own}
             for position, token in enumerate((prompt + continuation)[:-1]):
-                if insert := starting.get(position):
-                    setback += insert.setback
+                if placeholder := starting.get(position):
+                    position_delta += placeholder.position_delta
                 rows.append(
-                    row := children.setdefault((row, (insert.key, setback) if insert else token), len(children))
+                    row := children.setdefault(
+                        (row, (placeholder.key, position_delta) if placeholder else token), len(children)
+                    )
                 )
                 if row == len(self.tokens):
-                    self.inserts += [(row, insert)] if insert else []
-                    self.setbacks.append(setback)
+                    self.placeholders += [(row, placeholder)] if placeholder else []
+                    self.position_deltas.append(position_delta)
                     self.tokens.append(token)
                     self.positions.append(position)
             if len(children) > known:
@@ -107,11 +109,11 @@ def _checked(model: LanguageModel, prompt: Any, continuation: Any, vocab_size: i
 def _agree(model: LanguageModel, arguments: object, has_tokens: bool) -> bool:
     """Check that the ranks made calls that fit together. Returns whether any of them has tokens to run."""
     ranks = model.ranks
-    if len(ranks.team) == 1:
+    if len(ranks.ep_group) == 1:
         return has_tokens
     call = (ranks.leader, hashlib.blake2b(repr(arguments).encode()).digest())
     calls, working, training = map(
-        set, zip(*ranks.exchange(ranks.team, (call, has_tokens, torch.is_grad_enabled())), strict=True)
+        set, zip(*ranks.exchange(ranks.ep_group, (call, has_tokens, torch.is_grad_enabled())), strict=True)
     )
     if len(calls) > len({leader for leader, _ in calls}) or len(training) > 1:
         raise RankError("The ranks of a replica made different calls to log_probs; pass the same on each.")
@@ -125,23 +127,23 @@ def _agree(model: LanguageModel, arguments: object, has_tokens: bool) -> bool:
 def _run(model: LanguageModel, tree: _PrefixTree, temperature: float, vocab_size: int) -> Tensor:
     device, stages = model.device, model.pg_collection.pp
     sequences = WholeSequences(tree.sequences, model.rotations(max(tree.positions) + 1), device)
-    with model.ranks.fatal() if len(model.ranks.team) > 1 else contextlib.nullcontext():
+    with model.ranks.fatal() if len(model.ranks.ep_group) > 1 else contextlib.nullcontext():
         if model.pre_process:
-            learned = np.subtract(tree.positions, tree.setbacks).clip(0)
+            learned = np.subtract(tree.positions, tree.position_deltas).clip(0)
             hidden = model.embed(*(torch.tensor(x, dtype=torch.int32, device=device) for x in (tree.tokens, learned)))
-            hidden = embed_with_images(model, hidden, tree.inserts)
+            hidden = embed_with_images(model, hidden, tree.placeholders)
         else:
             shape = (len(tree.tokens), model.config.hidden_size)
-            hidden = regions.receive(regions.new_link(device), shape, model.activation_dtype, stages)
+            hidden = mappings.receive(mappings.new_link(device), shape, model.activation_dtype, stages)
         hidden = model.run_layers(hidden, sequences)
         if not model.post_process:
-            return regions.from_last_stage(regions.send_on(hidden, stages), len(tree.targets), stages)
-        scored = np.zeros(len(tree.targets), draws.DRAW)
+            return mappings.from_last_stage(mappings.send_on(hidden, stages), len(tree.targets), stages)
+        scored = np.zeros(len(tree.targets), sampler_types.SAMPLING_METADATA)
         outputs, scored["row"] = np.unique(tree.outputs, return_inverse=True)
         scored["target"], scored["temperature"], scored["top_p"] = tree.targets, temperature, 1
-        scored["mode"], scored["edited_row"] = draws.LOGPROBS_MODES.index("scaled"), draws.NONE
+        scored["mode"], scored["edited_row"] = sampler_types.LOGPROBS_MODES.index("scaled"), sampler_types.NONE
         logits = model.logits(hidden.index_select(0, torch.from_numpy(outputs).to(device)))
-        return regions.from_last_stage(_Scores.apply(logits, scored, vocab_size), len(tree.targets), stages)
+        return mappings.from_last_stage(_Scores.apply(logits, scored, vocab_size), len(tree.targets), stages)
 
 
 class _Scores(torch.autograd.Function):

@@ -18,9 +18,9 @@ from megaroll.checkpoints.tokenizers import TokenizerSource
 from megaroll.controllers.params import SamplingParams
 from megaroll.controllers.text import TextGenerationController
 from megaroll.engines.text import TextEngine
-from megaroll.engines.weight_sources import megatron_tensors
+from megaroll.engines.weights.sources import megatron_tensors
 from megaroll.loading import build_model
-from megaroll.models.ranks import Ranks
+from megaroll.models.parallel.ranks import Ranks
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Any
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers.image_prompts import PART_TYPES, source_of
-from megaroll.engines.intake import tokenizer_settings
+from megaroll.engines.frontend.intake import tokenizer_settings
 from megaroll.server import images
 from megaroll.server.fields import Fields
 from megaroll.server.service import Service

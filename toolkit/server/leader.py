@@ -9,8 +9,8 @@ from typing import Any
 
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers.request import Request
-from megaroll.engines.driver import Call
-from megaroll.engines.intake import Samples
+from megaroll.engines.frontend.driver import Call
+from megaroll.engines.frontend.intake import Samples
 from megaroll.engines.text import TextEngine
 from megaroll.server.messages import Abort, Command, Cursor, Delta, Ending, Job, Load, News, Nudge, Opening, Prepared
 from megaroll.server.ranks import STOP, Rank, failure_of
@@ -43,8 +43,8 @@ class Leader(Rank):
     def __init__(self, engine: TextEngine, report: Callable[[Any], None]) -> None:
         super().__init__(engine, report)
         self._driver, self._scheduler, self._ranks = self._calls.driver, self._calls.scheduler, self._calls.ranks
-        self._partners = self._ranks.partners
-        self._is_hub = self._ranks.me == self._partners[0]
+        self._ep_leaders = self._ranks.ep_leaders
+        self._is_hub = self._ranks.me == self._ep_leaders[0]
         self._call = Call([self._ranks.me])
         self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "megaroll-prepare")
         self._jobs: dict[int, _OpenJob] = {}
@@ -62,7 +62,7 @@ class Leader(Rank):
             return
         super().post(message)
         if not self._is_hub:
-            self._report(Nudge(self._partners[0]))
+            self._report(Nudge(self._ep_leaders[0]))
 
     def run(self) -> None:
         busy = False
@@ -72,7 +72,7 @@ class Leader(Rank):
                     self._obey(command)
                     if command.name == STOP:
                         return
-                (busy,) = self._loop.any_partner(self._has_work())
+                (busy,) = self._loop.any_in_ep_group(self._has_work())
                 if busy:
                     self._loop.step()
                 else:
@@ -117,7 +117,7 @@ class Leader(Rank):
 
     def _start_round(self, busy: bool) -> list[Command]:
         commands = self._read_inbox(wait=not busy) if self._is_hub else []
-        commands = self._ranks.exchange(self._partners, commands)[0]
+        commands = self._ranks.exchange(self._ep_leaders, commands)[0]
         if not self._is_hub:
             self._read_inbox(wait=False)
         return commands

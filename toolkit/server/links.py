@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from megaroll.models.ranks import SERVER, Ranks
+from megaroll.models.parallel.ranks import SERVER, Ranks
 
 
 class Link:

@@ -35,7 +35,7 @@ def serve(engine: TextEngine, settings: Settings, bound: socket.socket | None) -
         engine.add_lora(lora)
     with ranks.together(ranks.world):
         named = voices.encoded(engine, settings.voices)  # only rank 0 has any
-    hub = ranks.partners[0]
+    hub = ranks.ep_leaders[0]
     has_hub = ranks.exchange(ranks.world, ranks.is_leader and hub != ranks.me)
     links = {peer: Link(ranks, peer) for peer in (ranks.world[1:] if ranks.me == 0 else [0])}
     gc.freeze()  # or each full collection walks all of torch and Megatron, and stalls a step

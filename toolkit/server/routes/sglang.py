@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers import structures
-from megaroll.controllers.image_prompts import Illustrated
+from megaroll.controllers.image_prompts import MultimodalPrompt
 from megaroll.server import answers, images
 from megaroll.server.fields import MAX_LOGPROBS, Fields, prompts_of, sampling_params
 from megaroll.server.messages import Delta, Order
@@ -39,7 +39,7 @@ async def generate(request: Request) -> Response:
         loader = images.Loader(service, bare_base64=True)
         for index, entry in enumerate(each):
             sources = entry if isinstance(entry, list) else [] if entry is None else [entry]
-            prompts[index] = Illustrated(prompts[index], [await loader.load(source) for source in sources])
+            prompts[index] = MultimodalPrompt(prompts[index], [await loader.load(source) for source in sources])
     return (await asyncio.to_thread(_Generation, service, fields, prompts, is_batch)).response
 
 

@@ -15,7 +15,7 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers.speech.params import SpeechParams
 from megaroll.controllers.speech.writing import FORMATS, Writer
-from megaroll.engines.speech.intake import Spoken
+from megaroll.engines.speech.intake import SpeechPrompt
 from megaroll.engines.speech.voicing import joined
 from megaroll.models.speech.codec import SAMPLE_RATE, Codec
 from megaroll.server import answers, voices
@@ -49,7 +49,9 @@ async def speak(request: Request) -> Response:
     writer = Writer(name, SAMPLE_RATE)
     if reference is not None:
         reference = await voices.as_codes(reference, controller, request)
-    order = Order(prompts=[Spoken(text, reference)], params=params, streamed=streamed, cache_salt=salt, cursor=_Cursor)
+    order = Order(
+        prompts=[SpeechPrompt(text, reference)], params=params, streamed=streamed, cache_salt=salt, cursor=_Cursor
+    )
     return _Audio(service.core, order, controller.model.codec, writer, FORMATS[name].media_type)
 
 

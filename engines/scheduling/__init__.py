@@ -1,0 +1,1 @@
+"""Continuous batching on integers: the scheduler, its sequences, the block pool and speculation."""

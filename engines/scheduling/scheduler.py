@@ -1,0 +1,333 @@
+"""Which tokens run in the next step, and in which blocks. It works on integers, and knows no tensor."""
+
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from megaroll.base.errors import InvalidInputError
+from megaroll.base.prefix_hash import extend_keys
+from megaroll.base.rounding import cdiv
+from megaroll.controllers.request import Request
+from megaroll.engines.lora.slot_pool import SlotPool
+from megaroll.engines.lora.slot_queue import SlotQueue
+from megaroll.engines.scheduling import prefix_groups
+from megaroll.engines.scheduling.block_pool import BlockPool
+from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
+from megaroll.engines.scheduling.speculation import Drafter
+from megaroll.engines.scheduling.waiting import WaitingQueue
+from megaroll.models import compat
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_batch_size: int
+    max_batch_tokens: int
+    num_blocks: int
+    block_size: int
+    policy: str = "fcfs"
+    prefix_caching: bool = True
+    max_loras: int = 1
+
+
+@dataclass
+class Step:
+    chunks: list[ScheduledChunk] = field(default_factory=list)
+    block_copies: list[tuple[int, int]] = field(default_factory=list)
+    num_tokens: int = 0
+    preempted: bool = False
+
+
+class Scheduler(compat.Scheduler):
+    """Moves requests through Megatron's waiting, active and completed pools. Callers hold `lock`."""
+
+    def __init__(
+        self, limits: Limits, close: Callable[[Request, str, str | None], None], drafter: Drafter | None = None
+    ) -> None:
+        super().__init__(limits.max_batch_size)
+        self.limits, self.pool, self.lock = limits, BlockPool(limits.num_blocks), threading.RLock()
+        self.accept: Callable[..., Request] | None = None  # the engine's way in, for `add_request`
+        self.num_preemptions = 0
+        self.slots = SlotPool(limits.max_loras)
+        self._close, self._drafter = close, drafter
+        self._sequences: dict[int, Sequence] = {}
+        self._running: dict[int, Sequence] = {}
+        self._waiting = WaitingQueue(limits.policy, lambda sequence: len(self._cached_blocks(sequence)))
+        self._admissible = SlotQueue(self._waiting, self.slots, limits.max_batch_size, self.finish)
+
+    def add_request(
+        self,
+        prompt: Any = None,
+        prompt_tokens: Any = None,
+        encoder_prompt: Any = None,
+        sampling_params: Any = None,
+        arrival_time: float | None = None,
+        streaming: bool = False,
+        inference_request: Any = None,
+        *,
+        inference_parameters: Any = None,
+    ) -> int:
+        """Queue one sample, as Megatron's scheduler does. Every rank of the replica makes the same call."""
+        if (given := inference_request) is not None:
+            prompt, prompt_tokens, encoder_prompt = given.prompt, given.prompt_tokens, given.encoder_prompt
+            sampling_params = given.sampling_params
+        if self.accept is None:
+            raise InvalidInputError("This engine is closed; load it again.")
+        with self.lock:
+            request = self.accept(
+                prompt, prompt_tokens, encoder_prompt, sampling_params or inference_parameters, streaming
+            )
+            request.arrival_time = arrival_time or request.arrival_time
+            if streaming:
+                stream = compat.AsyncStream(
+                    request.request_id, functools.partial(self.abort_request, request.request_id)
+                )
+                self.streams[request.request_id] = stream
+                if request.finish_reason:
+                    stream.put(request)
+                    stream.finish()
+        return int(request.request_id)
+
+    def submit(self, samples: list[Sequence]) -> None:
+        """Queue the samples of one prompt, or a family to score. The first prefills for all."""
+        for sequence in samples:
+            request = sequence.request
+            request.status, sequence.samples = compat.Status.WAITING_IN_QUEUE, samples
+            self._sequences[request.request_id] = sequence
+            self.requests[request.request_id] = self.waiting_request_pool[request.request_id] = request
+        if samples[0].generates:
+            self._queue_with_forks(samples)
+        else:
+            prefix_groups.link(samples)
+            self._waiting.push(samples[0])
+
+    def abort_request(self, request_id: int, *, exception: Any = None) -> None:
+        """End a request now, or after its step if one is running. Does nothing if it has finished."""
+        with self.lock:
+            if (stream := self.streams.get(request_id)) is not None:
+                stream.finish(exception=exception)
+            if (sequence := self._sequences.get(request_id)) is None:
+                return
+            if sequence.in_flight:
+                sequence.abort_after_step = True
+            else:
+                self.finish(sequence, "abort")
+
+    def schedule(self, num_stages: int = 1) -> Step:
+        """Take the next step's pieces: running sequences first, then new ones. Each is in flight until `land`.
+
+        A pipeline has a step in flight for each stage, so each step takes only its share of the sequences.
+        """
+        step = Step()
+        most = cdiv(min(len(self._sequences), self.max_batch_size), num_stages)
+        running = sorted(self._running.values(), key=self._waiting.rank)
+
+        def has_room() -> bool:
+            return len(step.chunks) < most and step.num_tokens < self.limits.max_batch_tokens
+
+        for sequence in running:
+            if sequence.blocks and not sequence.in_flight and has_room() and self._make_room(sequence, running, step):
+                self.take(sequence, step)
+        while self.waiting_request_pool and not step.preempted and has_room() and (admitted := self._admit()):
+            self.take(admitted, step)
+        self._admissible.put_back()
+        self._add_drafts(step)
+        return step
+
+    def fork(self, parent: Sequence) -> None:
+        """Start the other samples of a prompt that `parent` has prefilled, on its blocks."""
+        forks, parent.forks = parent.forks, []
+        for fork in forks:
+            fork.parent, fork.to_score, fork.was_admitted = None, range(0), True
+            for name in ("prompt_log_probs", "prompt_top_logprobs"):
+                if (values := getattr(parent.request, name)) is not None:
+                    setattr(fork.request, name, list(values))
+            fork.request.num_cached_tokens = parent.request.num_cached_tokens
+            if len(self._running) < self.max_batch_size:
+                self.pool.hold(parent.blocks)
+                fork.blocks, fork.keys = list(parent.blocks), list(parent.keys)
+                fork.num_computed, fork.num_published = parent.num_computed, parent.num_published
+                self._activate(fork)
+            else:
+                self._waiting.push(fork)
+
+    def branch(self, parent: Sequence) -> None:
+        """Start the forks of a sequence that has scored all its tokens, each on the blocks that it shares."""
+        forks, parent.forks, size = parent.forks, [], self.limits.block_size
+        for fork in forks:
+            fork.parent, shared = None, parent.blocks[: cdiv(fork.num_shared, size)]
+            missing = cdiv(len(fork.tokens), size) - len(shared)
+            if len(self._running) >= self.max_batch_size or missing >= self.pool.num_available:
+                self._waiting.push(fork)
+                continue
+            self.pool.hold(shared)
+            fork.blocks = shared + [self.pool.allocate() for _ in range(missing)]
+            fork.num_computed, fork.num_published, fork.was_admitted = fork.num_shared, fork.num_shared // size, True
+            fork.keys = parent.keys[: fork.num_published]
+            self._activate(fork)
+
+    def update_from_output(self, step: Step) -> None:
+        """End a step's flight, after its tokens are committed."""
+        for chunk in step.chunks:
+            sequence = chunk.sequence
+            sequence.in_flight = False
+            if self._drafter is not None:
+                self._drafter.learn(sequence)
+            if sequence.abort_after_step:
+                self.finish(sequence, "abort")
+
+    def finish(self, sequence: Sequence, reason: str, error: str | None = None) -> None:
+        """Free the sequence and move its request to the completed pool, unless that has been done."""
+        request, request_id = sequence.request, sequence.request.request_id
+        if self._sequences.pop(request_id, None) is None:
+            return
+        self._release(sequence)
+        self.waiting_request_pool.pop(request_id, None)
+        self.completed_request_pool[request_id] = self.requests.pop(request_id)
+        if sequence.parent is not None:
+            forks = sequence.parent.forks  # a call is abandoned from its last sample, which a search would find last
+            del forks[-1 if forks[-1] is sequence else forks.index(sequence)]
+        if not sequence.generates:
+            self._pass_on_forks(sequence)
+        elif sequence.forks:
+            self._queue_with_forks(sequence.forks)
+        sequence.forks, sequence.samples = [], []
+        self._close(request, reason, error)
+        self._waiting.drop_finished(len(self.waiting_request_pool))
+        sequence.notify()
+
+    def forget_all_kv(self) -> None:
+        """Preempt every running sequence and empty the prefix cache. No step may be in flight."""
+        for sequence in list(self._running.values()):
+            self._preempt(sequence)
+        self.pool.forget_prefixes()
+
+    def sequence(self, request_id: int) -> Sequence | None:
+        return self._sequences.get(request_id)
+
+    def add_earliest_waiting_request_to_active_pool(self) -> None:
+        """Does nothing: `schedule` admits a request when there are blocks for it."""
+
+    def update_requests_pools(self, result_dict: Any = None) -> None:
+        """Does nothing: the pools are always up to date."""
+
+    def _queue_with_forks(self, samples: list[Sequence]) -> None:
+        first, *forks = samples
+        first.parent, first.forks = None, forks
+        for fork in forks:
+            fork.parent = first
+        self._waiting.push(first)
+
+    def _pass_on_forks(self, ended: Sequence) -> None:
+        for fork in ended.forks:
+            fork.parent, fork.num_shared = ended.parent, ended.num_shared
+            if ended.parent is None:
+                self._waiting.push(fork)
+            else:
+                ended.parent.forks.append(fork)
+
+    def take(self, sequence: Sequence, step: Step) -> None:
+        """Add to `step` as many of a running sequence's next tokens as fit."""
+        start = sequence.num_computed
+        end = sequence.num_computed = min(len(sequence.tokens), start + self.limits.max_batch_tokens - step.num_tokens)
+        sequence.in_flight = True
+        step.chunks.append(ScheduledChunk(sequence, start, end, []))
+        step.num_tokens += end - start
+        # Published before they are computed: a layer writes all its keys before any token attends,
+        # so even the later sequences of this same step can use them.
+        full_blocks = end // self.limits.block_size
+        if self.limits.prefix_caching and full_blocks > sequence.num_published:
+            self._extend_keys(sequence)
+            for index in range(sequence.num_published, full_blocks):
+                self.pool.publish(sequence.blocks[index], sequence.keys[index])
+            sequence.num_published = full_blocks
+
+    def _make_room(self, sequence: Sequence, running: list[Sequence], step: Step) -> bool:
+        """Get the block that a running sequence writes next, at the cost of those that rank below it."""
+        blocks, index = sequence.blocks, sequence.num_computed // self.limits.block_size
+        while index == len(blocks) or self.pool.holders[blocks[index]] > 1:
+            if self.pool.num_available:
+                fresh = self.pool.allocate()
+                if index < len(blocks):  # the prompt's last block, which the samples share until each writes to it
+                    step.block_copies.append((blocks[index], fresh))
+                    self.pool.release([blocks[index]])
+                blocks[index : index + 1] = [fresh]
+                break
+            victim = next(other for other in reversed(running) if other.blocks)
+            if victim.in_flight:
+                return False
+            self._preempt(victim)
+            step.preempted = True
+            if victim is sequence:
+                return False
+        self.pool.withdraw(blocks[index])  # a fork may be left alone with a full block of its parent's
+        return True
+
+    def _admit(self) -> Sequence | None:
+        running = self._running.values()
+        if len(running) >= self.max_batch_size or (sequence := self._admissible.peek(running)) is None:
+            return None
+        cached = self._cached_blocks(sequence)
+        missing = cdiv(len(sequence.tokens), self.limits.block_size) - len(cached)
+        if running:
+            num_slots = sum(other.num_slots for other in (*running, sequence))
+            idle = sum(self.pool.holders[block] == 0 for block in cached)
+            # A spare block a seat, lest the next step preempt what this one admits.
+            if num_slots > self.max_batch_size or idle + missing + num_slots > self.pool.num_available:
+                return None
+        self._admissible.remove(sequence)
+        self.pool.hold(cached)
+        sequence.blocks = cached + [self.pool.allocate() for _ in range(missing)]
+        sequence.num_published, sequence.num_computed = len(cached), len(cached) * self.limits.block_size
+        if not sequence.was_admitted:
+            sequence.was_admitted, sequence.request.num_cached_tokens = True, sequence.num_computed
+        self._activate(sequence)
+        return sequence
+
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        if not self.limits.prefix_caching:
+            return []
+        self._extend_keys(sequence)
+        return self.pool.find(islice(sequence.keys, sequence.first_logits // self.limits.block_size))
+
+    def _extend_keys(self, sequence: Sequence) -> None:
+        extend_keys(sequence.keys, sequence.tokens, self.limits.block_size, sequence.request.decoding.salts)
+
+    def _add_drafts(self, step: Step) -> None:
+        """Tokens that a grammar forces ride as a draft too, so that each still gets its log-probability."""
+        guesses = self._drafter.propose(step.chunks) if self._drafter else [[] for _ in step.chunks]
+        for chunk, draft in zip(step.chunks, guesses, strict=True):
+            request, decodes = chunk.sequence.request, chunk.end == len(chunk.sequence.tokens)
+            if (guide := request.decoding.guide) is not None and decodes and not chunk.sequence.forks:
+                room = request.decoding.max_tokens - len(request.generated_tokens) - 1
+                draft = guide.draft(request.generated_tokens, draft)[:room]
+            if not draft:
+                continue
+            blocks, size = chunk.sequence.blocks, self.limits.block_size
+            del draft[self.limits.max_batch_tokens - step.num_tokens :]
+            while chunk.end + len(draft) > len(blocks) * size and self.pool.num_available > len(self._running):
+                blocks.append(self.pool.allocate())
+            chunk.draft.extend(draft[: len(blocks) * size - chunk.end])
+            step.num_tokens += len(chunk.draft)
+
+    def _activate(self, sequence: Sequence) -> None:
+        request_id = sequence.request.request_id
+        self._running[request_id] = sequence
+        self.active_request_pool[request_id] = self.waiting_request_pool.pop(request_id)
+        sequence.request.status = compat.Status.ACTIVE_AND_GENERATING_TOKENS
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Take its blocks. It keeps its tokens, and computes their KV again later."""
+        self._release(sequence)
+        self.waiting_request_pool[sequence.request.request_id] = sequence.request
+        sequence.request.status = compat.Status.WAITING_IN_QUEUE
+        self._waiting.push(sequence)
+        self.num_preemptions += 1
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.num_computed, sequence.num_published = [], 0, 0
+        self._running.pop(sequence.request.request_id, None)
+        self.active_request_pool.pop(sequence.request.request_id, None)

@@ -1,0 +1,74 @@
+"""A request as the scheduler sees it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from megaroll.controllers.request import Request
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    notify: Callable[[], None]  # called when the request has news for its caller
+    tokens: list[int]  # all that are fed to the model
+    to_score: range = range(0)  # the positions whose logits are yet to score the token after them
+    generates: bool = True
+
+    num_computed: int = 0  # tokens whose KV is in `blocks`, or will be once the steps in flight have run
+    blocks: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # of its full blocks
+    num_published: int = 0
+    was_admitted: bool = False
+    in_flight: bool = False
+    abort_after_step: bool = False
+
+    # The other samples of its prompt wait, without blocks, as forks of the one that prefills for them all.
+    forks: list["Sequence"] = field(default_factory=list)
+    parent: "Sequence | None" = None
+    num_shared: int = 0  # when scoring, forks form a tree: this many first tokens are also the parent's
+
+    # For speculation.
+    samples: list["Sequence"] = field(default_factory=list)
+    spelling: str = ""
+
+    @classmethod
+    def of(cls, request: Request, notify: Callable[[], None]) -> "Sequence":
+        prompt, continuation = request.prompt_tokens, request.decoding.continuation
+        first = 0 if request.sampling_params.prompt_logprobs else len(prompt) - 1
+        if request.sampling_params.routed_experts:  # routing comes with logits, so the prompt is scored too
+            first = min(first, len(request.routed_experts or ()))
+        if continuation is None:  # a resumed request has tokens already
+            return cls(request, notify, prompt + request.generated_tokens, range(first, len(prompt) - 1))
+        tokens = (prompt + continuation)[:-1]
+        return cls(request, notify, tokens, range(first, len(tokens)), generates=False)
+
+    @property
+    def finished(self) -> bool:
+        return self.request.finish_reason is not None
+
+    @property
+    def num_slots(self) -> int:
+        return 1 + (len(self.forks) if self.generates else sum(fork.num_slots for fork in self.forks))
+
+    @property
+    def first_logits(self) -> int:
+        """The first position that must run, even if its KV is at hand."""
+        return min((positions.start for _, positions in self.scored()), default=len(self.tokens) - 1)
+
+    def scored(self, start: int = 0, end: int | None = None) -> Iterator[tuple["Sequence", range]]:
+        """Who still needs the logits of which of its positions in [start, end). Descendants come first."""
+        end = len(self.tokens) if end is None else end
+        for fork in () if self.generates else self.forks:
+            yield from fork.scored(start, min(end, fork.num_shared))
+        if positions := range(max(start, self.to_score.start), min(end, self.to_score.stop)):
+            yield self, positions
+
+
+class ScheduledChunk(NamedTuple):
+    """The tokens [start, end) of a sequence in one step, and the guesses that are fed after them."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    draft: list[int]

@@ -1,0 +1,1 @@
+"""One step: the model input, the runner, the sampler and output processing."""

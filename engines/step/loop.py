@@ -1,0 +1,101 @@
+"""The step: schedule, run, commit. It runs on a replica's leader."""
+
+import logging
+from collections import deque
+
+from megaroll.engines.scheduling.scheduler import Scheduler
+from megaroll.engines.step.lookahead import Lookahead
+from megaroll.engines.step.model_input import StepPlan
+from megaroll.engines.step.output_processor import OutputProcessor
+from megaroll.engines.step.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+
+class StepLoop:
+    def __init__(
+        self, scheduler: Scheduler, plan_class: type[StepPlan], runner: Runner, output_processor: OutputProcessor
+    ) -> None:
+        self.scheduler, self.runner, self._ranks = scheduler, runner, runner.model.ranks
+        self.output_processor, self._plan_class = output_processor, plan_class
+        self._in_flight: deque[StepPlan] = deque()
+        self._ep_leaders = self._ranks.ep_leaders
+        self._lookahead = Lookahead(scheduler, runner.logits_rows) if runner.can_run_ahead else None
+        self._ahead: StepPlan | None = None  # launched, and unknown to the scheduler
+
+    def step(self) -> None:
+        """Fill the pipeline, and commit its oldest step. The lock is free while the model runs."""
+        try:
+            self._adopt_ahead()
+            while len(self._in_flight) < self._ranks.num_stages and (plan := self._plan()):
+                self.runner.launch(plan.model_input)
+            self._launch_ahead()
+            self._finish_oldest()
+        except BaseException as error:
+            if len(self._ranks.ep_group) > 1:
+                raise  # the other ranks may be anywhere in a collective
+            self._fail_in_flight(error)
+            if not isinstance(error, Exception):
+                raise
+
+    def drain(self) -> None:
+        while self._in_flight:
+            self._finish_oldest()
+
+    def any_in_ep_group(self, *flags: bool) -> list[bool]:
+        """Whether each flag is set on any of the replicas that share experts, and so must step together."""
+        return [any(column) for column in zip(*self._ranks.exchange(self._ep_leaders, flags), strict=True)]
+
+    def _plan(self) -> StepPlan | None:
+        with self.scheduler.lock:
+            plan = self._plan_class(self.scheduler.schedule(self._ranks.num_stages))
+            if self._lookahead is not None:
+                self._lookahead.scheduled(plan.step)
+        if not self.any_in_ep_group(bool(plan.step.chunks))[0]:
+            return None
+        self._in_flight.append(plan)
+        return plan
+
+    def _launch_ahead(self) -> None:
+        if self._lookahead is None or not self._in_flight:
+            return
+        with self.scheduler.lock:
+            self._ahead = self._lookahead.plan_after(self._in_flight[0])
+        if self._ahead is not None:
+            self.runner.launch(self._ahead.model_input)
+
+    def _adopt_ahead(self) -> None:
+        if self._lookahead is None or self._ahead is None:
+            return
+        ahead, self._ahead = self._ahead, None
+        with self.scheduler.lock:
+            if self._lookahead.adopt(ahead):
+                self._in_flight.append(ahead)
+            else:
+                self.runner.forget_outputs()
+
+    def _finish_oldest(self) -> None:
+        if not self._in_flight:
+            return
+        plan = self._in_flight[0]
+        output = self.runner.collect()
+        with self.scheduler.lock:
+            self.output_processor.commit(plan, output)
+            self.scheduler.update_from_output(plan.step)
+            self._in_flight.popleft()
+
+    def _fail_in_flight(self, error: BaseException) -> None:
+        self._ahead = None
+        self.runner.forget_outputs()
+        if not self._in_flight:
+            raise error
+        logger.debug("A step failed.", exc_info=error)
+        with self.scheduler.lock:
+            plan = self._in_flight.pop()
+            self.scheduler.pool.forget_prefixes()  # it may have published blocks that it never wrote
+            ending = ("error", f"The step failed with {error!r}.") if isinstance(error, Exception) else ("abort", None)
+            for sequence in [slot.sequence for slot in plan.sample_slots] + [
+                chunk.sequence for chunk in plan.step.chunks
+            ]:
+                self.scheduler.finish(sequence, *ending)
+            self.scheduler.update_from_output(plan.step)

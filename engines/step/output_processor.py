@@ -1,0 +1,140 @@
+"""A step's outcome, written into its requests."""
+
+import numpy as np
+import torch
+
+from megaroll.controllers import sampling
+from megaroll.controllers.request import Request
+from megaroll.controllers.text import TextGenerationController
+from megaroll.engines.scheduling.scheduler import Scheduler
+from megaroll.engines.scheduling.sequence import Sequence
+from megaroll.engines.step import routed_experts
+from megaroll.engines.step.model_input import SampleSlot, Scoring, StepPlan
+from megaroll.engines.step.runner import ModelOutput, Runner
+from megaroll.ops.sampler_types import SamplerOutput
+
+
+class OutputProcessor:
+    def __init__(self, scheduler: Scheduler, controller: TextGenerationController, runner: Runner) -> None:
+        self._scheduler, self._controller, self._runner = scheduler, controller, runner
+        self.weight_version = 0
+        self._routes = np.empty(0)  # of the step being committed, by draw
+
+    def commit(self, plan: StepPlan, output: ModelOutput) -> None:
+        if plan.model_input.routes is not None:
+            self._routes = routed_experts.collect(self._runner.model, plan.model_input)
+        for scoring in plan.scorings:
+            self._take_scores(scoring, output.sampler_output)
+        for slot in plan.sample_slots:
+            if slot.sequence.forks:
+                if (routed := slot.sequence.request.routed_experts) is not None:
+                    for fork in slot.sequence.forks:
+                        fork.request.routed_experts = list(routed)
+                self._scheduler.fork(slot.sequence)
+        # One token of each sequence at a time, so that logits are edited only for tokens that are emitted.
+        sample_slots, depth = plan.sample_slots, 0
+        while sample_slots := [slot for slot in sample_slots if wants_tokens(slot.sequence)]:
+            if plan.model_input.needs_processing:
+                self._sample_processed(plan, output, sample_slots, depth)
+            sample_slots = [
+                slot
+                for slot in sample_slots
+                if wants_tokens(slot.sequence) and self._emit(slot, depth, output.sampler_output)
+            ]
+            depth += 1
+
+    def _take_scores(self, scoring: Scoring, sampler_output: SamplerOutput) -> None:
+        sequence, positions, first = scoring
+        request = sequence.request
+        for index, position in enumerate(positions, first):
+            # The other samples of a prompt take its scores from this one, even if it is being aborted.
+            if sequence.finished or (sequence.abort_after_step and not sequence.generates):
+                return
+            if (token := sampler_output.tokens.item(index)) < 0:
+                return self._scheduler.finish(sequence, "error", sampling.FAILURES[token])
+            if position + 1 >= len(request.prompt_tokens):
+                self._append(sequence, sampler_output, index)
+                continue
+            self._add_route(request, index)
+            if request.prompt_log_probs is not None:
+                request.prompt_log_probs.append(sampler_output.log_probs.item(index))
+                if request.prompt_top_logprobs is not None:
+                    request.prompt_top_logprobs.append(_top(sampler_output, index))
+        sequence.to_score = range(positions.stop, sequence.to_score.stop)
+        if not sequence.generates and not sequence.to_score:
+            self._scheduler.branch(sequence)
+            self._scheduler.finish(sequence, "stop")
+
+    def _sample_processed(
+        self, plan: StepPlan, output: ModelOutput, sample_slots: list[SampleSlot], depth: int
+    ) -> None:
+        needs_processing = set(plan.model_input.needs_processing)
+        by_added: dict[int, list[SampleSlot]] = {}  # only logits of one vocabulary can be stacked
+        for slot in sample_slots:
+            if slot.first_draw in needs_processing:
+                by_added.setdefault(slot.sequence.request.decoding.num_added_tokens, []).append(slot)
+        for added, some in by_added.items():
+            most = self._runner.logits_rows  # at a time, as each sample of a prompt gets a copy of its logits
+            for first in range(0, len(some), most):
+                self._draw_edited(plan, output, some[first : first + most], depth, added)
+
+    def _draw_edited(
+        self, plan: StepPlan, output: ModelOutput, sample_slots: list[SampleSlot], depth: int, added: int
+    ) -> None:
+        indexes = [slot.first_draw + depth for slot in sample_slots]
+        draws = plan.model_input.draws[indexes]
+        logits = torch.from_numpy(np.stack([output.raw_logits[row] for row in draws["row"].tolist()]))
+        logits = logits.to(self._runner.model.device)
+        edited = logits[:, : self._controller.vocab_size + added].clone(memory_format=torch.contiguous_format)
+        for slot, row in zip(sample_slots, edited, strict=True):
+            try:
+                if wants_tokens(slot.sequence):
+                    sampling.edit(slot.sequence.request, row)
+            except Exception as error:
+                self._scheduler.finish(slot.sequence, "error", f"The logits processor raised {error!r}.")
+        draws["row"] = draws["edited_row"] = np.arange(len(sample_slots))
+        output.sampler_output.put(indexes, self._runner.sample(logits, draws, edited, plan.model_input.masks, added))
+
+    def _emit(self, slot: SampleSlot, depth: int, sampler_output: SamplerOutput) -> bool:
+        """Give the sequence one token. Returns whether the draft had it too, so that the next draw stands."""
+        sequence, index = slot.sequence, slot.first_draw + depth
+        if (token := sampler_output.tokens.item(index)) < 0:
+            self._scheduler.finish(sequence, "error", sampling.FAILURES[token])
+            return False
+        self._append(sequence, sampler_output, index)
+        sequence.tokens.append(token)
+        try:
+            reason, error = self._controller.after_token(sequence.request), None
+        except Exception as failure:
+            reason, error = "error", f"The tokenizer cannot decode token {token} ({failure!r}); check it."
+        if reason is not None:
+            self._scheduler.finish(sequence, reason, error)
+            return False
+        if sequence.request.decoding.streamed:
+            sequence.notify()
+        if depth < len(slot.draft) and token == slot.draft[depth]:
+            sequence.num_computed += 1
+            return True
+        return False
+
+    def _append(self, sequence: Sequence, sampler_output: SamplerOutput, index: int) -> None:
+        request = sequence.request
+        request.generated_tokens.append(sampler_output.tokens.item(index))
+        request.generated_log_probs.append(sampler_output.log_probs.item(index))
+        request.weight_versions.append(self.weight_version)
+        if request.generated_top_logprobs is not None:
+            request.generated_top_logprobs.append(_top(sampler_output, index))
+        self._add_route(request, index)
+
+    def _add_route(self, request: Request, index: int) -> None:
+        if request.routed_experts is not None:
+            request.routed_experts.append(self._routes[index].tolist())
+
+
+def wants_tokens(sequence: Sequence) -> bool:
+    return not (sequence.abort_after_step or sequence.finished)
+
+
+def _top(sampler_output: SamplerOutput, index: int) -> dict[int, float]:
+    pairs = zip(sampler_output.top_tokens[index].tolist(), sampler_output.top_log_probs[index].tolist(), strict=True)
+    return {token: log_prob for token, log_prob in pairs if token >= 0}

@@ -1,0 +1,1 @@
+"""Weight updates, sleep, and an attached trainer's weights."""

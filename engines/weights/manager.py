@@ -1,0 +1,109 @@
+"""An engine's weights over time: updates, a trainer's steps, and sleep."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from megaroll.base import checks
+from megaroll.base.errors import InvalidInputError, RankError
+from megaroll.engines.frontend.driver import Driver
+from megaroll.engines.frontend.interrupts import deferred_interrupt
+from megaroll.engines.weights.sources import checked_values
+from megaroll.engines.weights.trainer import TrainerWeights
+from megaroll.models import weights
+from megaroll.models.parallel import resharding
+from megaroll.ops import native
+
+
+class WeightManager:
+    def __init__(self, driver: Driver, config_overrides: Mapping[str, Any] | None) -> None:
+        self._driver, self._loop, self._overrides = driver, driver.loop, config_overrides
+        self._model = driver.loop.runner.model
+        self._ranks = self._model.ranks
+        self._attached: TrainerWeights | None = None
+        self._checksums: list[int] = []  # of the weights that made the KV cache
+        self.asleep = self._dropped = False
+
+    def follow(self, attached: TrainerWeights) -> None:
+        self._attached, self._checksums, attached.moved = attached, attached.checksums, False
+
+    def start_call(self) -> None:
+        """Refuse to run asleep, and take up a trainer's newest weights. Replicas that share experts must all call."""
+        self._check_awake()
+        if self._attached is not None:
+            self._attached.trainer.finish_gathers()
+            self._look(self._attached, gathered=True)
+
+    def keep_up(self) -> None:
+        """`start_call` for a single step. Replicas take different numbers of them, so they meet only after a change."""
+        self._check_awake()
+        if self._attached is not None:
+            self._look(self._attached, gathered=False)
+
+    def update(self, source: Any, iteration: int | str | None, version: int | None) -> None:
+        ranks, model, output_processor = self._ranks, self._model, self._loop.output_processor
+        if self._attached is not None:
+            raise InvalidInputError("An attached engine always has its trainer's weights; leave update_weights out.")
+        with ranks.together(ranks.world):
+            version = output_processor.weight_version + 1 if version is None else checks.integer("version", version, 0)
+        if len(set(ranks.exchange(ranks.world, version))) > 1:
+            raise RankError("The ranks passed different versions to update_weights; pass the same on all.")
+        values = checked_values(model, source, iteration, self._overrides)
+        with deferred_interrupt(), self._driver.paused(), torch.inference_mode(False), torch.no_grad(), self._threads():
+            self._loop.scheduler.forget_all_kv()
+            self._dropped = True  # a failure from here on, such as a lack of memory, leaves no whole set of weights
+            with resharding.to_the_end(values, ranks) as values:
+                for shard, value in values:
+                    weights.store(model, shard, value)
+                weights.tie(model)
+                if not self.asleep:
+                    self._loop.runner.weights_changed()
+            output_processor.weight_version, self._dropped = version, False
+
+    def sleep(self, level: int) -> None:
+        checks.integer("level", level, 1, 2)
+        with deferred_interrupt(), self._driver.paused():
+            self._loop.scheduler.forget_all_kv()
+            if not self.asleep:
+                self._loop.runner.sleep()
+            self.asleep = True
+            if level == 2:
+                weights.drop_matrices(self._model)
+                self._dropped = self._attached is None
+            if self._model.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        with deferred_interrupt(), self._driver.paused():
+            if self.asleep:
+                with self._ranks.together(
+                    self._ranks.ep_group
+                ):  # a trainer may have taken the memory on one rank alone
+                    self._loop.runner.wake()
+            self.asleep = False
+
+    def _check_awake(self) -> None:
+        if self.asleep:
+            raise InvalidInputError("This engine is asleep; call wake() first.")
+        if self._dropped:
+            raise InvalidInputError("This engine has no whole set of weights; call update_weights(...) first.")
+
+    def _look(self, attached: TrainerWeights, gathered: bool) -> None:
+        ranks = self._ranks
+        with self._driver.paused():
+            with ranks.together(ranks.ep_group), self._threads():
+                attached.look()
+            reports = ranks.exchange(ranks.ep_group, (attached.checksums != self._checksums, attached.moved))
+            changed, moved = (any(column) for column in zip(*reports, strict=True))
+            if changed and not gathered and attached.trainer.finish_gathers():
+                return self._look(attached, gathered=True)
+            if changed or moved:
+                with deferred_interrupt():
+                    self._loop.scheduler.forget_all_kv()
+                    self._loop.runner.weights_changed()
+                    self._loop.output_processor.weight_version += changed
+                    self._checksums, attached.moved = attached.checksums, False
+
+    def _threads(self) -> Any:
+        return native.using_threads(self._loop.runner.num_threads)

@@ -1,0 +1,200 @@
+"""What `update_weights` takes, checked on all ranks before it becomes values for each rank's shards."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaroll.base.errors import CheckpointError, InvalidInputError, RankError
+from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES, Checkpoint
+from megaroll.checkpoints.huggingface import families, vision_names
+from megaroll.checkpoints.huggingface import names as hf_names
+from megaroll.checkpoints.huggingface import speech as hf_speech
+from megaroll.checkpoints.lazy import LazyTensor, in_memory, looks_equal, zeros
+from megaroll.checkpoints.megatron import names as megatron_names
+from megaroll.checkpoints.megatron.live import LiveModel
+from megaroll.checkpoints.source import Source, open_checkpoint
+from megaroll.models import weights
+from megaroll.models.architecture import Architecture
+from megaroll.models.language_model import LanguageModel
+from megaroll.models.parallel import resharding
+from megaroll.models.parallel.ranks import Ranks
+from megaroll.models.shapes import Shapes
+from megaroll.models.weights import Shard
+
+Values = Iterable[tuple[Shard, Tensor]]
+
+_EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+_KEPT = "The old weights stay in use."
+
+
+def open_together(ranks: Ranks, source: Source, iteration: int | str | None, overrides: Any) -> Checkpoint:
+    """Rank 0 opens first: it alone downloads, and it decides which iteration of a growing run is the newest."""
+    first = ranks.me == ranks.world[0]
+    with ranks.together(ranks.world):
+        checkpoint = open_checkpoint(source, iteration=iteration, config_overrides=overrides) if first else None
+    newest = ranks.exchange(ranks.world, checkpoint.iteration if checkpoint else None)[0]
+    with ranks.together(ranks.world):
+        return checkpoint or open_checkpoint(source, iteration=newest, config_overrides=overrides)
+
+
+def checked_values(model: LanguageModel, source: Any, iteration: int | str | None, overrides: Any) -> Values:
+    """All ranks must call, and then iterate to the end, which can no longer fail for a fault of `source`."""
+    ranks, first = model.ranks, source[0] if isinstance(source, list | tuple) and source else source
+    is_live = isinstance(first, torch.nn.Module) and not hasattr(first, "save_pretrained")
+    kind = "a checkpoint" if isinstance(source, str | PathLike) else "a live model" if is_live else "tensors"
+    calls = ranks.exchange(ranks.world, (kind, str(iteration)))
+    if len(set(calls)) > 1:
+        raise RankError(f"The ranks passed different sources or iterations to update_weights. {_KEPT}")
+    if kind == "a checkpoint":
+        return _from_checkpoint(model, open_together(ranks, source, iteration, overrides))
+    if iteration is not None:
+        raise InvalidInputError(f"Only a checkpoint has iterations, but this is {kind}; leave iteration out.")
+    return _from_live_model(model, source) if is_live else _from_pairs(model, source)
+
+
+def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architecture) -> dict[str, LazyTensor]:
+    """Whole tensors in Megatron's or Hugging Face's names, as those of `architecture`. Raises unless they fit."""
+    if architecture.speech is not None and "codebook_embeddings.weight" not in tensors:
+        return hf_speech.megatron_tensors(tensors, architecture, "the update")
+    if any("decoder.layers." in name for name in tensors):
+        found = megatron_names.normalize(tensors, architecture.experts.num_experts if architecture.experts else 0)
+        found = vision_names.used(found, architecture.vision)
+        if architecture.tied_embeddings:
+            _drop_tied_head(found, _HEAD, _EMBEDDING)
+        _check_tensors(found, architecture.tensor_shapes(), {_EMBEDDING, _HEAD}, architecture.vocab_size)
+        return found
+    model_type = families.spelled_like(tensors)
+    try:
+        found = hf_names.normalize(tensors, model_type, architecture.vision)
+        rules = hf_names.name_table(architecture, model_type)
+    except KeyError:
+        raise CheckpointError(f"These names are not Megatron's, and transformers has no such model. {_KEPT}") from None
+    shapes = {name: shape for rule in rules for name, shape in rule.source_shapes.items()}
+    if architecture.tied_embeddings:
+        _drop_tied_head(found, "lm_head.weight", rules[0].sources[0])
+    # Megatron has one switch for all biases, where a Llama has one for attention and one for the MLP.
+    for block in (".self_attn.", ".mlp.") if architecture.add_bias_linear else ():
+        biases = [name for name in shapes if block in name and name.startswith("model.") and name.endswith(".bias")]
+        if not found.keys() & biases and any(name.endswith("_proj.bias") for name in found):
+            found |= {name: zeros(shapes[name], torch.float32) for name in biases}
+    _check_tensors(found, shapes, {rules[0].sources[0], "lm_head.weight"}, architecture.vocab_size)
+    return {rule.name: rule.join(found) for rule in rules}
+
+
+def _from_checkpoint(model: LanguageModel, checkpoint: Checkpoint) -> Values:
+    """Read in full before any is used, as files can fail or vanish halfway."""
+    with model.ranks.together(model.ranks.world):
+        _check_architecture(model.architecture, checkpoint.architecture, checkpoint.knows_vocab_size)
+        staged = list(_read(model, checkpoint.tensors, torch.device("cpu")))
+        _check_finite(model, staged)
+    return staged
+
+
+def _from_pairs(model: LanguageModel, source: Any) -> Values:
+    with model.ranks.together(model.ranks.world):
+        tensors = megatron_tensors(_collect(source), model.architecture)
+        _check_finite(model, _read(model, tensors, model.device))
+    return _read(model, tensors, model.device)
+
+
+def _from_live_model(model: LanguageModel, source: Any) -> Values:
+    ranks = model.ranks
+    with ranks.together(ranks.world):
+        live = LiveModel(source)
+    live.finish_gathers()
+    live.share_vision(ranks)
+    with ranks.together(ranks.world):
+        inference_model = live.own or live.new_inference_model(ranks)
+        _check_architecture(model.architecture, inference_model.architecture, knows_vocab_size=False)
+        _check_finite(model, ((shard, shard.value()) for shard in weights.shards(inference_model)))
+    shards = {shard.name: shard for shard in weights.shards(model)}
+    fetched = resharding.fetch(inference_model, {name: shard.part for name, shard in shards.items()}, ranks)
+    return ((shards[name], value) for name, value in fetched)
+
+
+def _collect(source: Any) -> dict[str, LazyTensor]:
+    source = source.state_dict() if isinstance(source, torch.nn.Module) else source
+    if not isinstance(source, Iterable):
+        raise InvalidInputError(
+            f"Cannot take weights from a {type(source).__name__}; pass a checkpoint, (name, tensor) pairs or a model."
+        )
+    tensors = {}
+    for pair in source.items() if isinstance(source, Mapping) else source:
+        name, tensor = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
+        if isinstance(name, str) and megatron_names.is_harmless(name):
+            continue
+        if not isinstance(name, str) or not isinstance(tensor, Tensor) or tensor.is_meta:
+            raise InvalidInputError(f"Weights come as pairs of a name and a tensor, but one is {pair!r:.60}. {_KEPT}")
+        if name in tensors:
+            raise InvalidInputError(f"{name} is given twice; pass each tensor once. {_KEPT}")
+        # A generator may reuse its buffer, or count on each tensor being dropped before the next.
+        tensors[name] = in_memory(tensor.detach().to("cpu", copy=True) if isinstance(source, Iterator) else tensor)
+    return tensors
+
+
+def _read(model: LanguageModel, tensors: Mapping[str, LazyTensor], device: torch.device) -> Values:
+    for shard in weights.shards(model):
+        tensor, part = tensors[shard.name], shard.part
+        rank = len(tensor.shape)
+        shape = part.shape if rank == 2 else (part.shape[0], *tensor.shape[1:])
+        value = torch.empty(shape, dtype=tensor.dtype, device=device)
+        for run, out in zip(part.rows, value.split([len(run) for run in part.rows]), strict=True):
+            stored = max(0, min(run.stop, tensor.shape[0]) - run.start)  # the vocabulary may be padded less
+            out[stored:] = 0
+            if stored:
+                tensor.fill(out[:stored], (run.start, part.columns.start, 0, 0)[:rank])
+        yield shard, value
+
+
+def _drop_tied_head(tensors: dict[str, LazyTensor], head_name: str, table_name: str) -> None:
+    if (head := tensors.pop(head_name, None)) is None:
+        return
+    table = tensors.setdefault(table_name, head)
+    if not looks_equal(head, table, head.shape[0]):
+        raise CheckpointError(f"This model ties {head_name} to {table_name}, but the two differ. {_KEPT}")
+
+
+def _check_tensors(tensors: Mapping[str, LazyTensor], shapes: Shapes, tables: set[str], vocab_size: int) -> None:
+    faults = [f"{name} is missing" for name in shapes if name not in tensors]
+    for name, tensor in tensors.items():
+        if (shape := shapes.get(name)) is None:
+            faults.append(f"{name} is unknown")
+        elif tensor.shape != shape and not (name in tables and tensor.shape[1:] == shape[1:]):
+            faults.append(f"{name} is {list(tensor.shape)}, not {list(shape)}")
+        elif name in tables and tensor.shape[0] < vocab_size:
+            faults.append(f"{name} has {tensor.shape[0]} rows for {vocab_size} tokens")
+        elif tensor.dtype not in WEIGHT_DTYPES:
+            faults.append(f"{name} is {tensor.dtype}")
+    if faults:
+        more = f" and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise CheckpointError(
+            f"The tensors do not fit this model ({'; '.join(faults[:3])}{more}); pass all of them, unsharded. {_KEPT}"
+        )
+
+
+def _check_architecture(ours: Architecture, theirs: Architecture, knows_vocab_size: bool) -> None:
+    free = {"padded_vocab_size"} | (set() if ours.learned_positions else {"max_positions"})
+    if not knows_vocab_size and theirs.padded_vocab_size >= ours.vocab_size:
+        free.add("vocab_size")
+    if ours.experts and len(ours.experts.layers) == ours.num_layers:
+        free.add("ffn_hidden_size")
+    if ours.vision and theirs.vision:  # it has no bearing on the weights
+        vision = dataclasses.replace(theirs.vision, image_token=ours.vision.image_token)
+        theirs = dataclasses.replace(theirs, vision=vision)
+    for name in (field.name for field in dataclasses.fields(ours) if field.name not in free):
+        if getattr(ours, name) != getattr(theirs, name):
+            raise CheckpointError(
+                f"The new weights are of another model: its {name} is {getattr(theirs, name)}, "
+                f"not {getattr(ours, name)}; load an engine for it. {_KEPT}"
+            )
+
+
+def _check_finite(model: LanguageModel, values: Values) -> None:
+    for shard, value in values:
+        dtype = weights.precision_for(model, shard, value.dtype)
+        if value.numel() and not torch.stack(value.aminmax()).to(dtype).isfinite().all():
+            raise CheckpointError(f"{shard.name} holds NaN or infinity as {dtype}; check the training run. {_KEPT}")

@@ -1,0 +1,115 @@
+"""`deterministic=False`: the fast path over vendor kernels, whose bits may depend on the batch.
+
+Products go to cuBLAS, or to Transformer Engine's layers, and norms to Transformer Engine or Apex. Megatron's spec
+providers name those layers, and they read the model's own weights. Attention, experts and sampling stay ours.
+"""
+
+import copy
+import importlib
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from megaroll.models import compat
+from megaroll.models.executors.cuda import Branch, FusedLayers
+from megaroll.models.language_model import LanguageModel
+from megaroll.models.layers.norm import activation_of
+from megaroll.models.lora import active
+from megaroll.models.parallel import collectives
+from megaroll.ops.cuda import rowwise
+
+
+class Specs(NamedTuple):
+    """Megatron's classes for a linear layer and a norm. Without them, cuBLAS and our own norm serve."""
+
+    linear: Any = None
+    norm: Any = None
+
+
+def installed_specs(config: Any) -> Specs:
+    with compat.quietly():
+        if _imports("transformer_engine.pytorch"):
+            provider = importlib.import_module("megatron.core.extensions.transformer_engine_spec_provider")
+            return Specs(provider.TESpecProvider().linear(), provider.TESpecProvider().layer_norm())
+        # Megatron has no spec for Apex's RMSNorm. PyPI's `apex` is another package, without this extension.
+        if config.normalization == "LayerNorm" and _imports("fused_layer_norm_cuda"):
+            return Specs(norm=importlib.import_module("megatron.core.models.backends").LocalSpecProvider().layer_norm())
+    return Specs()
+
+
+class VendorLayers(FusedLayers):
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__(model)
+        self.specs = installed_specs(model.config)
+        self._vendor_modules: dict[torch.nn.Module, torch.nn.Module] = {}
+        self._config = copy.copy(model.config)
+        # The vendor's layers get no memory of their own, and know of no other ranks.
+        self._config.use_cpu_initialization, self._config.init_model_with_meta_device = False, True
+        self._config.perform_initialization = self._config.sequence_parallel = False
+        self._config.gradient_accumulation_fusion = self._config.tp_comm_overlap = False
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head: Any = self.model.output_layer.matrix
+        shards = collectives.gather(F.linear(hidden, head.weight), self.model.pg_collection.tp)
+        return shards[0] if len(shards) == 1 else torch.cat(shards, dim=-1)
+
+    def release(self) -> None:
+        self._vendor_modules.clear()
+
+    def _join(self, branch: Branch, residual: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
+        if norm is None or self.specs.norm is None:
+            return super()._join(branch, residual, norm)
+        total, _ = super()._join(branch, residual, None)
+        if norm not in self._vendor_modules:
+            with compat.quietly(), torch.device("meta"):
+                theirs = self.specs.norm(config=self._config, hidden_size=len(norm.weight), eps=norm.eps)
+            self._adopt(norm, theirs, norm.weight, norm.bias)
+        return total, self._vendor_modules[norm](total)
+
+    def _project(self, x: Tensor, linear: Any) -> Tensor:
+        return active.adapt(linear, x, self._multiply(x, linear, linear.bias))
+
+    def _expand(self, x: Tensor, mlp: Any) -> Tensor:
+        return rowwise.activate(self._project(x, mlp.linear_fc1), activation_of(mlp))
+
+    def _reduce(self, x: Tensor, linear: Any) -> Branch:
+        partial = self._multiply(x, linear, None)
+        if collectives.size_of(linear.tp_group) > 1:
+            dist.all_reduce(partial, group=linear.tp_group)
+        return active.adapt(linear, x, partial)[None], linear.bias
+
+    def _multiply(self, x: Tensor, linear: Any, bias: Tensor | None) -> Tensor:
+        weight = linear.matrix.weight
+        if self.specs.linear is None:
+            return F.linear(x, weight, bias)
+        if linear not in self._vendor_modules:
+            with compat.quietly():
+                theirs = self.specs.linear(
+                    weight.shape[1],
+                    weight.shape[0],
+                    parallel_mode="duplicated",
+                    config=self._config,
+                    init_method=self._config.init_method,
+                    bias=bias is not None,
+                    skip_bias_add=False,
+                    skip_weight_param_allocation=False,
+                )
+            self._adopt(linear, theirs, weight, bias)
+        return self._vendor_modules[linear](x)[0]
+
+    def _adopt(self, ours: torch.nn.Module, theirs: torch.nn.Module, weight: Tensor, bias: Tensor | None) -> None:
+        theirs.weight = torch.nn.Parameter(weight.detach(), requires_grad=False)
+        if bias is not None:
+            theirs.bias = torch.nn.Parameter(bias.detach(), requires_grad=False)
+        self._vendor_modules[ours] = theirs.eval()
+
+
+def _imports(name: str) -> bool:
+    try:
+        importlib.import_module(name)
+    except (ImportError, OSError, RuntimeError):  # a broken install fails as it loads its libraries
+        return False
+    return True

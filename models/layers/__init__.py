@@ -1,0 +1,1 @@
+"""The decoder layer and its blocks, a file for each."""

@@ -1,0 +1,171 @@
+"""Mixture of experts, with routing and sums that do not depend on the batch or the layout."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megaroll.base.errors import UnsupportedError
+from megaroll.models.compat import BaseMoELayer, MoELayer, Router, SequentialMLP, SharedExpertMLP
+from megaroll.models.layers.linear import HasMatrix
+from megaroll.models.layers.norm import Function
+from megaroll.models.parallel import collectives, mappings
+
+# From rows sorted by expert, their weights and each expert's count, to this rank's float32 part of their outputs.
+Partials = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+_exp, _sigmoid = Function("exp"), Function("sigmoid")
+
+
+class ExactRouter(HasMatrix, Router):
+    """Megatron's top-k routing in float32. Of equal scores, the lower expert wins."""
+
+    expert_bias: Any
+    local_tokens_per_expert: Tensor
+
+    def __init__(self, config: Any, pg_collection: Any) -> None:
+        Router.__init__(self, config, pg_collection)
+        biased = config.moe_router_enable_expert_bias
+        self.register_buffer("expert_bias", torch.zeros(config.num_moe_experts) if biased else None)
+        # Megatron's gradient step moves the bias by these counts.
+        self.register_buffer("local_tokens_per_expert", self.expert_bias.clone() if biased else None, persistent=False)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts in ascending order, and their weights: both [tokens, k]."""
+        experts, weights = self.routing(self.multiply(x, self.bias, wide=True))
+        if self.expert_bias is not None and self.training and torch.is_grad_enabled():
+            self.local_tokens_per_expert += _count(experts, self.config.num_moe_experts)
+        return experts, weights
+
+    def routing(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        config = self.config
+        if config.moe_router_score_function == "sigmoid":
+            scores = _sigmoid(logits)
+            experts = self._choose(scores if self.expert_bias is None else scores + self.expert_bias)
+            weights = scores.gather(1, experts)
+            if config.moe_router_topk > 1:
+                weights = weights / (_row_sums(weights) + 1e-20)
+        elif config.moe_router_pre_softmax:
+            scores = _softmax(logits)
+            experts = self._choose(scores)
+            weights = scores.gather(1, experts)
+        else:
+            experts = self._choose(logits)
+            weights = _softmax(logits.gather(1, experts))
+        return experts, weights * (config.moe_router_topk_scaling_factor or 1.0)
+
+    def _choose(self, scores: Tensor) -> Tensor:
+        topk, group_topk = self.config.moe_router_topk, self.config.moe_router_group_topk
+        if group_topk:
+            grouped = scores.unflatten(1, (self.config.moe_router_num_groups, -1))
+            strengths = _row_sums(grouped.topk(topk // group_topk).values)[..., 0]
+            shut = torch.ones_like(strengths, dtype=torch.bool).scatter(1, _best(strengths, group_topk), False)
+            scores = grouped.masked_fill(shut[..., None], -torch.inf).flatten(1)
+        return _best(scores, topk).sort().values
+
+
+class SharedExpert(SharedExpertMLP):
+    def forward(self, x: Tensor) -> Tensor:
+        out, _ = super(SharedExpertMLP, self).forward(x)
+        if self.gate_weight is None:
+            return out
+        return (out * _sigmoid(_row_sums(x.float() * self.gate_weight))).to(out.dtype)
+
+
+class ExpertLayer(MoELayer):
+    """Megatron's experts under its own names, without its dispatchers, which need CUDA and add in no fixed order."""
+
+    def __init__(self, config: Any, submodules: Any, layer_number: int, pg_collection: Any) -> None:
+        # With sequence parallelism the tokens are gathered on entry, so the parts inside run without it.
+        sequence_parallel, config = config.sequence_parallel, copy.copy(config)
+        config.sequence_parallel = False
+        BaseMoELayer.__init__(self, config=config, layer_number=layer_number, pg_collection=pg_collection)
+        self.token_group = pg_collection.tp if sequence_parallel else None
+        self.routes: list[Tensor] | None = None  # if a list, each call adds its tokens' experts
+        self.tp_group, self.expert_tp_group = pg_collection.tp, pg_collection.expt_tp
+        if (shards := collectives.size_of(self.expert_tp_group)) > collectives.size_of(self.tp_group):
+            raise UnsupportedError(f"expert_tensor_parallel_size={shards} is above the TP size; use at most that.")
+        # Where experts are cut less finely than attention, several ranks bring them the same tokens.
+        self.copies = collectives.size_of(self.tp_group) // shards
+        self.router = ExactRouter(config, pg_collection)
+        self.experts = SequentialMLP(self.num_local_experts, config, submodules, pg_collection=pg_collection)
+        if self.use_shared_expert:
+            gate = config.moe_shared_expert_gate
+            self.shared_experts = SharedExpert(config, submodules, gate=gate, pg_collection=pg_collection)
+
+    def forward(self, hidden_states: Tensor, partials: Partials | None = None, **_: Any) -> tuple[Tensor, None]:
+        """Every rank that shares these experts must call, if only with no tokens."""
+        hidden_states = mappings.gather_from_region(hidden_states, self.token_group, 0)
+        x = hidden_states.flatten(0, -2)
+        experts, weights = self.router(x)
+        if self.routes is not None:
+            self.routes.append(experts)
+        order = experts.flatten().argsort(stable=True)
+        counts, topk = _count(experts, self.config.num_moe_experts), experts.shape[1]
+        run = self._run_local if collectives.size_of(self.ep_group) == 1 else self._run_everywhere
+        # No index repeats, so that the gradients of a token's copies are added in a fixed order too.
+        inputs = x[:, None].expand(-1, topk, -1)[order // topk, order % topk], weights.flatten()[order]
+        rows, scales = (mappings.scale_grad(part, self.copies) for part in inputs)
+        outputs = mappings.scale_grad(run(rows, scales, counts, partials or self._one_by_one), 1 / self.copies)
+        out, *later = outputs[order.argsort()].unflatten(0, experts.shape).unbind(1)
+        for output in later:
+            out = out + output
+        if self.shared_experts is not None:
+            out = out + self.shared_experts(x)
+        return mappings.scatter_to_region(out.view_as(hidden_states), self.token_group, 0), None
+
+    def _run_local(self, rows: Tensor, weights: Tensor, counts: Tensor, partials: Partials) -> Tensor:
+        """`rows` are sorted by expert, `counts[e]` of them for our expert e."""
+        if not len(rows) and not torch.is_grad_enabled():
+            return rows
+        group = self.expert_tp_group
+        out = partials(mappings.copy_to_region(rows, group), mappings.copy_to_region(weights, group), counts)
+        out = mappings.reduce_from_region(out, group).to(rows.dtype)
+        if self.config.add_bias_linear:
+            biases = torch.stack([expert.linear_fc2.bias for expert in self.experts.local_experts])
+            out = (out + biases.repeat_interleave(counts, 0, output_size=len(rows)) * weights[:, None]).to(out.dtype)
+        return out
+
+    def _one_by_one(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        sizes = counts.tolist()
+        work = zip(self.experts.local_experts, rows.split(sizes), weights.split(sizes), strict=True)
+        idle_too = torch.is_grad_enabled()  # data-parallel ranks must all have a gradient for every expert
+        return torch.cat([expert(x, per_token_scale=scale)[0] for expert, x, scale in work if len(x) or idle_too])
+
+    def _run_everywhere(self, rows: Tensor, weights: Tensor, counts: Tensor, partials: Partials) -> Tensor:
+        """Like `_run_local` over all experts: rows go to their experts' ranks, and come back unsummed."""
+        group, local = self.ep_group, self.num_local_experts
+        ones = [1] * collectives.size_of(group)
+        arriving = collectives.exchange_rows(counts.view(-1, local), ones, ones, group)  # [rank, our expert]
+        sent, received = counts.view(-1, local).sum(1).tolist(), arriving.sum(1).tolist()
+        rows, weights = (mappings.exchange_rows(part, sent, received, group) for part in (rows, weights))
+        experts = torch.arange(local, device=rows.device).repeat(len(ones)).repeat_interleave(arriving.flatten())
+        order = experts.argsort(stable=True)
+        outputs = self._run_local(rows[order], weights[order], arriving.sum(0), partials)
+        return mappings.exchange_rows(outputs[order.argsort()], received, sent, group)
+
+
+def _count(experts: Tensor, num_experts: int) -> Tensor:
+    """As `bincount`, which would wait for the device."""
+    chosen = experts.flatten()
+    return chosen.new_zeros(num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def _row_sums(x: Tensor) -> Tensor:
+    """The sum along the last dimension by repeated halving; the order of torch's own depends on the shape."""
+    while x.shape[-1] > 1:
+        first, second = F.pad(x, (0, x.shape[-1] % 2)).chunk(2, dim=-1)
+        x = first + second
+    return x
+
+
+def _softmax(x: Tensor) -> Tensor:
+    weights = _exp(x - x.amax(dim=-1, keepdim=True))
+    return weights / _row_sums(weights)

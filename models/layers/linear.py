@@ -1,0 +1,102 @@
+"""Megatron's linear and embedding layers, on our kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaroll.models.compat import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from megaroll.models.lora import active
+from megaroll.models.parallel import collectives, mappings
+from megaroll.models.training import autograd, live_matrices
+from megaroll.ops.backends import kernels_for
+
+
+class HasMatrix(torch.nn.Module):
+    """A module whose `weight` the kernels read from `matrix`.
+
+    When `weight` is on the meta device, `matrix` is the only copy, and `state_dict` unpacks it.
+    A module in training has no `matrix`: each call reads `weight` as it is then, and is differentiable.
+    """
+
+    # Megatron's classes carry no types.
+    weight: Any
+    bias: Any
+    config: Any
+    tp_group: Any
+    sequence_parallel: bool
+    matrix: Any = None
+    matrix_dtype: torch.dtype
+    gated = False
+    gradient_accumulation_fusion = False
+
+    def multiply(
+        self, x: Tensor, bias: Tensor | None = None, leaves: int = 1, wide: bool = False, tied: Tensor | None = None
+    ) -> Tensor:
+        """`Kernels.linear`. `tied` is the weight of a module that has none of its own."""
+        kernels = kernels_for(x.device)
+        if self.matrix is not None:
+            return kernels.linear(x, self.matrix, bias, leaves, wide)
+        weight = self.weight if tied is None else tied
+        matrix = live_matrices.matrix_of(weight, self.gated)
+        main_grad = self._fused_grad(weight)
+        return autograd.linear(weight, bias, x, lambda x: kernels.linear(x, matrix, bias, leaves, wide), main_grad)
+
+    def _fused_grad(self, weight: Tensor) -> Tensor | None:
+        """Once a fused backward of Megatron's has reached a weight, its wrapper drops `grad` for that step."""
+        return getattr(weight, "main_grad", None) if self.gradient_accumulation_fusion else None
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.weight is not None and self.weight.is_meta and self.matrix is not None:
+            destination[prefix + "weight"] = self.matrix.unpack()
+
+
+class ColumnLinear(HasMatrix, ColumnParallelLinear):
+    wide = False  # whether the result stays float32 beside narrower activations
+
+    def __init__(self, *args: Any, stride: int = 1, **kwargs: Any) -> None:
+        ColumnParallelLinear.__init__(self, *args, stride=stride, **kwargs)
+        self.gated = stride == 2
+
+    def forward(self, x: Tensor, weight: Tensor | None = None, **_: Any) -> tuple[Tensor, Tensor | None]:
+        if not self.is_expert:  # the layer does this once for all its experts
+            x = mappings.copy_to_region(
+                mappings.gather_from_region(x, self.tp_group, 0) if self.sequence_parallel else x, self.tp_group
+            )
+        added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
+        return active.adapt(self, x, self.multiply(x, added, wide=self.wide, tied=weight)), returned
+
+
+class RowLinear(HasMatrix, RowParallelLinear):
+    """An expert's gives its partial sum alone: the layer reduces all experts at once, and adds their biases."""
+
+    input_size: int
+
+    @property
+    def leaves(self) -> int:
+        return collectives.local_leaves(self.input_size, self.tp_group)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        partial = self.multiply(x, leaves=self.leaves, wide=True)
+        if self.is_expert:
+            return partial, None
+        total = active.adapt(self, x, mappings.reduce_from_region(partial, self.tp_group)).to(x.dtype)
+        return mappings.scatter_to_region(total, self.tp_group, 0) if self.sequence_parallel else total, self.bias
+
+
+class Embedding(HasMatrix, VocabParallelEmbedding):
+    vocab_start_index: int
+    tied = False  # to an output layer on this rank
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if self.matrix is not None:
+            rows = kernels_for(ids.device).embed(self.matrix, ids, self.vocab_start_index)
+        else:
+            table = live_matrices.matrix_of(self.weight, False)
+            main_grad = self._fused_grad(self.weight)
+            rows = autograd.embed(self.weight, table, ids, self.vocab_start_index, self.tied, main_grad)
+        rows = mappings.reduce_from_region(rows, self.tp_group)
+        if (edit := active.in_use().embedding) is not None:
+            edit(ids, rows)
+        return rows

@@ -1,0 +1,56 @@
+"""The adapters of the step that this thread is running. The model itself holds none, as engines may share it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megaroll.models.parallel import collectives
+from megaroll.ops.adapters import Bank, Groups
+from megaroll.ops.backends import kernels_for
+
+
+class Adapted(NamedTuple):
+    """What adapters add to one linear layer."""
+
+    bank: Bank
+    tokens: Groups
+    outputs: Groups  # of the tokens whose logits are wanted, for a path that drops the others early
+    leaves: int
+    group: collectives.Group = None  # the ranks that split the inputs
+
+    def add(self, x: Tensor, out: Tensor) -> None:
+        """Add to the base product `out`, in place. Reducing before the expand makes TP 1's bits those of any TP."""
+        kernels = kernels_for(x.device)
+        partial = kernels.shrink(x.reshape(-1, x.shape[-1]), self.bank, self.tokens, self.leaves)
+        total = collectives.add_across(partial, self.group)
+        kernels.expand(total, self.bank, self.tokens, out.view(-1, out.shape[-1]))
+
+
+class InUse(NamedTuple):
+    layers: Mapping[torch.nn.Module, Adapted]  # it only grows, so its length tells whether a recording still fits
+    embedding: Callable[[Tensor, Tensor], None] | None = None  # edits the embeddings of some ids in place
+
+
+_NONE = InUse({})
+_in_use = ContextVar("adapters", default=_NONE)
+in_use = _in_use.get
+
+
+@contextmanager
+def using(adapters: InUse) -> Iterator[None]:
+    token = _in_use.set(adapters)
+    try:
+        yield
+    finally:
+        _in_use.reset(token)
+
+
+def adapt(linear: torch.nn.Module, x: Tensor, out: Tensor) -> Tensor:
+    """`out`, which `linear` made of `x`, with what the adapters in use add."""
+    if (adapted := in_use().layers.get(linear)) is not None:
+        adapted.add(x, out)
+    return out

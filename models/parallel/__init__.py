@@ -1,0 +1,1 @@
+"""Process groups, collectives with a fixed order of addition, and resharding."""

@@ -1,0 +1,190 @@
+"""Who is who among the ranks, and the small messages between them."""
+
+import contextlib
+import os
+import pickle
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from megaroll.base.errors import MegarollError, RankError
+
+T = TypeVar("T")
+
+# Tags: messages of one kind between two ranks arrive in order.
+PLAN, OUTCOME, ROUTES, SERVER, _EXCHANGE, _NEVER_SENT = 1, 2, 3, 4, 5, 99
+# Ranks wait on the control group while others work or idle. A dead peer closes its sockets, which ends the wait.
+_PATIENCE = timedelta(days=20)
+
+
+def join_world() -> None:
+    """Join the ranks that torchrun started, unless there are none or this process already has."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ:
+        dist.init_process_group("gloo")
+
+
+def share_from_first(value: T) -> T:
+    """Rank 0's `value`, on every rank."""
+    box = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(box, src=0)
+    return box[0]
+
+
+class Ranks:
+    """This rank's view of the others. All ranks must construct it, and then call `locate`."""
+
+    def __init__(self) -> None:
+        self.me = dist.get_rank() if dist.is_initialized() else 0
+        self.world = list(range(dist.get_world_size() if dist.is_initialized() else 1))
+        self.replica = [self.me]  # the ranks that run one batch together
+        self.ep_group = [self.me]  # the replicas that share experts, and so step together
+        self.leaders = [self.me]  # each replica's scheduling rank
+        self.leader = self.sampler = self.me  # the sampler is the rank that has the replica's logits
+        self.num_stages = 1
+        self._control = dist.new_group(backend="gloo", timeout=_PATIENCE) if len(self.world) > 1 else None
+        self._owned = [] if self._control is None else [self._control]
+        self._used = list(self._owned)
+        self._unsent: dict[tuple[int, int], deque[Any]] = defaultdict(deque)
+        self.broken = False  # cut off from the others, for good
+
+    @property
+    def is_leader(self) -> bool:
+        return self.me == self.leader
+
+    @property
+    def ep_leaders(self) -> list[int]:
+        """The leaders of the replicas in our team."""
+        return [rank for rank in self.leaders if rank in self.ep_group]
+
+    @property
+    def replica_index(self) -> int:
+        return self.leaders.index(self.leader)
+
+    def locate(self, groups: Any, owned: Sequence[dist.ProcessGroup] = ()) -> None:
+        """Work out the replicas from a model's process groups. `close` destroys those in `owned`."""
+        self._owned += owned
+        if self._control is None:
+            return
+        kinds = {name: getattr(groups, name, None) for name in ("tp", "pp", "ep", "expt_tp")}
+        self._used += [group for group in kinds.values() if group is not None]
+        ours = {name: dist.get_process_group_ranks(group) if group else [self.me] for name, group in kinds.items()}
+        table = self.exchange(self.world, ours)
+
+        def reached(*names: str) -> list[int]:
+            found, new = set[int](), {self.me}
+            while new:
+                found |= new
+                new = {other for rank in new for name in names for other in table[rank][name]} - found
+            return sorted(found)
+
+        self.replica, self.ep_group = reached("tp", "pp"), reached(*kinds)
+        self.leaders = [rank for rank in self.world if table[rank]["tp"][0] == table[rank]["pp"][0] == rank]
+        self.leader = next(rank for rank in self.leaders if rank in self.replica)
+        self.sampler, self.num_stages = table[self.leader]["pp"][-1], len(ours["pp"])
+
+    def bulk_route(self, device: torch.device) -> tuple[dist.ProcessGroup | None, torch.device]:
+        """The group of all ranks, and the device, by which tensors on `device` travel fastest. All ranks must call."""
+        if self._control is None or device.type != "cuda" or "nccl" not in dist.get_backend():
+            return self._control, torch.device("cpu")
+        dist.all_reduce(torch.zeros(1, device=device))  # NCCL connects a group's ranks only in a call that all make
+        return dist.group.WORLD, device
+
+    def send(self, value: object, ranks: Sequence[int], tag: int) -> None:
+        """Start sending, and return at once."""
+        payload = torch.frombuffer(bytearray(pickle.dumps(value, pickle.HIGHEST_PROTOCOL)), dtype=torch.uint8)
+        for rank in ranks:
+            for tensor in (torch.tensor([len(payload)], device="cpu"), payload):
+                self.send_tensor(tensor, rank, self._control, tag)
+
+    def send_tensor(self, tensor: torch.Tensor, rank: int, group: Any, tag: int = 0) -> None:
+        unsent = self._unsent[rank, tag]
+        with self.fatal():
+            unsent.append(dist.isend(tensor, rank, group, tag))
+            # No more than one message a stage is ever unread, so this wait is over already.
+            if len(unsent) > 2 * (self.num_stages + 2):
+                unsent.popleft().wait()
+
+    def receive(self, rank: int, tag: int) -> Any:
+        with self.fatal():
+            size = torch.empty(1, dtype=torch.int64, device="cpu")
+            dist.recv(size, rank, self._control, tag)
+            payload = torch.empty(int(size), dtype=torch.uint8, device="cpu")
+            dist.recv(payload, rank, self._control, tag)
+        return pickle.loads(payload.numpy().data)
+
+    def exchange(self, ranks: Sequence[int], value: T) -> list[T]:
+        """The `value` of each of `ranks`, which must all call."""
+        root, *others = ranks
+        if not others:
+            return [value]
+        with self.fatal():
+            if self.me == root:
+                values = [value, *(self.receive(rank, _EXCHANGE) for rank in others)]
+                self.send(values, others, _EXCHANGE)
+            else:
+                self.send(value, [root], _EXCHANGE)
+                values = self.receive(root, _EXCHANGE)
+            for rank in ranks:  # the caller may exit next
+                while unsent := self._unsent[rank, _EXCHANGE]:
+                    unsent.popleft().wait()
+        return values
+
+    @contextmanager
+    def together(self, ranks: Sequence[int]) -> Iterator[None]:
+        """If the block raises on any of `ranks`, it raises on all. Raising must leave no other rank waiting in it."""
+        try:
+            yield
+        except Exception as error:
+            ours = isinstance(error, MegarollError)
+            if not self.broken:  # or the others have been cut off, and know
+                self.exchange(ranks, (type(error), str(error)) if ours else (RankError, repr(error)))
+            raise
+        for rank, failure in zip(ranks, self.exchange(ranks, None), strict=True):
+            if failure is not None:
+                kind, message = failure
+                raise kind(f"On rank {rank}: {message}")
+
+    @contextmanager
+    def fatal(self) -> Iterator[None]:
+        """A block that other ranks depend on. If it fails they are cut off, so that they fail too and do not hang."""
+        if self.broken:
+            raise RankError("This engine lost its other ranks earlier; start the job again.")
+        try:
+            yield
+        except BaseException as error:
+            self._hang_up()
+            if isinstance(error, MegarollError) or not isinstance(error, Exception):
+                raise
+            cause = str(error).strip().partition("\n")[0][:300]
+            raise RankError(
+                f"Rank {self.me} failed, or lost another rank ({type(error).__name__}: {cause}); "
+                "look for the first error among the ranks, and start the job again."
+            ) from error
+
+    def close(self) -> None:
+        self._unsent.clear()
+        while self._owned and dist.is_initialized():
+            with contextlib.suppress(ValueError):  # the whole world was destroyed and made anew meanwhile
+                dist.destroy_process_group(self._owned.pop())
+
+    def _hang_up(self) -> None:
+        if self.broken:
+            return
+        self.broken = True
+        for group in self._used:
+            peers = [rank for rank in dist.get_process_group_ranks(group) if rank != self.me]
+            if dist.get_backend(group) == "nccl":
+                group.abort()
+                continue
+            # Gloo has no abort, but a wait that times out closes all of the group's connections.
+            for peer in peers:
+                with contextlib.suppress(RuntimeError):
+                    work = dist.irecv(torch.empty(1, device="cpu"), peer, group, _NEVER_SENT)
+                    assert work is not None
+                    work.wait(timedelta(milliseconds=1))

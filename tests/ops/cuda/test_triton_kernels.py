@@ -1,0 +1,196 @@
+"""The Triton kernels against plain torch, and against themselves in other batches, bit for bit."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from support.kernel_cases import CASES, normals
+from support.triton_interpreter import INTERPRETING
+from torch.utils._pytree import tree_map_only
+
+from megaroll.ops import reference, sampler_types
+from megaroll.ops.backends import kernels_for
+from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, Norm, Softmax
+from megaroll.ops.reference import PlainMatrix
+
+pytest.importorskip("triton")
+from megaroll.ops.cuda import attention, cache, products
+
+pytestmark = pytest.mark.gpu
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-5}
+
+
+class OnDevice:
+    """Kernels that take their inputs from the host."""
+
+    def __init__(self, device):
+        self.device = device
+
+    def __getattr__(self, name):
+        kernel = getattr(kernels_for(self.device), name)
+        if not callable(kernel):
+            return kernel
+        return lambda *args: kernel(*tree_map_only(torch.Tensor, lambda x: x.to(self.device), args))
+
+
+def assert_close(ours, theirs, dtype=torch.float32):
+    ours, theirs = (torch.as_tensor(each).cpu().float() for each in (ours, theirs))
+    torch.testing.assert_close(ours, theirs, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
+
+
+def on(device, dtype, seed=0):
+    normal = normals(seed)
+    return lambda *shape: normal(*shape).to(device, dtype)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_matches_the_reference(device, case):
+    if INTERPRETING and case in ("grouped attention", "window", "many heads"):
+        pytest.skip("slow to interpret; the tests below cover the same code")
+    for ours, theirs in zip(CASES[case](OnDevice(device)), CASES[case](reference), strict=True):
+        assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("leaves", [1, 8])
+def test_a_product_has_the_same_bits_in_any_batch(device, dtype, leaves):
+    kernels, normal = kernels_for(device), on(device, dtype)
+    rows, outputs, inputs = (130, 72, 320) if INTERPRETING else (4200, 6144, 4096)
+    x, matrix = normal(rows, inputs), PlainMatrix(normal(outputs, inputs) / inputs**0.5)
+    whole = kernels.linear(x, matrix, None, leaves, True)
+    assert_close(whole, x.double() @ matrix.weight.double().T, torch.float16)
+    for count in (1, 17, 40) if INTERPRETING else (1, 17, 40, 65, 200, 1000):
+        assert torch.equal(kernels.linear(x[-count:], matrix, None, leaves, True), whole[-count:])
+    assert torch.equal(kernels.linear(x[:1], matrix, None, leaves), whole[:1].to(dtype))
+
+
+@pytest.mark.parametrize("inputs", [8 * 40, 8 * 128])
+def test_shards_of_a_product_give_the_same_bits(device, inputs):
+    kernels, normal = kernels_for(device), on(device, torch.bfloat16)
+    x, weight = normal(3, inputs), normal(48, inputs)
+    whole = kernels.linear(x, PlainMatrix(weight), None, 8, True)
+    for ranks in (2, 4, 8):
+        shards = zip(x.chunk(ranks, 1), weight.chunk(ranks, 1), strict=True)
+        parts = [kernels.linear(part, PlainMatrix(own.contiguous()), None, 8 // ranks, True) for part, own in shards]
+        while len(parts) > 1:
+            parts = [a + b for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        assert torch.equal(parts[0], whole)
+    assert torch.equal(kernels.linear(x, PlainMatrix(weight[24:])), kernels.linear(x, PlainMatrix(weight))[:, 24:])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "activation"),
+    [(torch.bfloat16, Activation("quick_gelu", True, 3.0, 1.0)), (torch.float16, Activation("gelu"))],
+)
+def test_grouped_experts_have_the_bits_of_each_alone(device, dtype, activation):
+    kernels, normal, counts = kernels_for(device), on(device, dtype), [0, 37, 1, 0, 2]
+    x, scales = normal(sum(counts), 48), normal(sum(counts)).float()
+    weights, biases = [normal(80, 48) / 4 for _ in counts], [normal(80) for _ in counts]
+    routed = products.Routed(torch.tensor(counts, device=device), scales)
+    stacks = products.Stack(weights), products.Stack(biases)
+    grouped = products.multiply(x, *stacks, dtype=dtype, activation=activation, routed=routed)[0]
+    each = zip(x.split(counts), weights, biases, strict=True)
+    alone = torch.cat([kernels.linear(rows, PlainMatrix(weight)) + bias for rows, weight, bias in each])
+    assert torch.equal(grouped, (kernels.activate(alone, activation) * scales[:, None]).to(dtype))
+    assert_close(kernels.activate(alone, activation), reference.activate(alone.float(), activation), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_norm_has_the_same_bits_in_any_batch(device, dtype):
+    kernels, normal = kernels_for(device), on(device, dtype)
+    for width in (24, 4096):
+        x, norm = normal(5, width), Norm(normal(width), normal(width), 1e-5, True)
+        whole = kernels.normalize(x, norm)
+        assert_close(whole, reference.normalize(x.float(), norm), dtype)
+        assert torch.equal(kernels.normalize(x[3:4], norm), whole[3:4])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "size", "window", "sinks"),
+    [(torch.bfloat16, 3, 128, None, False), (torch.float16, 1, 40, 100, True), (torch.float32, 18, 8, 5, True)],
+)
+def test_attention_has_the_same_bits_however_it_is_cut(device, dtype, heads, size, window, sinks):
+    normal, block_size = on(device, dtype), 16
+    length = 2100 if not INTERPRETING else 12 if dtype == torch.float32 else 2 * attention.SPLIT + 9
+    groups, blocks = 1 if INTERPRETING else 2, -(-length // block_size)
+    queries, keys, values = (
+        normal(length, groups, heads, size),
+        normal(length, groups, size),
+        normal(length, groups, size),
+    )
+    angles = normal(length, size // 4).float() * 3
+    cos_sin = CosSin(torch.stack([angles.cos(), angles.sin()], 1))
+    softmax = Softmax(size**-0.5, window, normal(groups * heads) if sinks else None)
+    table = torch.tensor(random.Random(0).sample(range(blocks), blocks), dtype=torch.int32, device=device)
+
+    def metadata(positions):
+        positions = torch.tensor(positions, dtype=torch.int32, device=device)
+        return AttentionMetadata(positions, torch.zeros_like(positions), table)
+
+    stored, everything = (
+        kernels_for(device).kv_cache(1, groups, size, blocks, block_size, dtype),
+        metadata(range(length)),
+    )
+    stored.blocks.fill_(torch.nan)  # as unwritten memory may be
+    rotated = cache.store(queries, keys, values, cos_sin, stored, 0, everything)
+
+    def attend(positions, split):
+        starts = attention.first_tokens(np.array(positions), np.zeros(len(positions)), heads, dtype)
+        hints = attention.Hints(torch.from_numpy(starts).to(device), length if split else None)
+        return attention.attend_stored(rotated[positions], stored, 0, metadata(positions), softmax, hints)
+
+    whole = attend(list(range(length)), split=False)
+    inputs = (queries.flatten(1, 2), keys, values, cos_sin, everything, softmax)
+    *heads_in, rotations_in, places_in, softmax_in = tree_map_only(
+        torch.Tensor, lambda x: x.cpu().float() if x.is_floating_point() else x.cpu(), inputs
+    )
+    plain = reference.kv_cache(1, groups, size, blocks, block_size, torch.float32)
+    assert_close(whole.flatten(1, 2), reference.attend(*heads_in, rotations_in, plain, 0, places_in, softmax_in), dtype)
+    mixed = [length - 1, 0, *range(length // 2 - 6, length // 2 + 3), length - 3]
+    for split in (False, True):
+        assert torch.equal(attend(mixed, split), whole[mixed])
+
+
+def test_blocks_are_copied_in_order(device):
+    stored = kernels_for(device).kv_cache(2, 1, 6, 5, 3, torch.bfloat16)
+    stored.blocks.copy_(torch.arange(5).view(5, 1, 1, 1, 1))
+    stored.copy_blocks([(0, 1), (1, 2), (4, 0)])
+    stored.copy_blocks([(2, 3)])
+    assert stored.blocks[1, :, 0, 1, 2, 5].tolist() == [4, 0, 0, 0, 4]
+
+
+def make_draws(*each):
+    rows = np.zeros(len(each), sampler_types.SAMPLING_METADATA)
+    rows["seed"], rows["temperature"], rows["top_p"] = np.arange(len(each)), 1, 1
+    rows["edited_row"] = rows["target"] = sampler_types.NONE
+    for row, fields in zip(rows, each, strict=True):
+        for name, value in fields.items():
+            row[name] = value
+    return rows
+
+
+def test_a_large_vocabulary_with_ties_is_sampled_as_by_the_reference(device):
+    size = 17_000 if INTERPRETING else 128_256
+    logits = (normals(0)(2, size) * 12).round() / 4
+    logits[1, ::2] = -torch.inf
+    filters = [{}, {"top_k": 300}, {"top_p": 0.9}, {"top_k": 50, "top_p": 0.5}, {"min_p": 0.01}, {"top_k": size - 1}]
+    kinds = itertools.product([*filters, {"temperature": 0}, {"temperature": 1e-20, "mode": 0}], range(2))
+    rows = make_draws(*({"row": row, "mode": 2, "num_top": 2} | fields for fields, row in kinds))
+    kernels = OnDevice(device)
+    together = kernels.sample(logits, rows, size, size)
+    for ours, theirs in zip(together, reference.sample(logits, rows, size, size), strict=True):
+        assert_close(ours, theirs)
+    assert kernels.sample(logits, rows[5:6], size, size).log_probs[0] == together.log_probs[5]
+
+
+def test_bad_logits_fail_their_own_draw(device):
+    logits = normals(0)(4, 100)
+    logits[0, 97], logits[1, 3], logits[2] = torch.nan, torch.inf, -torch.inf
+    failures = [sampler_types.NOT_FINITE, sampler_types.NOT_FINITE, sampler_types.NOTHING_ALLOWED]
+    for fields in ({"temperature": 0}, {"top_p": 0.5}, {"target": 5}):
+        rows = make_draws(*(fields | {"row": row, "num_top": 1} for row in range(4)))
+        *bad, good = OnDevice(device).sample(logits, rows, 100, 100).tokens.tolist()
+        assert good >= 0 and bad == ([sampler_types.NOT_FINITE] * 3 if "target" in fields else failures)
