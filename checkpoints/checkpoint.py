@@ -37,6 +37,7 @@ class Checkpoint:
     saved_layout: Mapping[str, int] | None = None
     knows_vocab_size: bool = True  # if not, the padding rows count as tokens until `with_tokenizer` tells them apart
     image_settings: Mapping[str, Any] | None = None  # of a vision-language model; see image_processors.py
+    unknown_settings: Mapping[str, str] = field(default_factory=dict)  # what `unknown_settings.find` gives the reader
 
     def __post_init__(self) -> None:
         check_architecture(self.architecture)

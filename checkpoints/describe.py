@@ -36,6 +36,7 @@ def describe(
         "tokenizer": checkpoint.tokenizer_source.kind,
         "dtype": str(checkpoint.dtype).removeprefix("torch."),
         "bytes": sum(tensor.num_bytes for tensor in checkpoint.tensors.values()),
+        "unknown_settings": dict(checkpoint.unknown_settings),
     } | _describe_architecture(checkpoint.architecture)
 
 
@@ -54,6 +55,7 @@ def _describe_hub_model(name: str, overrides: Mapping[str, Any] | None) -> dict[
         "tokenizer": None,
         "dtype": str(config.dtype or "float32").removeprefix("torch."),
         "bytes": facts["parameters"] * getattr(config.dtype, "itemsize", 4),
+        "unknown_settings": {},
     } | facts
 
 

@@ -8,6 +8,7 @@ import torch
 from megaroll.assembly import new_engine
 from megaroll.base import checks
 from megaroll.base.options import EngineOptions, Layout
+from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.codec import load_codec
 from megaroll.checkpoints.source import Source
@@ -65,6 +66,7 @@ def open_for(
 ) -> tuple[Checkpoint, Any]:
     """A checkpoint that `layout` fits, and its tokenizer."""
     checkpoint = open_together(ranks, source, iteration, overrides)
+    unknown_settings.warn(checkpoint.unknown_settings)
     with ranks.together(ranks.world):
         checkpoint.architecture.check_layout(layout)
         check_world(layout)

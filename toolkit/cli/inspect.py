@@ -58,7 +58,10 @@ def _installation() -> dict[str, Any]:
 def _lines(facts: Mapping[str, Any], indent: str = "") -> Iterator[str]:
     for name, value in facts.items():
         label = indent + name.replace("_", " ")
-        if isinstance(value, Mapping) and value:
+        if name == "unknown_settings" and value:  # spelled as the checkpoint spells them
+            yield label
+            yield from (f"{indent}  {setting:<30} {text}" for setting, text in value.items())
+        elif isinstance(value, Mapping) and value:
             yield label
             yield from _lines(value, indent + "  ")
         else:
