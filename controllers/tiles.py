@@ -3,14 +3,14 @@
 import functools
 import hashlib
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from megaroll.base.caches import lru_by_bytes
 from megaroll.base.errors import InvalidInputError
 from megaroll.checkpoints.image_processors import placeholder_token
 from megaroll.controllers import image_prompts, pictures
@@ -69,8 +69,8 @@ class TileReader:
         self.token = self._vision.image_token
         self.spelled_token = placeholder_token(tokenizer)
         self.aliases = {token for token in (self.token, Vision.image_token, self.spelled_token) if token is not None}
-        self._cache: OrderedDict[bytes, _Processed] = OrderedDict()  # least recently used first
-        self._num_bytes, self._lock = 0, threading.Lock()
+        self._cache: MutableMapping[bytes, _Processed] = lru_by_bytes(CACHE_BYTES, lambda entry: entry.num_bytes)
+        self._lock = threading.Lock()
 
     def expand(
         self, tokens: list[int], images: Any, max_length: int | None = None, from_text: bool = False
@@ -115,7 +115,6 @@ class TileReader:
     def forget(self) -> None:
         with self._lock:
             self._cache.clear()
-            self._num_bytes = 0
 
     def _read_all(self, images: Any, placeholders: int, max_length: int | None) -> list[Tiles]:
         images, size = image_prompts.as_images(images), self._vision.tokens_per_tile
@@ -138,16 +137,12 @@ class TileReader:
     def _processed(self, picture: pictures.Picture) -> _Processed:
         with self._lock:
             if picture.digest in self._cache:
-                self._cache.move_to_end(picture.digest)
                 return self._cache[picture.digest]
         pixels, grid = self._process(picture.rgb())
         tiles = Tiles(_keys(pixels), grid, lambda: self._processed(picture).pixels)
         entry = _Processed(pixels, tiles, pixels.nbytes + picture.num_bytes)
         with self._lock:
-            self._num_bytes += 0 if picture.digest in self._cache else entry.num_bytes
             self._cache[picture.digest] = entry
-            while self._num_bytes > CACHE_BYTES and len(self._cache) > 1:
-                self._num_bytes -= self._cache.popitem(last=False)[1].num_bytes
         return entry
 
     def _process(self, image: Any) -> tuple[Tensor, tuple[int, int] | None]:

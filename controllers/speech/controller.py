@@ -2,11 +2,11 @@
 
 import hashlib
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from megaroll.base.errors import CheckpointError, InvalidInputError
 from megaroll.base.rounding import cdiv
@@ -37,7 +37,8 @@ class SpeechController(TextGenerationController):
                 f"{model.speech.end_token}; name the model's own with --tokenizer."
             )
         self._reserved = frozenset(token for (token,) in marks).union(model.speech.semantic_tokens)
-        self._encoded: OrderedDict[bytes, np.ndarray] = OrderedDict()  # by digest, oldest first
+        self._encoded: LRUCache[bytes, np.ndarray] = LRUCache(_CACHED_RECORDINGS)  # by the recording's digest
+        self._cache_lock = threading.Lock()  # never held while encoding, so that a known voice does not wait
         self._encoding = threading.Lock()  # so that requests which come together with a new voice encode it once
 
     def tokenize_prompt(self, prompt: Any, reference: Any = None, **settings: Any) -> Any:  # type: ignore[override]
@@ -77,14 +78,19 @@ class SpeechController(TextGenerationController):
     def encode(self, audio: Any, between: Callable[[], None] = lambda: None) -> np.ndarray:
         """A recording's frames [time, codebook]. Do not change them: they are kept for its next use."""
         recording = reading.fetch(audio)
-        if (frames := self._encoded.get(key := reading.digest(recording))) is not None:
+        key = reading.digest(recording)
+        if (frames := self._cached_frames(key)) is not None:
             return frames
         with self._encoding:
-            if key not in self._encoded:
-                self._encoded[key] = self.model.codec.encode(reading.mono(recording, SAMPLE_RATE), between)
-                if len(self._encoded) > _CACHED_RECORDINGS:
-                    self._encoded.popitem(last=False)
-            return self._encoded[key]
+            if (frames := self._cached_frames(key)) is None:
+                frames = self.model.codec.encode(reading.mono(recording, SAMPLE_RATE), between)
+                with self._cache_lock:
+                    self._encoded[key] = frames
+            return frames
+
+    def _cached_frames(self, key: bytes) -> np.ndarray | None:
+        with self._cache_lock:
+            return self._encoded.get(key)
 
     def as_frames(self, codes: Any) -> np.ndarray:
         """[codebook, time] as [time, codebook]. Frames are refused: a square array would not show which it is."""

@@ -3,10 +3,11 @@
 import functools
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from cachetools import LRUCache
 
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError, MegarollError
@@ -18,6 +19,15 @@ from megaroll.controllers.text import TextGenerationController
 from megaroll.models.lora.slots import EMBEDDING, HEAD, AdapterWeights
 
 
+class _HostCache(LRUCache[int, Adapter]):
+    """The adapters whose weights are in host memory, by id. Evicting an adapter frees its weights."""
+
+    def popitem(self) -> tuple[int, Adapter]:
+        lora_id, adapter = super().popitem()
+        adapter.cached = None
+        return lora_id, adapter
+
+
 class AdapterLibrary:
     """Safe to use from several threads. Files are read outside its lock, so that a load holds up no step."""
 
@@ -26,7 +36,7 @@ class AdapterLibrary:
         self._capacity = options.max_cached_loras or 2 * options.max_loras
         self._lock = threading.Lock()
         self._known: dict[int, Adapter] = {}
-        self._cached: OrderedDict[int, Adapter] = OrderedDict()  # least recently used first
+        self._cached = _HostCache(self._capacity)
         # Read for a call on a replica of several ranks, with what this rank has against each, until `settle`.
         self._on_trial: dict[int, tuple[Adapter, AdapterWeights | None, str | None]] = {}
         self._controllers = functools.lru_cache(self._capacity)(functools.partial(_with_added_tokens, controller))
@@ -37,8 +47,7 @@ class AdapterLibrary:
             alone = len(self._controller.model.ranks.replica) == 1
             return self.keep(*self.read(request)) if alone else self._put_on_trial(request)
         with self._lock:
-            if self._cached.get(request.id) is adapter:
-                self._cached.move_to_end(request.id)
+            self._cached.get(request.id)  # marks it as recently used
         return adapter
 
     def settle(self) -> dict[int, str]:
@@ -148,9 +157,6 @@ class AdapterLibrary:
         # Only a replica's leader needs the weights: it sends them with the step that first uses them.
         adapter.cached = weights if self._controller.model.ranks.is_leader else None
         self._cached[adapter.request.id] = adapter
-        self._cached.move_to_end(adapter.request.id)
-        if len(self._cached) > self._capacity:
-            self._cached.popitem(last=False)[1].cached = None
 
     def _read_again(self, adapter: Adapter) -> AdapterWeights:
         request = adapter.request

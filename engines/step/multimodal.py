@@ -1,11 +1,12 @@
 """Embeddings that requests bring for some positions, written over the token embeddings on the first stage."""
 
-from collections import OrderedDict
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from megaroll.base.caches import lru_by_bytes
 from megaroll.controllers.request import MultimodalPlaceholder
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.stages.stage import Batch
@@ -47,8 +48,8 @@ class EncoderCache:
 
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
-        self._cache: OrderedDict[bytes, Tensor] = OrderedDict()  # least recently used first
-        self._num_bytes = self.num_encoded = 0
+        self._cache: MutableMapping[bytes, Tensor] = lru_by_bytes(CACHE_BYTES, lambda embeddings: embeddings.nbytes)
+        self.num_encoded = 0
 
     def load_sources(self, placeholders: MultimodalInput) -> None:
         """On the leader, before it sends the step out."""
@@ -64,20 +65,20 @@ class EncoderCache:
         for rows, position_delta in placeholders.position_deltas:
             positions[rows.start : rows.stop] -= position_delta
         hidden = model.embed(tokens.to(model.device), positions.clamp_(min=0).to(model.device))
-        for key, embeddings in zip(
-            placeholders.sources, model.encode(list(placeholders.sources.values())), strict=True
-        ):
-            self._cache[key] = embeddings.clone()  # a view would keep its whole batch alive
-            self._num_bytes += embeddings.nbytes
-            self.num_encoded += 1
+        embeddings = self._embeddings(placeholders)
         for first, key, rows in placeholders.runs:
-            self._cache.move_to_end(key)
-            hidden[first : first + len(rows)] = self._cache[key][rows.start : rows.stop]
-        in_use = len({key for _, key, _ in placeholders.runs})
-        while self._num_bytes > CACHE_BYTES and len(self._cache) > in_use:
-            self._num_bytes -= self._cache.popitem(last=False)[1].nbytes
+            hidden[first : first + len(rows)] = embeddings[key][rows.start : rows.stop]
         return hidden
+
+    def _embeddings(self, placeholders: MultimodalInput) -> dict[bytes, Tensor]:
+        """All that the step needs, by key. The hits are read before anything is stored, since storing evicts."""
+        outputs = self._model.encode(list(placeholders.sources.values()))
+        # Cloned, because a view would keep the encoder's whole batch alive.
+        encoded = {key: output.clone() for key, output in zip(placeholders.sources, outputs, strict=True)}
+        self.num_encoded += len(encoded)
+        needed = {key: encoded[key] if key in encoded else self._cache[key] for _, key, _ in placeholders.runs}
+        self._cache.update(needed)
+        return needed
 
     def forget(self) -> None:
         self._cache.clear()
-        self._num_bytes = 0

@@ -1,33 +1,27 @@
-"""A table that keeps only its most recently used rows."""
+"""An LRU cache for keys that clients choose."""
 
 import hashlib
-from collections import OrderedDict
 from typing import Generic, TypeVar
+
+from cachetools import LRUCache
 
 V = TypeVar("V")
 
 
 class Recent(Generic[V]):
-    """It keeps a digest in place of each key, whose length a client may choose."""
+    """Stores a digest in place of each key, so that long keys cannot fill the memory."""
 
     def __init__(self, max_size: int) -> None:
-        self._max_size = max_size
-        self._rows: OrderedDict[bytes, V] = OrderedDict()
+        self._cache: LRUCache[bytes, V] = LRUCache(max_size)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._cache)
 
     def get(self, key: bytes) -> V | None:
-        if (digest := _digest(key)) not in self._rows:
-            return None
-        self._rows.move_to_end(digest)
-        return self._rows[digest]
+        return self._cache.get(_digest(key))
 
     def put(self, key: bytes, value: V) -> None:
-        self._rows[digest := _digest(key)] = value
-        self._rows.move_to_end(digest)
-        if len(self._rows) > self._max_size:
-            self._rows.popitem(last=False)
+        self._cache[_digest(key)] = value
 
 
 def _digest(key: bytes) -> bytes:

@@ -1,6 +1,9 @@
 """Embeddings that a request brings, and the salts of its prefix keys, on a text model."""
 
+import functools
 import hashlib
+import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ import megaroll
 from megaroll import SamplingParams
 from megaroll.base.prefix_hash import extend_keys
 from megaroll.controllers.request import MultimodalPlaceholder
+from megaroll.engines.step import multimodal
 
 
 def test_a_salt_changes_the_keys_from_its_block_on():
@@ -45,3 +49,25 @@ def test_a_tokens_own_embeddings_give_its_bits(tiny, chunk):
         wanted = engine.generate([prompt[:9] + middle + prompt[29:] for middle in middles], sampling_params=params)
     assert bits(results) == bits(wanted)
     assert [result.num_cached_tokens for result in results] == [0, 8, 48]
+
+
+@pytest.mark.parametrize("num_fitting", [0, 1, 2, 5])
+def test_the_encoder_cache_never_evicts_what_its_step_needs(tiny, monkeypatch, num_fitting):
+    choices = random.Random(num_fitting)
+    with megaroll.load(tiny()) as engine:
+        width = engine.model.architecture.hidden_size
+        monkeypatch.setattr(multimodal, "CACHE_BYTES", max(num_fitting * 4 * width, 1))
+        cache = multimodal.EncoderCache(engine.model)
+        num_misses = 0
+        for _ in range(50):
+            images = choices.choices(range(5), k=choices.randint(1, 4))
+            step = multimodal.MultimodalInput()
+            for row, image in enumerate(images):
+                load = functools.partial(torch.full, (1, width), float(image))
+                step.add([MultimodalPlaceholder(0, 1, bytes([image]), load)], range(1), row)
+            cache.load_sources(step)
+            num_misses += len(step.sources)
+            batch = SimpleNamespace(tokens=[0] * len(images), positions=[0] * len(images))
+            assert cache.embed(batch, step)[:, 0].tolist() == images
+            assert len(cache._cache) <= max(num_fitting, 1)
+    assert (num_misses == 5) == (num_fitting == 5)

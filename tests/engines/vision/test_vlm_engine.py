@@ -15,8 +15,8 @@ from support.tiny_vlm import IMAGE_TOKEN, Reference, chat, picture
 
 import megaroll
 from megaroll import SamplingParams, VLMEngine, VLMTextGenerationController, rl
+from megaroll.base.caches import lru_by_bytes
 from megaroll.base.errors import InvalidInputError
-from megaroll.controllers import tiles
 from megaroll.controllers.image_prompts import illustrated
 from megaroll.engines.frontend.image_intake import ImageIntake
 from megaroll.engines.step import multimodal
@@ -96,7 +96,8 @@ def test_an_image_is_encoded_once_and_its_kv_reused(engine):
 
 def test_full_caches_drop_their_oldest(engine, expected, monkeypatch):
     monkeypatch.setattr(multimodal, "CACHE_BYTES", 1)
-    monkeypatch.setattr(tiles, "CACHE_BYTES", 1)
+    tiny_cache = lru_by_bytes(1, lambda entry: entry.num_bytes)
+    monkeypatch.setattr(engine.text_generation_controller.tiles, "_cache", tiny_cache)
     other = sibling(engine, max_batch_tokens=7)
     other.reset_prefix_cache()
     assert bits(other.generate(PROMPTS, IMAGES, SEEDED)) == expected
