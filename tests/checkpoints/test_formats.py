@@ -215,6 +215,7 @@ def test_describe(trained):
         "dtype": "float32",
         "parameters": count,
         "bytes": 4 * count,
+        "unknown_settings": {},
         "architecture": 8,
         "layouts": {"tensor_parallel": [1, 2, 4], "pipeline_parallel": [1, 2], "expert_parallel": [1, 2, 4, 8]},
     }
