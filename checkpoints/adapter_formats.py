@@ -18,6 +18,7 @@ from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.checkpoints.megatron import runs, torch_dist, yaml_configs
 from megaroll.checkpoints.pickles import load_archive
 from megaroll.checkpoints.safetensors_files import open_safetensors
+from megaroll.checkpoints.versions import unchanged
 from megaroll.models.lora.slots import EMBEDDING, HEAD
 
 QKV, FC1 = "self_attention.linear_qkv", "mlp.linear_fc1"
@@ -77,14 +78,16 @@ def open_adapter(folder: Path) -> SavedAdapter:
     if not folder.is_dir():
         raise CheckpointError(f"{folder} is not a folder; give the folder that the adapter was saved to.")
     if (folder / "adapter_config.json").exists():
-        return _open_peft(folder)
+        with unchanged(folder, ["adapter_config.json"]):
+            return _open_peft(folder)
     if runs.iteration_folders(folder):
         _, folder = runs.choose(folder, None)
     if (folder / "run_config.yaml").exists():
-        with parsing(folder / "run_config.yaml"):
+        with parsing(folder / "run_config.yaml"), unchanged(folder, ["run_config.yaml", ".metadata"]):
             return _open_megatron(folder, yaml_configs.load(folder / "run_config.yaml").get("peft"))
     if (folder / "context").is_dir():
-        return _open_megatron(folder / "weights", _nemo_settings(folder / "context"))
+        with unchanged(folder, ["context/model.yaml", "context/io.json", "weights/.metadata"]):
+            return _open_megatron(folder / "weights", _nemo_settings(folder / "context"))
     raise CheckpointError(
         f"{folder} has no adapter_config.json (PEFT), run_config.yaml (Megatron-Bridge) or context folder (NeMo); "
         "give the folder that the adapter was saved to."

@@ -8,11 +8,11 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import torch
 
 from megaroll.base.errors import CheckpointError
+from megaroll.checkpoints.versions import PinnedFile
 
 Index = tuple[int, ...]
 
@@ -110,13 +110,19 @@ class Mosaic(LazyTensor):
 
 
 class FileTensor(LazyTensor):
-    """Strided elements in a file. They are read with pread, so no page stays mapped."""
+    """Strided elements in one version of a file. They are read with pread, so no page stays mapped."""
 
     def __init__(
-        self, path: Path, offset: int, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
+        self,
+        file: PinnedFile,
+        offset: int,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        strides: Sequence[int] | None = None,
     ) -> None:
         super().__init__(shape, dtype)
-        self._path, self._offset = path, offset
+        self._file = file
+        self._offset = offset
         self._strides = tuple(strides or _dense_strides(shape))
 
     def fill(self, out: torch.Tensor, start: Index) -> None:
@@ -125,15 +131,15 @@ class FileTensor(LazyTensor):
         axes = sorted(range(out.ndim), key=lambda axis: -self._strides[axis])
         strides = [self._strides[axis] for axis in axes if out.shape[axis] > 1]
         try:
-            with open(self._path, "rb", buffering=0) as file:
+            with self._file.open() as file:
                 self._copy(file.fileno(), offset, strides, out.permute(axes).squeeze())
         except (OSError, EOFError) as error:
-            raise CheckpointError(f"Cannot read {self._path}: {error}. Was it changed while loading?") from error
+            raise CheckpointError(f"Cannot read {self._file.path}: {error}. Was it changed while loading?") from error
 
     def reshaped(self, shape: Sequence[int]) -> LazyTensor:
         if self._strides != _dense_strides(self.shape) or math.prod(shape) != math.prod(self.shape):
             return super().reshaped(shape)
-        return FileTensor(self._path, self._offset, shape, self.dtype)
+        return FileTensor(self._file, self._offset, shape, self.dtype)
 
     def _copy(self, file: int, offset: int, strides: Sequence[int], out: torch.Tensor) -> None:
         width = self.dtype.itemsize

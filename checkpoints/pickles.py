@@ -18,6 +18,7 @@ import torch
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.files import parsing
 from megaroll.checkpoints.lazy import FileTensor
+from megaroll.checkpoints.versions import PinnedFile, pin
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _STORAGES = {
@@ -78,7 +79,7 @@ class _Dict(dict[Any, Any]):
 
 # A pickle can set attributes on what it builds. It must not be able to point these two at another file.
 class _Storage(NamedTuple):
-    path: Path
+    file: PinnedFile
     offset: int
     num_bytes: int
     dtype: torch.dtype
@@ -90,14 +91,22 @@ class _Tensor(FileTensor):
 
 
 def load_pickle(path: Path) -> Any:
+    with parsing(path), pin(path).open() as file:
+        return _Unpickler(_checked(file.read())).load()
+
+
+def load_archive(path: Path) -> Any:
+    """What `torch.save` wrote to a file, with a FileTensor for each tensor."""
     with parsing(path):
-        return _Unpickler(_checked(path.read_bytes())).load()
+        pinned = pin(path)
+    return load_archive_at(pinned, 0, pinned.size)
 
 
-def load_archive(path: Path, offset: int = 0, length: int | None = None) -> Any:
-    """What `torch.save` wrote to a file or to a stretch of one, with a FileTensor for each tensor."""
-    with parsing(path), open(path, "rb", buffering=0) as file:
-        window = _Window(file, offset, path.stat().st_size if length is None else length)
+def load_archive_at(pinned: PinnedFile, offset: int, length: int) -> Any:
+    """The same for an archive that is a stretch of a file."""
+    path = pinned.path
+    with parsing(path), pinned.open() as file:
+        window = _Window(file, offset, length)
         if window.read(4) == b"\x80\x02\x8a\x0a":
             raise UnsupportedError(f"{path} has the format of PyTorch before 1.6; load and save it with a newer one.")
         with zipfile.ZipFile(window) as archive:
@@ -112,7 +121,7 @@ def load_archive(path: Path, offset: int = 0, length: int | None = None) -> Any:
                 signature, name, extra = _ZIP_HEADER.unpack(window.read(_ZIP_HEADER.size))
                 if signature != b"PK\x03\x04":
                     raise ValueError("a tensor's bytes are not where its index says")
-                return _Storage(path, offset + window.tell() + name + extra, entry.file_size, dtype)
+                return _Storage(pinned, offset + window.tell() + name + extra, entry.file_size, dtype)
 
             class Unpickler(_Unpickler):
                 def persistent_load(self, reference: Any) -> _Storage:
@@ -159,7 +168,7 @@ def _tensor(storage: _Storage, first: int, shape: Any, strides: Any, dtype: torc
     last = first + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if min(first, *shape, *strides, 0) < 0 or (all(shape) and (last + 1) * dtype.itemsize > storage.num_bytes):
         raise ValueError("a tensor is larger than its storage")
-    return _Tensor(storage.path, storage.offset + first * dtype.itemsize, shape, dtype, strides)
+    return _Tensor(storage.file, storage.offset + first * dtype.itemsize, shape, dtype, strides)
 
 
 _ALLOWED: dict[str, Any] = {

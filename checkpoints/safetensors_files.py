@@ -13,6 +13,7 @@ import torch
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.files import parsing, require_size
 from megaroll.checkpoints.lazy import FileTensor, LazyTensor, as_bytes
+from megaroll.checkpoints.versions import pin
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPES = {
@@ -34,7 +35,7 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 def open_safetensors(path: Path) -> dict[str, LazyTensor]:
     tensors: dict[str, LazyTensor] = {}
-    with parsing(path), open(path, "rb") as file:
+    with parsing(path), (pinned := pin(path)).open() as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         if header_bytes > _MAX_HEADER_BYTES:
             raise ValueError(f"it has no safetensors header of up to {_MAX_HEADER_BYTES:,} bytes")
@@ -45,7 +46,7 @@ def open_safetensors(path: Path) -> dict[str, LazyTensor]:
             if entry["dtype"] not in _DTYPES:
                 raise UnsupportedError(f"{name} is stored as {entry['dtype']}; use an unquantized checkpoint.")
             first, end = entry["data_offsets"]
-            tensors[name] = FileTensor(path, 8 + header_bytes + first, entry["shape"], _DTYPES[entry["dtype"]])
+            tensors[name] = FileTensor(pinned, 8 + header_bytes + first, entry["shape"], _DTYPES[entry["dtype"]])
             if first < 0 or end - first != tensors[name].num_bytes:
                 raise ValueError(f"the size of {name} does not match its shape")
         require_size(path, 8 + header_bytes + max((entry["data_offsets"][1] for entry in header.values()), default=0))

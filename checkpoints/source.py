@@ -15,10 +15,23 @@ from megaroll.checkpoints.megatron import reader as megatron_reader
 from megaroll.checkpoints.megatron import runs
 from megaroll.checkpoints.megatron.runs import is_complete, list_iterations
 from megaroll.checkpoints.tokenizers import holds_tokenizer
+from megaroll.checkpoints.versions import unchanged
 
 __all__ = ["Source", "is_complete", "list_iterations", "open_checkpoint"]
 
 Source = str | PathLike[str]
+
+# The files that describe the weights and say where they lie.
+_DESCRIPTIONS = (
+    "config.json",
+    "*.index.json",
+    "run_config.yaml",
+    ".metadata",
+    "common.pt",
+    "mp_rank_00*/model_optim_rng.pt",
+    "context/model.yaml",
+    "weights/.metadata",
+)
 
 
 def open_checkpoint(
@@ -47,12 +60,15 @@ def _open_folder(
         is_huggingface = (folder / "config.json").exists() and not megatron_reader.is_iteration(folder)
     if is_huggingface and (not is_run or (wanted is None and hf_reader.has_weights(folder))):
         refuse_iteration(source, wanted)
-        return hf_reader.open_huggingface(folder, config_overrides)
+        with unchanged(folder, _DESCRIPTIONS):
+            return hf_reader.open_huggingface(folder, config_overrides)
     if is_run:
         chosen, folder = runs.choose(folder, wanted)
-        return megatron_reader.open_megatron(folder, chosen, config_overrides)
+        with unchanged(folder, _DESCRIPTIONS):
+            return megatron_reader.open_megatron(folder, chosen, config_overrides)
     if is_iteration:
-        checkpoint = megatron_reader.open_megatron(folder, runs.iteration_of(folder), config_overrides)
+        with unchanged(folder, _DESCRIPTIONS):
+            checkpoint = megatron_reader.open_megatron(folder, runs.iteration_of(folder), config_overrides)
         if wanted not in (None, checkpoint.iteration):
             raise InvalidInputError(f"{source} is not iteration {wanted}; point at the run folder to choose one.")
         return checkpoint

@@ -15,9 +15,10 @@ from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.files import INCOMPLETE, parsing, read_json, require_size
 from megaroll.checkpoints.lazy import Index, LazyTensor, Mosaic
 from megaroll.checkpoints.megatron.names import is_harmless
-from megaroll.checkpoints.pickles import load_archive, load_pickle
+from megaroll.checkpoints.pickles import load_archive, load_archive_at, load_pickle
+from megaroll.checkpoints.versions import PinnedFile, pin
 
-Extent = tuple[Path, int, int]  # a file, an offset and a length
+Extent = tuple[PinnedFile, int, int]  # a file, an offset and a length
 
 
 def is_torch_dist(folder: Path) -> bool:
@@ -46,7 +47,7 @@ def open_torch_dist(folder: Path) -> tuple[dict[str, LazyTensor], dict[str, Any]
         if (folder / "common.pt").exists():
             return tensors, dict(load_archive(folder / "common.pt"))
         if inline := extents.get(("common_state/shard_0_1", None)):
-            return tensors, dict(load_archive(*inline)[0])
+            return tensors, dict(load_archive_at(*inline)[0])
     raise CheckpointError(f"{folder / 'common.pt'} is missing. {INCOMPLETE}")
 
 
@@ -59,9 +60,10 @@ class _Chunk(LazyTensor):
 
     @cached_property
     def _stored(self) -> LazyTensor:
-        stored = load_archive(*self._extent)
+        stored = load_archive_at(*self._extent)
         if not isinstance(stored, LazyTensor) or _long_axes(stored.shape) != _long_axes(self.shape):
-            raise CheckpointError(f"{self._extent[0]} does not hold what .metadata says; copy the checkpoint again.")
+            path = self._extent[0].path
+            raise CheckpointError(f"{path} does not hold what .metadata says; copy the checkpoint again.")
         return stored if stored.shape == self.shape else stored.reshaped(self.shape)
 
     def fill(self, out: torch.Tensor, start: Index) -> None:
@@ -72,7 +74,7 @@ def _extents(folder: Path, storage: Mapping[Any, Any]) -> dict[tuple[str, Index 
     """Where each chunk lies, by its tensor and its offset in it. Checks that all are there."""
     extents = {}
     ends: dict[str, int] = {}
-    paths: dict[str, Path] = {}
+    files: dict[str, PinnedFile] = {}
     for key, value in storage.items():
         name, place = key.state["fqn"], value.state
         if is_harmless(name):  # people delete files that hold only optimizer state
@@ -80,14 +82,14 @@ def _extents(folder: Path, storage: Mapping[Any, Any]) -> dict[tuple[str, Index 
         if place.get("transform_descriptors"):
             raise UnsupportedError(f"{folder} is compressed ({place['transform_descriptors']}); save it plain.")
         file = place["relative_path"]
-        if file not in paths:
+        if file not in files:
             if Path(file).name != file:
                 raise ValueError("it names a file outside its folder")
-            paths[file] = folder / file
-        extents[name, key.state.get("offset")] = (paths[file], place["offset"], place["length"])
+            files[file] = pin(folder / file)
+        extents[name, key.state.get("offset")] = (files[file], place["offset"], place["length"])
         ends[file] = max(ends.get(file, 0), place["offset"] + place["length"])
     for file, end in sorted(ends.items()):
-        require_size(paths[file], end)
+        require_size(files[file].path, end)
     return extents
 
 
