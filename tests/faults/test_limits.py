@@ -97,7 +97,7 @@ CHEAP = {
     "max_lora_rank": lambda n: EngineOptions(max_lora_rank=n),
     "max_lora_extra_vocab": lambda n: EngineOptions(max_lora_extra_vocab=n),
     "Ranks that the command starts itself": lambda n: ModelFlags(source="run", dp=n),
-    "Lines of titles above a CSV header": lambda n: rows("a.csv", "title\n" * n + "prompt\na\n"),
+    "Title lines above a CSV header": lambda n: rows("a.csv", "title\n" * n + "prompt\na\n"),
     "CSV rows with broken quotes": lambda n: read_rows(saved("a.csv", "id,prompt\n" + '1,"a"b\n' * n), ["prompt"]),
     "Characters of a row": lambda n: rows("a.txt", "x" * n),
     "Levels of nesting in a row": lambda n: rows("a.jsonl", '{"prompt":' * n + "1" + "}" * n),
@@ -105,7 +105,7 @@ CHEAP = {
     "--poll-seconds": lambda n: SweepFlags(output=Path("out"), poll_seconds=n),
     "Digits of an iteration": lambda n: ModelFlags(source="run", iteration="9" * n),
     "An image's long side over its short side": lambda n: pictures.read(Image.new("L", (n, 1))),
-    "Channels of a reference given as samples": lambda n: reading.fetch((np.zeros((4410, n)), 44100)),
+    "Channels of a voice reference given as samples": lambda n: reading.fetch((np.zeros((4410, n)), 44100)),
     "Levels of nesting in a YAML config": lambda n: read_run_config(
         saved("a.yaml", "model: {}\na: " + "[" * (n - 1) + "]" * (n - 1))
     ),

@@ -156,19 +156,19 @@ def test_a_bad_text_or_reference_fails_alone(new, tmp_path):
 
 def test_the_limits_of_a_reference(new, tmp_path):
     controller = new().text_generation_controller
-    with limit("Seconds of a reference") as most:
+    with limit("Seconds of a voice reference") as most:
         assert len(reading.samples_of(saved(np.zeros(most * 8000), 8000, "FLAC")).values) == most * 8000
         with pytest.raises(MegarollError, match=f"longer than {most} seconds"):
             controller.encode(saved(np.zeros(most * 8000 + 1), 8000, "FLAC"))
-    with limit("Frames of a reference") as most:
+    with limit("Frames of a voice reference") as most:
         assert len(controller.frames_of(VoiceReference("Said.", codes=np.zeros((10, most), int)))) == most
         with pytest.raises(MegarollError, match="shorten"):
             controller.frames_of(VoiceReference("Said.", codes=np.zeros((10, most + 1), int)))
-    with limit("Bytes of a reference's file") as most, open(tmp_path / "large.wav", "wb") as file:
+    with limit("Bytes of a voice reference's file") as most, open(tmp_path / "large.wav", "wb") as file:
         file.truncate(most + 1)
         with pytest.raises(MegarollError, match=f"the most is {most:,}"):
             controller.encode(file.name)
-    with limit("Sample rate of a reference") as most, pytest.raises(MegarollError, match=f"at most {most},"):
+    with limit("Sample rate of a voice reference") as most, pytest.raises(MegarollError, match=f"at most {most},"):
         controller.encode((chirp(0.1), most + 1))
 
 

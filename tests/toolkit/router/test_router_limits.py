@@ -40,7 +40,7 @@ def test_the_most_open_requests():
             await relay(scope, None, None)
         assert refusal.value.status == 429 and not any(task.done() for task in uploading)
 
-    with limit("Open requests of a router, by default") as most:
+    with limit("In-flight requests of a router, by default") as most:
         asyncio.run(overfill(most))
 
 
@@ -55,7 +55,7 @@ def test_a_control_call_is_given_up(pair, route, monkeypatch):
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has the option")
 def test_the_kernel_is_told_to_drop_a_client_that_stalls():
-    with limit("Seconds for which a client takes none of its answer") as most, bind("127.0.0.1", 0) as bound:
+    with limit("Seconds for which a client reads none of its response") as most, bind("127.0.0.1", 0) as bound:
         bound.listen()
         with socket.create_connection(bound.getsockname()), bound.accept()[0] as accepted:
             assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 1000 * most

@@ -18,7 +18,7 @@ def tools(count):
 CASES = {
     "Prompts of a request to the server": ("/v1/completions", lambda count: ONE | {"prompt": [[5]] * count}),
     "n in a request to the server": ("/v1/completions", lambda count: ONE | {"n": count}),
-    "Likeliest tokens a position, from the server": ("/v1/completions", lambda count: ONE | {"logprobs": count}),
+    "Top log-probabilities per position, from the server": ("/v1/completions", lambda count: ONE | {"logprobs": count}),
     "Characters of a request's stop strings": (
         "/v1/completions",
         lambda count: ONE | {"stop": ["a", "b" * (count - 1)]},
@@ -67,7 +67,7 @@ def test_the_queue_counts_samples(server):
 
 
 def test_the_scores_of_prompts_are_counted_before_any_is_made(server):
-    with limit("Log-probabilities of prompts in an answer") as most:
+    with limit("Prompt log-probabilities in a response") as most:
         prompts = [[5] * 256] * (most // (256 * 128))
     body = {"prompt": prompts, "max_tokens": 0, "echo": True, "logprobs": 127}
     server.post("/pause")
