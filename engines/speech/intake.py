@@ -22,7 +22,7 @@ class SpeechPrompt(NamedTuple):
 def spoken(texts: Any, references: Any) -> list[SpeechPrompt]:
     """A bare text is a list of one, and a bare reference goes with every text."""
     if isinstance(texts, bytes | dict | set) or not isinstance(texts, Iterable):
-        raise InvalidInputError(f"prompts must be a string or a list of them, not a {type(texts).__name__}.")
+        raise InvalidInputError(f"texts must be a string or a list of them, not a {type(texts).__name__}.")
     texts = [texts] if isinstance(texts, str) else list(texts)
     if isinstance(references, VoiceReference | None):
         references = [references] * len(texts)

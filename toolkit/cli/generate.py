@@ -4,20 +4,18 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import typer
-
 from megaroll.base.errors import InvalidInputError
-from megaroll.cli import console, image_fields, launch, prompts
+from megaroll.cli import batch_job, console, image_fields, launch, prompts
 from megaroll.cli.flags import ModelFlags, SamplingFlags, option, parse_pairs
 from megaroll.cli.output import Printer, error_row, result_row
-from megaroll.cli.progress import Meter
+from megaroll.cli.progress import Finished, TokenMeter
 from megaroll.cli.prompts import Prompt
 from megaroll.cli.request_flags import RequestFlags, RowParams
 from megaroll.results_file import ResultsFile
@@ -26,8 +24,6 @@ if TYPE_CHECKING:
     from megaroll.engines.text import TextEngine
 
 logger = logging.getLogger(__name__)
-
-_Finished = tuple[list[dict[str, Any]], int]  # A prompt's rows, and its number of tokens.
 
 _MAX_ROW_WARNINGS = 10
 _input = partial(option, "Input")
@@ -85,21 +81,11 @@ class OutputFlags:
     ] = None
 
     def __post_init__(self) -> None:
-        if self.resume and self.overwrite:
-            raise InvalidInputError("Choose one of --resume and --overwrite.")
+        batch_job.check_resume_flags(self.resume, self.overwrite)
         if self.resume and self.output is None:
             raise InvalidInputError("--resume needs the --output of the run to complete.")
         if self.format == "text" and self.output is not None:
             raise InvalidInputError("--output is always JSON lines; for text, redirect standard output.")
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """What rank 0 decides and tells the others, so only its machine needs the input and output files."""
-
-    todo: dict[int, Prompt]  # By index in the input.
-    chosen: dict[str, Any]  # Keywords of `load` that a resumed run must repeat.
-    num_done: int
 
 
 def generate(
@@ -108,55 +94,48 @@ def generate(
     """Generate text from prompts."""
     each = RowParams(sampling.params(), requests.structure(), requests.lora)
     params = each.shared
-    with ExitStack() as stack:
-        file: ResultsFile | None = None
 
-        def prepare() -> _Plan:
-            nonlocal file
-            all_prompts = [each.checked(prompt) for prompt in inputs.read()]
-            if inputs.chat_settings and not any(prompt.is_chat for prompt in all_prompts):
-                raise InvalidInputError("--chat-template-kwarg needs a chat; add --chat, or give rows with messages.")
-            if outputs.output is not None:
-                if inputs.input and outputs.output.exists() and outputs.output.samefile(inputs.input):
-                    raise InvalidInputError("--output is the input file; choose another.")
-                settings = _settings(model, sampling, inputs, all_prompts) | each.settings()
-                file = ResultsFile(outputs.output, settings, resume=outputs.resume, overwrite=outputs.overwrite)
-                stack.callback(file.close)
-            done = file.done if file else set()
-            todo = {index: prompt for index, prompt in enumerate(all_prompts) if index not in done}
-            return _Plan(todo, file.chosen if file else {}, len(done))
+    def prepare() -> tuple[list[Prompt], ResultsFile | None]:
+        rows = [each.checked(prompt) for prompt in inputs.read()]
+        if inputs.chat_settings and not any(prompt.is_chat for prompt in rows):
+            raise InvalidInputError("--chat-template-kwarg needs a chat; add --chat, or give rows with messages.")
+        if outputs.output is None:
+            return rows, None
+        if inputs.input and outputs.output.exists() and outputs.output.samefile(inputs.input):
+            raise InvalidInputError("--output is the input file; choose another.")
+        settings = _settings(model, sampling, inputs, rows) | each.settings()
+        return rows, ResultsFile(outputs.output, settings, resume=outputs.resume, overwrite=outputs.overwrite)
 
+    with batch_job.BatchJob(model, prepare) as job:
         if model.ranks_to_start:
-            prepare()  # Find mistakes before any rank starts.
-            stack.close()
-            return model.run_ranks()
-
-        stream = stack.enter_context(console.results_stream())
-        plan = launch.on_first_rank(prepare)
-        chosen = plan.chosen or launch.on_first_rank(model.choose)
-        runnable = any(prompt.error is None for prompt in plan.todo.values())
-        engine = stack.enter_context(model.load(**chosen)) if runnable else None
+            return job.run_ranks()
+        stream = job.enter_context(console.results_stream())
+        plan = job.plan()
+        engine = job.load(plan)
         if engine is not None:
             engine.model.architecture.require_text("`megaroll generate`")
-        if inputs.image and engine is not None and engine.model.architecture.vision is None:
-            raise InvalidInputError(f"{model.source} is a text model, which reads no images; leave --image out.")
-        if engine is not None and params.lora is not None:
-            engine.add_lora(params.lora)  # so that a bad one is one error, and not one for each row
-        finished = stack.enter_context(closing(_finished_prompts(engine, plan.todo, each, inputs.chat_settings)))
-
+            if inputs.image and engine.model.architecture.vision is None:
+                raise InvalidInputError(f"{model.source} is a text model, which reads no images; leave --image out.")
+            if params.lora is not None:
+                engine.add_lora(params.lora)  # so that a bad adapter is one error, and not one for each row
+        results = job.enter_context(closing(_finished_prompts(engine, plan.todo, each, inputs.chat_settings)))
         if launch.rank() != 0:
-            for _ in finished:
-                pass
-        elif file is not None:
-            file.start(chosen)
-            _report(finished, file, plan)
-        else:
+            return batch_job.drain(results)
+
+        sink: ResultsFile | Printer
+        if job.file is None:
             as_text = outputs.format == "text" if outputs.format else stream.isatty()
-            _report(finished, Printer(stream, as_text=as_text, labelled=len(plan.todo) * params.n > 1), plan)
+            sink = Printer(stream, as_text=as_text, labelled=len(plan.todo) * params.n > 1)
+        else:
+            sink = job.file
+            sink.start(plan.chosen)
+        if plan.num_done:
+            console.stderr.print(f"Resuming: {plan.num_done:,} of {plan.num_rows:,} prompts are done.")
+        batch_job.write_results(results, sink, TokenMeter(len(plan.todo)), plan)
 
 
 def _settings(model: ModelFlags, sampling: SamplingFlags, inputs: InputFlags, rows: list[Prompt]) -> dict[str, Any]:
-    """All that shapes the rows. The layout, batching and cache do not, so a run may resume with others."""
+    """All that the results depend on. A run may resume with another layout, batch size or cache size."""
     digest = hashlib.sha256()
     for prompt in rows:
         digest.update(json.dumps([prompt.place, prompt.row, prompt.value, *prompt.images]).encode())
@@ -173,14 +152,14 @@ def _settings(model: ModelFlags, sampling: SamplingFlags, inputs: InputFlags, ro
 
 def _finished_prompts(
     engine: "TextEngine | None", todo: dict[int, Prompt], each: RowParams, chat_settings: dict[str, Any]
-) -> Generator[_Finished, None, None]:
+) -> Generator[Finished, None, None]:
     malformed = [index for index, prompt in todo.items() if prompt.error]
     for index in malformed[:_MAX_ROW_WARNINGS]:
         logger.warning("%s: %s", todo[index].place, todo[index].error)
     if len(malformed) > _MAX_ROW_WARNINGS:
         logger.warning("%d more rows are malformed; the output names each.", len(malformed) - _MAX_ROW_WARNINGS)
     for index in malformed:
-        yield [error_row(todo[index], index, sample) for sample in range(each.shared.n)], 0
+        yield Finished([error_row(todo[index], index, sample) for sample in range(each.shared.n)])
     if engine is not None:
         from megaroll.controllers.image_prompts import MultimodalPrompt
 
@@ -196,24 +175,5 @@ def _finished_prompts(
         )
         for results in finished:
             prompt = todo[results[0].prompt_index]
-            yield [result_row(prompt, result) for result in results], len(results[0].prompt_tokens or ())
-
-
-def _report(finished: Iterator[_Finished], sink: ResultsFile | Printer, plan: _Plan) -> None:
-    if plan.num_done:
-        console.stderr.print(f"Resuming: {plan.num_done:,} of {plan.num_done + len(plan.todo):,} prompts are done.")
-    with Meter(len(plan.todo)) as meter:
-        try:
-            for rows, num_prompt_tokens in finished:
-                sink.write(rows)
-                meter.add(rows, num_prompt_tokens)
-        except KeyboardInterrupt:
-            if isinstance(sink, Printer):
-                sink.finish()
-            else:
-                console.stderr.print("Interrupted. To complete the output, repeat the command with --resume.")
-            raise
-        sink.finish()
-    console.stderr.print(meter.summary())
-    if meter.num_failed == plan.num_done + len(plan.todo):
-        raise typer.Exit(1)
+            rows = [result_row(prompt, result) for result in results]
+            yield Finished(rows, num_prompt_tokens=len(results[0].prompt_tokens or ()))

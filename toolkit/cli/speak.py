@@ -6,27 +6,26 @@ import json
 import logging
 import os
 import re
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
-import typer
-
+from megaroll.base import logs
 from megaroll.base.errors import InvalidInputError, MegarollError
 from megaroll.base.writing import replace_file, writing
-from megaroll.cli import console, image_fields, launch, speech_rows
+from megaroll.cli import batch_job, console, image_fields, launch, speech_rows
 from megaroll.cli.flags import ModelFlags, option
-from megaroll.cli.progress import progress_bar
+from megaroll.cli.progress import AudioMeter, Finished
 from megaroll.cli.speech_rows import Line
 from megaroll.controllers.speech.params import SpeechParams
 from megaroll.results_file import ResultsFile
 
 if TYPE_CHECKING:
     from megaroll.controllers.speech.request import SpeechRequest
+    from megaroll.engines.speech.engine import SpeechEngine
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +36,9 @@ NOT_FOR_SPEECH = (  # of ModelFlags
 )
 _SUFFIXES = {".wav": "wav", ".flac": "flac", ".mp3": "mp3", ".opus": "opus", ".ogg": "opus"}
 _AUDIO_FILE = re.compile(rf"(\d{{6,}})\.({'|'.join(_SUFFIXES.values())})")
-_input, _output, _sampling = (partial(option, panel) for panel in ("Input", "Output", "Sampling"))
+_input = partial(option, "Input")
+_output = partial(option, "Output")
+_sampling = partial(option, "Sampling")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ class TextFlags:
         if self.reference is not None and self.reference_text is not None:
             voice = self.reference, self.reference_text
             if (audio := speech_rows.open_reference(*voice).audio) is not None:
-                reading.samples_of(reading.fetch(audio))  # a bad one is one error, and not one for each row
+                reading.samples_of(reading.fetch(audio))  # so that a bad recording is one error, not one a row
         if self.input is not None:
             return speech_rows.from_file(self.input, self.encoding, voice)
         return [speech_rows.from_text(self.text or "", voice)]
@@ -81,11 +82,9 @@ class AudioFlags:
     overwrite: Annotated[bool, _output("Replace an output that exists.", "--overwrite")] = False
 
     def __post_init__(self) -> None:
-        if self.resume and self.overwrite:
-            raise InvalidInputError("Choose one of --resume and --overwrite.")
+        batch_job.check_resume_flags(self.resume, self.overwrite)
 
-    def check_file(self) -> str:
-        """Returns its format."""
+    def check_file(self) -> None:
         path = self.output
         if self.resume:
             raise InvalidInputError("--resume completes a folder, so it needs --input.")
@@ -95,9 +94,17 @@ class AudioFlags:
             raise InvalidInputError(f"{path} exists; pass --overwrite to replace it.")
         if not (folder := path.resolve().parent).is_dir() or not os.access(folder, os.W_OK):
             raise InvalidInputError(f"Cannot write {path}: its folder is missing or read-only.")
-        if (name := self.format or _SUFFIXES.get(path.suffix.lower())) is None:
+
+    @property
+    def file_format(self) -> str:
+        audio_format = self.format or _SUFFIXES.get(self.output.suffix.lower())
+        if audio_format is None:
             raise InvalidInputError(f"--output must end in one of {', '.join(_SUFFIXES)}; or name a --format.")
-        return name
+        return audio_format
+
+    @property
+    def folder_format(self) -> str:
+        return self.format or "wav"
 
     def open_folder(self, settings: dict[str, Any]) -> ResultsFile:
         folder = self.output
@@ -130,119 +137,107 @@ class SpeechFlags:
 def speak(model: ModelFlags, inputs: TextFlags, outputs: AudioFlags, sampling: SpeechFlags) -> None:
     """Turn text into speech, in the voice of a recording if one is given."""
     params = SpeechParams(**vars(sampling))
-    with ExitStack() as stack:
-        file: ResultsFile | None = None
 
-        def prepare() -> tuple[dict[int, Line], str, dict[str, Any]]:
-            """On rank 0: the lines to speak by index, the format, and the keywords of `load` that a run keeps."""
-            from megaroll.controllers.speech.writing import Writer
-            from megaroll.models.speech.codec import SAMPLE_RATE
+    def prepare() -> tuple[list[Line], ResultsFile | None]:
+        from megaroll.controllers.speech.writing import Writer
+        from megaroll.models.speech.codec import SAMPLE_RATE
 
-            nonlocal file
-            name = outputs.check_file() if inputs.input is None else outputs.format or "wav"
-            Writer(name, SAMPLE_RATE)  # a missing extra shows now
-            lines = inputs.read()
-            if model.open_checkpoint().architecture.speech is None:
-                raise InvalidInputError(f"{model.source} is no speech model; use `megaroll generate` for it.")
-            if inputs.input is not None:
-                file = outputs.open_folder(_settings(model, sampling, lines) | {"format": name})
-                stack.callback(file.close)
-            todo = {index: line for index, line in enumerate(lines) if file is None or index not in file.done}
-            return todo, name, (file and file.chosen) or model.choose()
+        if inputs.input is None:
+            outputs.check_file()
+        audio_format = outputs.file_format if inputs.input is None else outputs.folder_format
+        Writer(audio_format, SAMPLE_RATE)  # raises now if the format needs an extra that is not installed
+        lines = inputs.read()
+        if model.open_checkpoint().architecture.speech is None:
+            raise InvalidInputError(f"{model.source} is no speech model; use `megaroll generate` for it.")
+        if inputs.input is None:
+            return lines, None
+        return lines, outputs.open_folder(_settings(model, sampling, lines) | {"format": audio_format})
 
+    with batch_job.BatchJob(model, prepare) as job:
         if model.ranks_to_start:
-            prepare()  # Find mistakes before any rank starts.
-            stack.close()
-            return model.run_ranks()
-
-        todo, name, chosen = launch.on_first_rank(prepare)
-        runnable = {index: line for index, line in todo.items() if line.error is None}
-        results: Any = ()
-        if runnable:
-            engine: Any = stack.enter_context(model.load(**chosen))
-            texts, voices = zip(*((line.text, line.reference) for line in runnable.values()), strict=True)
-            results = stack.enter_context(closing(engine._as_finished(texts, voices, params, list(runnable))))
+            return job.run_ranks()
+        plan = job.plan()
+        engine = cast("SpeechEngine | None", job.load(plan))
+        results = job.enter_context(closing(_speak_lines(engine, plan.todo, params)))
         if launch.rank() != 0:
-            for _ in results:
-                pass
-        elif file is None:
-            engines = logging.getLogger("megaroll.engines")  # its warning would only repeat our error
-            stack.callback(engines.setLevel, engines.level)
-            engines.setLevel(logging.ERROR)
-            (result,) = results
-            _write_one(result, outputs.output, name)
-        else:
-            had_run = file.path.exists()
-            file.start(chosen)
-            if had_run:
-                _remove_stale_audio(file)
-            _write_all(results, todo, file, name)
+            return batch_job.drain(results)
+
+        if job.file is None:
+            with logs.silenced("megaroll.engines", below=logging.ERROR):  # its warning would only repeat our error
+                (result,) = results
+            return _write_one(result, outputs.output, outputs.file_format)
+        had_run = job.file.path.exists()
+        job.file.start(plan.chosen)
+        if had_run:
+            _remove_stale_audio(job.file)
+        saved = _save_all(results, plan.todo, outputs.output, outputs.folder_format)
+        batch_job.write_results(saved, job.file, AudioMeter(len(plan.todo)), plan)
 
 
 def _settings(model: ModelFlags, sampling: SpeechFlags, lines: list[Line]) -> dict[str, Any]:
-    """All that shapes the audio, which a resumed run must repeat."""
+    """All that the audio depends on, which a resumed run must repeat."""
+    rows = [[line.place, line.row, line.voice] for line in lines]
     recordings = sorted({line.voice[0] for line in lines if line.voice})
-    parts = [[line.place, line.row, line.voice] for line in lines], list(map(image_fields.digest, recordings))
-    digest = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-    return (
-        model.shaping_settings() | dataclasses.asdict(sampling) | {"n": 1, "num_prompts": len(lines), "input": digest}
-    )
+    recording_digests = [image_fields.digest(path) for path in recordings]
+    return {
+        **model.shaping_settings(),
+        **dataclasses.asdict(sampling),
+        "n": 1,
+        "num_prompts": len(lines),
+        "input": hashlib.sha256(json.dumps([rows, recording_digests]).encode()).hexdigest(),
+    }
+
+
+def _speak_lines(
+    engine: "SpeechEngine | None", todo: dict[int, Line], params: SpeechParams
+) -> Generator["SpeechRequest", None, None]:
+    if engine is None:
+        return
+    indexes = [index for index, line in todo.items() if line.error is None]
+    texts = [todo[index].text for index in indexes]
+    references = [todo[index].reference for index in indexes]
+    yield from engine._as_finished(texts, references, params, indexes)
 
 
 def _remove_stale_audio(file: ResultsFile) -> None:
-    """An earlier run's audio would pass for that of a row which now fails, or is gone."""
+    """An earlier run's audio could be mistaken for that of a row which now fails, or which is no longer there."""
     for path in file.path.parent.iterdir():
-        if (ours := _AUDIO_FILE.fullmatch(path.name)) and int(ours[1]) not in file.done:
+        if (match := _AUDIO_FILE.fullmatch(path.name)) and int(match[1]) not in file.done:
             with writing(path):
                 path.unlink()
 
 
-def _save(result: "SpeechRequest", path: Path, name: str) -> float:
-    """Returns the seconds."""
+def _save(result: "SpeechRequest", path: Path, audio_format: str) -> float:
+    """Returns the audio's length in seconds."""
     from megaroll.controllers.speech.writing import Writer
 
     assert result.audio is not None
-    replace_file(path.resolve(), [Writer(name, result.sample_rate).write(result.audio, last=True)])
+    replace_file(path.resolve(), [Writer(audio_format, result.sample_rate).write(result.audio, last=True)])
     return len(result.audio) / result.sample_rate
 
 
-def _write_one(result: "SpeechRequest", path: Path, name: str) -> None:
+def _write_one(result: "SpeechRequest", path: Path, audio_format: str) -> None:
     if result.audio is None:
         raise MegarollError(result.error)
-    seconds = _save(result, path, name)
+    seconds = _save(result, path, audio_format)
     if result.finish_reason == "length":
         logger.warning("The audio was cut off after %d frames; raise --max-frames or --max-length.", len(result.frames))
     console.stderr.print(console.printable(f"Wrote {seconds:.1f} s of audio to {path}."))
 
 
-def _write_all(results: Iterator["SpeechRequest"], todo: dict[int, Line], file: ResultsFile, name: str) -> None:
-    """A row is written after its audio, so that a resumed run can trust it."""
-    start, seconds, failed, cut = time.monotonic(), 0.0, 0, 0
+def _save_all(
+    results: Iterable["SpeechRequest"], todo: dict[int, Line], folder: Path, audio_format: str
+) -> Iterator[Finished]:
+    """Yields each row only after its audio is saved, so that a resumed run can trust the row."""
     for index, line in todo.items():
         if line.error is not None:
             logger.warning("%s: %s", line.place, line.error)
-            file.write([speech_rows.result_row(index, line)])
-            failed += 1
-    bar = progress_bar("texts")
-    task = bar.add_task("", total=len(todo), completed=failed)
-    try:
-        bar.start()
-        for result in results:
-            index, audio = result.prompt_index, None
-            if result.audio is not None:
-                seconds += _save(result, file.path.with_name(audio := f"{index:06d}.{name}"), name)
-            file.write([speech_rows.result_row(index, todo[index], result, audio)])
-            failed, cut = failed + (audio is None), cut + (result.finish_reason == "length")
-            bar.advance(task)
-    except KeyboardInterrupt:
-        console.stderr.print("Interrupted. To complete the output, repeat the command with --resume.")
-        raise
-    finally:
-        bar.live.stop()
-    file.finish()
-    console.stderr.print(
-        f"{len(todo):,} text{'s' * (len(todo) != 1)} ({failed:,} failed, {cut:,} cut off) "
-        f"in {time.monotonic() - start:.1f} s: {seconds:,.1f} s of audio"
-    )
-    if failed == len(file.done) + len(todo):
-        raise typer.Exit(1)
+            yield Finished([speech_rows.result_row(index, line)])
+    for result in results:
+        index = result.prompt_index
+        if result.audio is None:
+            yield Finished([speech_rows.result_row(index, todo[index], result)])
+            continue
+        file_name = f"{index:06d}.{audio_format}"
+        seconds = _save(result, folder / file_name, audio_format)
+        yield Finished([speech_rows.result_row(index, todo[index], result, file_name)], audio_seconds=seconds)

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from megaroll.base import logs
 from megaroll.base.errors import InvalidInputError, MegarollError, UnsupportedError, one_line
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.evaluation import lm_eval_results
@@ -62,7 +63,8 @@ class LMEvalTask:
         self._options, self.needs_tokenizer = options, True
         _seed_as_lm_eval_does()
         try:
-            with _without_bars(), _without_reader_log():
+            # `datasets` logs a file that it cannot read, and then raises. We report it once, with its line.
+            with _without_bars(), logs.silenced("datasets.packaged_modules", below=logging.CRITICAL):
                 self._loaded = manager.load([name])
         except Exception as error:
             raise InvalidInputError(f"Cannot load the task {name}: {_load_failure(manager, name, error)}") from None
@@ -224,15 +226,3 @@ def _check_choices(choices: Any, target: Any) -> None:
         raise InvalidInputError(f"its choices must be texts, not {choices!r:.80}; correct it.")
     if isinstance(target, int | str) and target not in (*range(len(choices)), *choices):
         raise InvalidInputError(f"its answer {target!r:.60} is none of its {len(choices)} choices; correct it.")
-
-
-@contextlib.contextmanager
-def _without_reader_log() -> Iterator[None]:
-    """`datasets` logs a file that it cannot read, and then raises. We report it once, with its line."""
-    logger = logging.getLogger("datasets.packaged_modules")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
