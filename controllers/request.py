@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
+from megaroll.base.errors import Failure
 from megaroll.base.prefix_hash import Salt
 from megaroll.controllers.detokenizer import Detokenizer
 from megaroll.controllers.guide import Guide
@@ -72,6 +73,7 @@ class Request(InferenceRequest):
     num_cached_tokens: int = 0
     finish_reason: str | None = None
     error: str | None = None
+    failure: Failure | None = field(default=None, compare=False)  # internal: `error` with its kind
     decoding: Decoding = field(default_factory=Decoding, compare=False)
 
     # The lists that grow as tokens are generated.
@@ -91,24 +93,26 @@ class Request(InferenceRequest):
         names = ("request_id", "prompt_index", "sample_index", "prompt_tokens", "generated_text")
         return {name: getattr(self, name) for name in (*names, *self.PER_TOKEN, *_AT_END)}
 
-    def close(self, reason: str, error: str | None = None) -> None:
-        self.finish_reason, self.error = reason, error
+    def close(self, reason: str, failure: Failure | None = None) -> None:
+        self.finish_reason = reason
+        self.failure = failure
+        self.error = None if failure is None else failure.message
         self.status = Status.FAILED if reason == "error" else Status.COMPLETED
         self.generated_length = len(self.generated_tokens)
         self.decoding = Decoding()
 
-    def refused(self, error: str) -> Self:
+    def refused(self, failure: Failure) -> Self:
         """A copy that failed before it was tokenized."""
         names = ("request_id", "prompt", "sampling_params", "prompt_index", "sample_index", "arrival_time")
         copy = type(self)(**{name: getattr(self, name) for name in names})
-        copy.close("error", error)
+        copy.close("error", failure)
         return copy
 
     def news(self, known_tokens: int) -> dict[str, Any]:
         """What another rank's copy, which has `known_tokens`, needs to catch up."""
         news: dict[str, Any] = {name: (getattr(self, name) or [])[known_tokens:] for name in self.PER_TOKEN}
         news["generated_text"] = self.generated_text
-        return news | {name: getattr(self, name) for name in _AT_END if self.finish_reason}
+        return news | {name: getattr(self, name) for name in (*_AT_END, "failure") if self.finish_reason}
 
     def catch_up(self, news: dict[str, Any]) -> None:
         for name, value in news.items():
@@ -117,4 +121,4 @@ class Request(InferenceRequest):
             elif value:
                 getattr(self, name).extend(value)
         if self.finish_reason:
-            self.close(self.finish_reason, self.error)
+            self.close(self.finish_reason, self.failure)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megaroll.base.errors import Failure, FailureKind
 from megaroll.controllers.request import Request
 from megaroll.ops import sampler_types
 
@@ -14,9 +15,12 @@ SamplingMetadata = tuple[int, float, float, float, int, int, int, int, int, int,
 
 _MODES = {name: index for index, name in enumerate(sampler_types.LOGPROBS_MODES)}
 FAILURES = {
-    sampler_types.NOT_FINITE: "The logits hold NaN or infinity; check the weights, and any bias or logits processor.",
-    sampler_types.NOTHING_ALLOWED: (
-        "Every token is ruled out; loosen logit_bias, min_tokens, structured_output or logits_processor."
+    sampler_types.NOT_FINITE: Failure(
+        FailureKind.NOT_FINITE, "The logits hold NaN or infinity; check the weights, and any bias or logits processor."
+    ),
+    sampler_types.NOTHING_ALLOWED: Failure(
+        FailureKind.NO_TOKEN_ALLOWED,
+        "Every token is ruled out; loosen logit_bias, min_tokens, structured_output or logits_processor.",
     ),
 }
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, Self
 
-from megaroll.base.errors import InvalidInputError, UnsupportedError
+from megaroll.base.errors import Failure, FailureKind, InvalidInputError, UnsupportedError
 from megaroll.controllers import prompts
 from megaroll.controllers.detokenizer import Detokenizer
 from megaroll.controllers.grammars import Compiler
@@ -172,14 +172,15 @@ class TextGenerationController:
         return "length" if len(tokens) >= decoding.max_tokens else None
 
     @staticmethod
-    def finish(request: Request, reason: str, error: str | None = None) -> None:
+    def finish(request: Request, reason: str, failure: Failure | None = None) -> None:
         if (detokenizer := request.decoding.detokenizer) is not None:
             try:
                 detokenizer.update(request.generated_tokens, final=True, may_stop=False)
                 request.generated_text = detokenizer.text
-            except Exception as failure:
-                reason, error = "error", error or f"The tokenizer cannot decode the tokens ({failure!r}); check it."
-        if reason == "stop" and request.decoding.guide is not None:
-            error = request.decoding.guide.fault(request.generated_tokens)
-            reason = "error" if error else reason
-        request.close(reason, error)
+            except Exception as error:
+                message = f"The tokenizer cannot decode the tokens ({error!r}); check it."
+                failure = failure or Failure(FailureKind.TOKENIZER, message)
+        guide = request.decoding.guide
+        if reason == "stop" and not failure and guide is not None and (fault := guide.fault(request.generated_tokens)):
+            failure = Failure(FailureKind.STRUCTURE, fault)
+        request.close("error" if failure else reason, failure)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from megaroll.base import checks
-from megaroll.base.errors import InvalidInputError, RankError
+from megaroll.base.errors import Failure, FailureKind, InvalidInputError, RankError
 from megaroll.controllers import prompts as prompt_forms
 from megaroll.controllers.params import SamplingParams
 from megaroll.controllers.request import Request
@@ -206,7 +206,7 @@ class EngineCore:
             return groups
         for group in groups:
             if (lora := group[0].sampling_params.lora) is not None and lora.id in faults:
-                group[:] = [request.refused(faults[lora.id]) for request in group]
+                group[:] = [request.refused(Failure(FailureKind.INVALID_INPUT, faults[lora.id])) for request in group]
         return groups
 
     def _agreed(self, call: Call, make: MakeRequests) -> list[Samples]:

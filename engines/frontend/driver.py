@@ -176,7 +176,7 @@ class Driver:
             if request.finish_reason is None:
                 sequence.notify()
             else:
-                self._scheduler.finish(sequence, request.finish_reason, request.error)
+                self._scheduler.finish(sequence, request.finish_reason, request.failure)
 
     def _forget(self, call: Call, key: int) -> None:
         request = call.open.pop(key)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from megaroll.base.errors import InvalidInputError
+from megaroll.base.errors import Failure, FailureKind, InvalidInputError
 from megaroll.controllers import prompts as prompt_forms
 from megaroll.controllers.params import SamplingParams, from_megatron, megatron_max_tokens
 from megaroll.controllers.request import Request
@@ -107,7 +107,7 @@ class Intake:
                     request.close("stop")
         except InvalidInputError as error:
             for request in samples:
-                request.close("error", str(error))
+                request.close("error", Failure(FailureKind.INVALID_INPUT, str(error)))
         return samples
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from megaroll.base.errors import MegarollError
+from megaroll.base.errors import Failure, FailureKind, MegarollError
 from megaroll.engines.lora.slot_pool import SlotPool
 from megaroll.engines.scheduling.sequence import Sequence
 from megaroll.engines.scheduling.waiting import WaitingQueue
@@ -14,7 +14,7 @@ class SlotQueue:
     """Once `patience` sequences have overtaken the first that waits for a slot, no more do, so that one drains."""
 
     def __init__(
-        self, waiting: WaitingQueue, slots: SlotPool, patience: int, finish: Callable[[Sequence, str, str], None]
+        self, waiting: WaitingQueue, slots: SlotPool, patience: int, finish: Callable[[Sequence, str, Failure], None]
     ) -> None:
         self._waiting, self._slots, self._patience, self._finish = waiting, slots, patience, finish
         self._aside: list[Sequence] = []
@@ -34,7 +34,7 @@ class SlotQueue:
                     return sequence
                 except MegarollError as error:
                     for each in (*sequence.forks, sequence):
-                        self._finish(each, "error", str(error))
+                        self._finish(each, "error", Failure(FailureKind.ADAPTER_LOAD, str(error)))
                     continue
             if not self._aside and self._first_blocked is not sequence:
                 self._first_blocked, self._times_passed = sequence, 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from megaroll.base.errors import InvalidInputError
+from megaroll.base.errors import Failure, InvalidInputError
 from megaroll.base.prefix_hash import extend_keys
 from megaroll.base.rounding import cdiv
 from megaroll.controllers.request import Request
@@ -44,7 +44,7 @@ class Scheduler(compat.Scheduler):
     """Moves requests through Megatron's waiting, active and completed pools. Callers hold `lock`."""
 
     def __init__(
-        self, limits: Limits, close: Callable[[Request, str, str | None], None], drafter: Drafter | None = None
+        self, limits: Limits, close: Callable[[Request, str, Failure | None], None], drafter: Drafter | None = None
     ) -> None:
         super().__init__(limits.max_batch_size)
         self.limits, self.pool, self.lock = limits, BlockPool(limits.num_blocks), threading.RLock()
@@ -137,36 +137,26 @@ class Scheduler(compat.Scheduler):
         return step
 
     def fork(self, parent: Sequence) -> None:
-        """Start the other samples of a prompt that `parent` has prefilled, on its blocks."""
-        forks, parent.forks = parent.forks, []
-        for fork in forks:
-            fork.parent, fork.to_score, fork.was_admitted = None, range(0), True
-            for name in ("prompt_log_probs", "prompt_top_logprobs"):
-                if (values := getattr(parent.request, name)) is not None:
-                    setattr(fork.request, name, list(values))
-            fork.request.num_cached_tokens = parent.request.num_cached_tokens
-            if len(self._running) < self.max_batch_size:
-                self.pool.hold(parent.blocks)
-                fork.blocks, fork.keys = list(parent.blocks), list(parent.keys)
-                fork.num_computed, fork.num_published = parent.num_computed, parent.num_published
-                self._activate(fork)
-            else:
-                self._waiting.push(fork)
+        """Start the forks of a sequence that has computed all its tokens, each on the blocks that it shares.
 
-    def branch(self, parent: Sequence) -> None:
-        """Start the forks of a sequence that has scored all its tokens, each on the blocks that it shares."""
-        forks, parent.forks, size = parent.forks, [], self.limits.block_size
+        A fork for which there is no room joins the waiting queue, and is admitted like any other sequence.
+        """
+        block_size = self.limits.block_size
+        forks = parent.forks
+        parent.forks = []
         for fork in forks:
-            fork.parent, shared = None, parent.blocks[: cdiv(fork.num_shared, size)]
-            missing = cdiv(len(fork.tokens), size) - len(shared)
-            if len(self._running) >= self.max_batch_size or missing >= self.pool.num_available:
+            fork.parent = None
+            if fork.generates:
+                fork.copy_prompt_results(parent)
+            shared = parent.blocks[: cdiv(fork.num_shared, block_size)]
+            num_missing = cdiv(len(fork.tokens), block_size) - len(shared)
+            # A fork that scores needs blocks for its own tokens, and one for a copy of the last block that it shares.
+            lacks_blocks = not fork.generates and num_missing >= self.pool.num_available
+            if lacks_blocks or len(self._running) >= self.max_batch_size:
                 self._waiting.push(fork)
                 continue
-            self.pool.hold(shared)
-            fork.blocks = shared + [self.pool.allocate() for _ in range(missing)]
-            fork.num_computed, fork.num_published, fork.was_admitted = fork.num_shared, fork.num_shared // size, True
+            self._start(fork, shared, num_missing, fork.num_shared)
             fork.keys = parent.keys[: fork.num_published]
-            self._activate(fork)
 
     def update_from_output(self, step: Step) -> None:
         """End a step's flight, after its tokens are committed."""
@@ -178,7 +168,7 @@ class Scheduler(compat.Scheduler):
             if sequence.abort_after_step:
                 self.finish(sequence, "abort")
 
-    def finish(self, sequence: Sequence, reason: str, error: str | None = None) -> None:
+    def finish(self, sequence: Sequence, reason: str, failure: Failure | None = None) -> None:
         """Free the sequence and move its request to the completed pool, unless that has been done."""
         request, request_id = sequence.request, sequence.request.request_id
         if self._sequences.pop(request_id, None) is None:
@@ -194,7 +184,7 @@ class Scheduler(compat.Scheduler):
         elif sequence.forks:
             self._queue_with_forks(sequence.forks)
         sequence.forks, sequence.samples = [], []
-        self._close(request, reason, error)
+        self._close(request, reason, failure)
         self._waiting.drop_finished(len(self.waiting_request_pool))
         sequence.notify()
 
@@ -218,6 +208,7 @@ class Scheduler(compat.Scheduler):
         first.parent, first.forks = None, forks
         for fork in forks:
             fork.parent = first
+            fork.num_shared = len(first.tokens)
         self._waiting.push(first)
 
     def _pass_on_forks(self, ended: Sequence) -> None:
@@ -278,12 +269,10 @@ class Scheduler(compat.Scheduler):
             if num_slots > self.max_batch_size or idle + missing + num_slots > self.pool.num_available:
                 return None
         self._admissible.remove(sequence)
-        self.pool.hold(cached)
-        sequence.blocks = cached + [self.pool.allocate() for _ in range(missing)]
-        sequence.num_published, sequence.num_computed = len(cached), len(cached) * self.limits.block_size
+        num_cached_tokens = len(cached) * self.limits.block_size
         if not sequence.was_admitted:
-            sequence.was_admitted, sequence.request.num_cached_tokens = True, sequence.num_computed
-        self._activate(sequence)
+            sequence.request.num_cached_tokens = num_cached_tokens
+        self._start(sequence, cached, missing, num_cached_tokens)
         return sequence
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
@@ -312,7 +301,13 @@ class Scheduler(compat.Scheduler):
             chunk.draft.extend(draft[: len(blocks) * size - chunk.end])
             step.num_tokens += len(chunk.draft)
 
-    def _activate(self, sequence: Sequence) -> None:
+    def _start(self, sequence: Sequence, shared: list[int], num_missing: int, num_computed: int) -> None:
+        """Run a waiting sequence whose first `num_computed` tokens are in blocks of the cache or of its parent."""
+        self.pool.hold(shared)
+        sequence.blocks = shared + [self.pool.allocate() for _ in range(num_missing)]
+        sequence.num_computed = num_computed
+        sequence.num_published = num_computed // self.limits.block_size
+        sequence.was_admitted = True
         request_id = sequence.request.request_id
         self._running[request_id] = sequence
         self.active_request_pool[request_id] = self.waiting_request_pool.pop(request_id)

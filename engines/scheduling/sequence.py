@@ -26,7 +26,7 @@ class Sequence:
     # The other samples of its prompt wait, without blocks, as forks of the one that prefills for them all.
     forks: list["Sequence"] = field(default_factory=list)
     parent: "Sequence | None" = None
-    num_shared: int = 0  # when scoring, forks form a tree: this many first tokens are also the parent's
+    num_shared: int = 0  # this many first tokens are also the parent's
 
     # For speculation.
     samples: list["Sequence"] = field(default_factory=list)
@@ -42,6 +42,15 @@ class Sequence:
             return cls(request, notify, prompt + request.generated_tokens, range(first, len(prompt) - 1))
         tokens = (prompt + continuation)[:-1]
         return cls(request, notify, tokens, range(first, len(tokens)), generates=False)
+
+    def copy_prompt_results(self, parent: "Sequence") -> None:
+        """Take what the prefill of another sample of the same prompt has found, so that it is not computed again."""
+        for name in ("prompt_log_probs", "prompt_top_logprobs", "routed_experts"):
+            if (values := getattr(parent.request, name)) is not None:
+                setattr(self.request, name, list(values))
+        self.request.num_cached_tokens = parent.request.num_cached_tokens
+        self.to_score = range(0)
+        self.was_admitted = True
 
     @property
     def finished(self) -> bool:

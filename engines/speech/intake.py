@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from megaroll.base.errors import InvalidInputError, UnsupportedError
+from megaroll.base.errors import Failure, FailureKind, InvalidInputError, UnsupportedError
 from megaroll.controllers.speech.controller import SpeechController
 from megaroll.controllers.speech.params import SpeechParams, VoiceReference
 from megaroll.controllers.speech.request import SpeechRequest, Voice
@@ -62,8 +62,10 @@ class SpeechIntake(Intake):
                 made = controller.tokenize_prompt(text, reference, max_length=self.max_length)
                 request.prompt_tokens, request.voice = made
             controller.start_speaking(request, seed, self.max_length, streamed)
-        except (InvalidInputError, UnsupportedError) as error:  # the second is a missing extra
-            request.close("error", str(error))
+        except InvalidInputError as error:
+            request.close("error", Failure(FailureKind.INVALID_INPUT, str(error)))
+        except UnsupportedError as error:  # the extra that reads recordings is not installed
+            request.close("error", Failure(FailureKind.UNSUPPORTED, str(error)))
         return [request]
 
     def with_encoder_prompt(self, prompt: Any, encoder_prompt: Any) -> SpeechPrompt:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from megaroll.base.errors import Failure, FailureKind
 from megaroll.controllers.speech import sampling
 from megaroll.controllers.speech.request import SpeechRequest
 from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
@@ -12,8 +13,8 @@ from megaroll.engines.step.model_input import SampleSlot, StepPlan
 from megaroll.engines.step.output_processor import OutputProcessor, wants_tokens
 from megaroll.engines.step.runner import ModelOutput
 
-_NOT_FINITE = "The logits hold NaN or infinity; check the weights."
-_SILENT = "The model ended before its first frame; change the text or the seed."
+_NOT_FINITE = Failure(FailureKind.NOT_FINITE, "The logits hold NaN or infinity; check the weights.")
+_SILENT = Failure(FailureKind.NO_AUDIO, "The model ended before its first frame; change the text or the seed.")
 
 
 class SpeechWork(NamedTuple):
@@ -61,7 +62,9 @@ class SpeechCommitter(OutputProcessor):
             elif sequence.request.decoding.streamed:
                 sequence.notify()
 
-    def _add_frame(self, sequence: Sequence, frame: list[int], log_probs: list[float]) -> tuple[str, str | None] | None:
+    def _add_frame(
+        self, sequence: Sequence, frame: list[int], log_probs: list[float]
+    ) -> tuple[str, Failure | None] | None:
         """Returns the reason to finish, with its error, if there is one."""
         request, speech = _request(sequence), self._runner.model.architecture.speech
         assert speech is not None

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from megaroll.base.errors import Failure, FailureKind
 from megaroll.controllers.speech.request import SpeechRequest
 from megaroll.engines.frontend.streaming import Chunk
 from megaroll.models.speech.codec import Codec
@@ -36,7 +37,7 @@ class CodecState:
 
     request: SpeechRequest
     aborted: bool = False
-    error: str | None = None
+    error: Failure | None = None
     num_sent: int = 0  # tokens
     num_known: int = 0
     state: dict[object, Any] = field(default_factory=dict)
@@ -54,7 +55,7 @@ class CodecState:
                 self.pieces.append(piece)
         except Exception as error:
             logger.warning("Prompt %d failed in the codec: %r", self.request.prompt_index, error)
-            self.error = f"The codec failed with {error!r}."
+            self.error = Failure(FailureKind.CODEC, f"The codec failed with {error!r}.")
         return joined(self.pieces[start:])
 
     def chunk(self, codec: Codec, news: Chunk) -> SpeechChunk | None:
@@ -76,7 +77,7 @@ class CodecState:
         if self.error is not None:
             failed = copy.copy(request)  # a step that another thread runs may still hold the request itself
             failed.close("error", self.error)
-            fields |= {"finish_reason": "error", "error": self.error, "result": failed}
+            fields |= {"finish_reason": "error", "error": failed.error, "result": failed}
         elif news.finish_reason in SPOKEN:
             request.audio = joined(self.pieces)
         return SpeechChunk(**fields, audio=audio, sample_rate=request.sample_rate)

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 
+from megaroll.base.errors import Failure, FailureKind
 from megaroll.engines.scheduling.scheduler import Scheduler
 from megaroll.engines.step.lookahead import Lookahead
 from megaroll.engines.step.model_input import StepPlan
@@ -93,9 +94,12 @@ class StepLoop:
         with self.scheduler.lock:
             plan = self._in_flight.pop()
             self.scheduler.pool.forget_prefixes()  # it may have published blocks that it never wrote
-            ending = ("error", f"The step failed with {error!r}.") if isinstance(error, Exception) else ("abort", None)
-            for sequence in [slot.sequence for slot in plan.sample_slots] + [
-                chunk.sequence for chunk in plan.step.chunks
-            ]:
-                self.scheduler.finish(sequence, *ending)
+            # The sample slots also name the forks, which have no chunk of their own.
+            sequences = [slot.sequence for slot in plan.sample_slots] + [chunk.sequence for chunk in plan.step.chunks]
+            for sequence in sequences:
+                if isinstance(error, Exception):
+                    failure = Failure(FailureKind.INTERNAL, f"The step failed with {error!r}.")
+                    self.scheduler.finish(sequence, "error", failure)
+                else:
+                    self.scheduler.finish(sequence, "abort")
             self.scheduler.update_from_output(plan.step)

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from megaroll.base.errors import Failure, FailureKind
 from megaroll.controllers import sampling
 from megaroll.controllers.request import Request
 from megaroll.controllers.text import TextGenerationController
@@ -27,9 +28,6 @@ class OutputProcessor:
             self._take_scores(scoring, output.sampler_output)
         for slot in plan.sample_slots:
             if slot.sequence.forks:
-                if (routed := slot.sequence.request.routed_experts) is not None:
-                    for fork in slot.sequence.forks:
-                        fork.request.routed_experts = list(routed)
                 self._scheduler.fork(slot.sequence)
         # One token of each sequence at a time, so that logits are edited only for tokens that are emitted.
         sample_slots, depth = plan.sample_slots, 0
@@ -62,7 +60,7 @@ class OutputProcessor:
                     request.prompt_top_logprobs.append(_top(sampler_output, index))
         sequence.to_score = range(positions.stop, sequence.to_score.stop)
         if not sequence.generates and not sequence.to_score:
-            self._scheduler.branch(sequence)
+            self._scheduler.fork(sequence)
             self._scheduler.finish(sequence, "stop")
 
     def _sample_processed(
@@ -91,7 +89,8 @@ class OutputProcessor:
                 if wants_tokens(slot.sequence):
                     sampling.edit(slot.sequence.request, row)
             except Exception as error:
-                self._scheduler.finish(slot.sequence, "error", f"The logits processor raised {error!r}.")
+                failure = Failure(FailureKind.LOGITS_PROCESSOR, f"The logits processor raised {error!r}.")
+                self._scheduler.finish(slot.sequence, "error", failure)
         draws["row"] = draws["edited_row"] = np.arange(len(sample_slots))
         output.sampler_output.put(indexes, self._runner.sample(logits, draws, edited, plan.model_input.masks, added))
 
@@ -104,11 +103,13 @@ class OutputProcessor:
         self._append(sequence, sampler_output, index)
         sequence.tokens.append(token)
         try:
-            reason, error = self._controller.after_token(sequence.request), None
-        except Exception as failure:
-            reason, error = "error", f"The tokenizer cannot decode token {token} ({failure!r}); check it."
+            reason = self._controller.after_token(sequence.request)
+        except Exception as error:
+            message = f"The tokenizer cannot decode token {token} ({error!r}); check it."
+            self._scheduler.finish(sequence, "error", Failure(FailureKind.TOKENIZER, message))
+            return False
         if reason is not None:
-            self._scheduler.finish(sequence, reason, error)
+            self._scheduler.finish(sequence, reason)
             return False
         if sequence.request.decoding.streamed:
             sequence.notify()

@@ -25,6 +25,11 @@ class WeightManager:
         self._checksums: list[int] = []  # of the weights that made the KV cache
         self.asleep = self._dropped = False
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether the engine can run steps: it is awake, and has a whole set of weights."""
+        return not (self.asleep or self._dropped)
+
     def follow(self, attached: TrainerWeights) -> None:
         self._attached, self._checksums, attached.moved = attached, attached.checksums, False
 

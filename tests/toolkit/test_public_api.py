@@ -25,7 +25,7 @@ from megaroll.server import routes
 
 PINNED = Path(__file__).with_name("public_api.txt")
 RESULTS = {"result": Request, "speech result": SpeechRequest, "chunk": Chunk, "speech chunk": SpeechChunk}
-INTERNAL = {"PER_TOKEN", "decoding", "voice", "turn_start", "copy"}
+INTERNAL = {"PER_TOKEN", "decoding", "failure", "voice", "turn_start", "copy"}
 # Of the other classes, only the constructor is public.
 ALL_MEMBERS = re.compile(r"Engine$|Params$|^rl\.")
 

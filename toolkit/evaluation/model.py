@@ -4,9 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from megaroll.base.errors import CheckpointError, InvalidInputError
-from megaroll.controllers.sampling import FAILURES
-from megaroll.ops.sampler_types import NOT_FINITE
+from megaroll.base.errors import CheckpointError, FailureKind, InvalidInputError
 
 if TYPE_CHECKING:
     from megaroll.controllers.params import SamplingParams
@@ -139,7 +137,7 @@ def _is_greedy(result: "Request") -> bool:
 def _check(results: Iterable["Request"]) -> None:
     """Only once a call has ended, so that every rank raises alike."""
     for result in results:
-        if result.error == FAILURES[NOT_FINITE]:
+        if result.failure is not None and result.failure.kind is FailureKind.NOT_FINITE:
             raise CheckpointError("The logits hold NaN or infinity; the weights are damaged, or training has diverged.")
         if result.error is not None:
             raise PromptError(result.error, result.prompt_index)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from megaroll.server.messages import Abort, Command, Job, Load, News, Nudge, Obeyed, Order, Prepared, State
 from megaroll.server.metrics import Totals
-from megaroll.server.ticket import Ticket
+from megaroll.server.ticket import Ticket, status_for
 from megaroll.web.bodies import HttpError
 
 MAX_SAMPLES_A_PROMPT = 256
@@ -101,7 +101,7 @@ class Core:
         replies, done = self._replies[self.tell_all(name, arguments)] = [], self._loop.create_future()
         await done
         if failure := next((reply.failure for reply in replies if reply.failure), None):
-            raise HttpError(*failure)
+            raise HttpError(status_for(failure), failure.message)
         return replies
 
     def tell_all(self, name: str, arguments: dict[str, Any]) -> int:

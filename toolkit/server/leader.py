@@ -203,7 +203,7 @@ class Leader(Rank):
             first = sample.first_token or now
             delta.ending = Ending(
                 reason="length" if reason == "stop" and not owner.job.order.generates else reason,
-                error=request.error,
+                failure=request.failure,
                 num_tokens=len(request.generated_tokens),
                 weight_version=self._state.weight_version,
                 first_token_seconds=first - owner.arrived,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from megaroll.base.errors import Failure
 from megaroll.controllers.request import Request
 
 
@@ -37,7 +38,7 @@ class Opening(NamedTuple):
 
 class Ending(NamedTuple):
     reason: str
-    error: str | None
+    failure: Failure | None
     num_tokens: int
     weight_version: str
     first_token_seconds: float
@@ -104,11 +105,6 @@ class Nudge(NamedTuple):
     """Asks the first of the replicas that share experts, which alone waits for work, to start a round."""
 
     hub: int
-
-
-class Failure(NamedTuple):
-    status: int
-    message: str
 
 
 class Prepared(NamedTuple):

@@ -5,9 +5,9 @@ import queue
 from collections.abc import Callable
 from typing import Any
 
-from megaroll.base.errors import InvalidInputError, MegarollError
+from megaroll.base.errors import Failure, FailureKind, MegarollError
 from megaroll.engines.text import TextEngine
-from megaroll.server.messages import Command, Failure, Obeyed, State
+from megaroll.server.messages import Command, Obeyed, State
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Rank:
                 getattr(self._engine, command.name)(**command.arguments)
         except Exception as error:
             failure = failure_of(error)
-        self._state = State(self._calls.weights.asleep, self._is_ready(), version)
+        self._state = State(self._calls.weights.asleep, self._calls.weights.is_ready, version)
         self._report(Obeyed(command.id, failure, self._state, self._has_work()))
 
     def _update_weights(self, source: str, iteration: int | str | None, label: str | None) -> str:
@@ -55,19 +55,12 @@ class Rank:
         self._engine.update_weights(source, iteration=iteration, version=number)
         return label or str(self._engine.weight_version)
 
-    def _is_ready(self) -> bool:
-        try:
-            self._calls.weights.keep_up()
-        except InvalidInputError:
-            return False
-        return True
-
     def _has_work(self) -> bool:
         return False
 
 
 def failure_of(error: Exception) -> Failure:
     if isinstance(error, MegarollError | OSError):
-        return Failure(400, str(error))
+        return Failure(FailureKind.INVALID_INPUT, str(error))
     logger.error("A request failed.", exc_info=error)
-    return Failure(500, f"The server failed with {type(error).__name__}; its log has the details.")
+    return Failure(FailureKind.INTERNAL, f"The server failed with {type(error).__name__}; its log has the details.")

@@ -3,8 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from megaroll.server.messages import Delta, Failure, Order
+from megaroll.base.errors import Failure, FailureKind
+from megaroll.server.messages import Delta, Order
 from megaroll.web.bodies import HttpError
+
+
+def status_for(failure: Failure) -> int:
+    return 500 if failure.kind is FailureKind.INTERNAL else 400
 
 
 class Ticket:
@@ -47,7 +52,7 @@ class Ticket:
         self._unprepared -= 1
         if failure is not None:
             self._refused = True
-            self.fail(*failure)
+            self.fail(status_for(failure), failure.message)
         if not self._unprepared:
             self.prepared.set()
 
@@ -57,8 +62,8 @@ class Ticket:
             self.cached_tokens += opening.num_cached_tokens
         if (ending := delta.ending) is not None:
             self.generated_tokens += ending.num_tokens
-            if ending.error:
-                return self.fail(500 if ending.error.startswith("The step failed") else 400, ending.error)
+            if ending.failure is not None:
+                return self.fail(status_for(ending.failure), ending.failure.message)
         if (unread := self._unread.setdefault(delta.index, delta)) is not delta:
             unread.absorb(delta)
         self._changed.set()

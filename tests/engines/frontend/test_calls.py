@@ -18,6 +18,7 @@ from support.tiny_hf import save_tiny
 
 import megaroll
 from megaroll import MegarollError, SamplingParams
+from megaroll.base.errors import FailureKind
 from megaroll.models.compat import AbstractEngine, InferenceRequest, Scheduler
 from megaroll.models.stages.cpu import FusedStage
 
@@ -81,6 +82,8 @@ def test_a_bad_request_fails_alone(engine, caplog, prompt, fields, cause):
     expected = bits(engine.generate([[3], [4]], sampling_params=LONG))
     first, bad, last = engine.generate([[3], prompt, [4]], sampling_params=[LONG, SamplingParams(**fields), LONG])
     assert bad.finish_reason == "error" and cause in bad.error and cause in caplog.text
+    kinds = {"NaN": FailureKind.NOT_FINITE, "ruled out": FailureKind.NO_TOKEN_ALLOWED}
+    assert bad.failure == (kinds.get(cause, FailureKind.INVALID_INPUT), bad.error)
     assert bits([first, last]) == expected
 
 
@@ -154,7 +157,7 @@ def test_a_processor_that_raises_is_not_called_again(engine):
     params = SamplingParams(logits_processor=processor, ignore_eos=True)
     bad, good = engine.generate([[1], [2]], sampling_params=[params, LONG])
     assert calls == [0, 1, 2] and len(bad.generated_tokens) == 2 and "third token" in bad.error
-    assert good.finish_reason == "length"
+    assert bad.failure.kind is FailureKind.LOGITS_PROCESSOR and good.finish_reason == "length"
 
 
 def during_step(monkeypatch, number, action):
@@ -174,7 +177,7 @@ def test_an_exception_fails_its_step_and_leaves_the_engine_usable(new_engine, mo
     expected = bits(new_engine().generate(prompts[0], sampling_params=LONG))
     during_step(monkeypatch, 0, lambda: 1 / 0)
     failed, waited = engine.generate(prompts, sampling_params=LONG)
-    assert "ZeroDivisionError" in failed.error
+    assert "ZeroDivisionError" in failed.error and failed.failure.kind is FailureKind.INTERNAL
     assert bits([waited]) == expected  # it did not find the blocks that the failed step never wrote
 
 
