@@ -33,6 +33,7 @@ class Checkpoint:
     tensors: Mapping[str, LazyTensor] = field(repr=False)
     tokenizer_source: TokenizerSource
     iteration: int | str | None = None
+    iteration_folder: Path | None = None  # the run's folder for that iteration: `path`, or one above it
     end_tokens: tuple[int, ...] = ()  # those that the settings name; a tokenizer may add its own
     saved_layout: Mapping[str, int] | None = None
     knows_vocab_size: bool = True  # if not, the padding rows count as tokens until `with_tokenizer` tells them apart

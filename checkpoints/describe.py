@@ -26,12 +26,12 @@ def describe(
         refuse_iteration(source, iteration)
         return _describe_hub_model(str(source), config_overrides)
     checkpoint = open_checkpoint(source, iteration=iteration, config_overrides=config_overrides)
-    in_run = checkpoint.format != "huggingface" and runs.iteration_of(checkpoint.path) is not None
+    step = checkpoint.iteration_folder
     return {
         "path": str(checkpoint.path),
         "format": checkpoint.format,
         "iteration": checkpoint.iteration,
-        "iterations": runs.list_iterations(checkpoint.path.parent) if in_run else [],
+        "iterations": runs.list_iterations(step.parent) if step else [],
         "saved_layout": checkpoint.saved_layout,
         "tokenizer": checkpoint.tokenizer_source.kind,
         "dtype": str(checkpoint.dtype).removeprefix("torch."),

@@ -1,6 +1,7 @@
 """From what a user points at to an opened checkpoint."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from megaroll.checkpoints.files import naming, parsing, read_json
 from megaroll.checkpoints.huggingface import reader as hf_reader
 from megaroll.checkpoints.huggingface.config import SPEECH_FAMILY
 from megaroll.checkpoints.megatron import reader as megatron_reader
-from megaroll.checkpoints.megatron import runs
+from megaroll.checkpoints.megatron import runs, trainers
 from megaroll.checkpoints.megatron.runs import is_complete, list_iterations
 from megaroll.checkpoints.tokenizers import holds_tokenizer
 from megaroll.checkpoints.versions import unchanged
@@ -55,29 +56,57 @@ def _open_folder(
     source: Source, folder: Path, wanted: int | str | None, config_overrides: Mapping[str, Any] | None
 ) -> Checkpoint:
     with parsing(folder):
-        is_iteration = megatron_reader.is_iteration(folder) or runs.iteration_of(folder) is not None
+        is_iteration = megatron_reader.is_iteration(folder)
         is_run = (folder / runs.TRACKER).exists() or bool(runs.iteration_folders(folder))
-        is_huggingface = (folder / "config.json").exists() and not megatron_reader.is_iteration(folder)
+        is_huggingface = (folder / "config.json").exists() and not is_iteration
+        if (
+            folder.name == "huggingface"
+            and folder.with_name("dist_ckpt").is_dir()
+            and not hf_reader.has_weights(folder)
+        ):
+            return _open_folder(source, folder.with_name("dist_ckpt"), wanted, config_overrides)
     if is_huggingface and (not is_run or (wanted is None and hf_reader.has_weights(folder))):
         refuse_iteration(source, wanted)
-        with unchanged(folder, _DESCRIPTIONS):
-            return hf_reader.open_huggingface(folder, config_overrides)
+        return _open_model(folder, None, config_overrides)
     if is_run:
-        chosen, folder = runs.choose(folder, wanted)
-        with unchanged(folder, _DESCRIPTIONS):
-            return megatron_reader.open_megatron(folder, chosen, config_overrides)
-    if is_iteration:
-        with unchanged(folder, _DESCRIPTIONS):
-            checkpoint = megatron_reader.open_megatron(folder, runs.iteration_of(folder), config_overrides)
-        if wanted not in (None, checkpoint.iteration):
-            raise InvalidInputError(f"{source} is not iteration {wanted}; point at the run folder to choose one.")
-        return checkpoint
-    if (folder / "checkpoints").is_dir():
+        chosen, step = runs.choose(folder, wanted)
+        return _open_step(trainers.require_model(step), step, chosen, config_overrides)
+    if (named := runs.iteration_of(folder)) is not None:
+        checkpoint = _open_step(trainers.require_model(folder), folder, named, config_overrides)
+    elif is_iteration:
+        checkpoint = _open_model(folder, None, config_overrides)
+    elif (folder / "checkpoints").is_dir():
         return open_checkpoint(folder / "checkpoints", iteration=wanted, config_overrides=config_overrides)
-    raise CheckpointError(
-        f"{source} holds no checkpoint. Point at a run folder (with iter_* folders), at one iteration, "
-        "or at a Hugging Face folder (with config.json)."
-    )
+    else:
+        checkpoint = _open_part_of_step(source, folder, config_overrides)
+    if wanted not in (None, checkpoint.iteration):
+        raise InvalidInputError(f"{source} is not iteration {wanted}; point at the run folder to choose one.")
+    return checkpoint
+
+
+def _open_part_of_step(source: Source, folder: Path, overrides: Mapping[str, Any] | None) -> Checkpoint:
+    """A trainer's step, or a folder between it and its model, such as verl's `global_step_5/actor`."""
+    if (model := trainers.find_model(folder)) is None:
+        raise CheckpointError(
+            f"{source} holds no checkpoint. Point at a run folder (with iter_*, global_step_*, step_* or "
+            "checkpoint-* folders), at one iteration, or at a Hugging Face folder (with config.json)."
+        )
+    for step in (folder, *folder.absolute().parents[:2]):
+        if (iteration := runs.trainer_step_of(step)) is not None:
+            return _open_step(model, step, iteration, overrides)
+    return trainers.with_policy_tokenizer(_open_model(model, None, overrides))
+
+
+def _open_step(model: Path, step: Path, iteration: int | str, overrides: Mapping[str, Any] | None) -> Checkpoint:
+    checkpoint = replace(_open_model(model, iteration, overrides), iteration=iteration, iteration_folder=step)
+    return checkpoint if model == step else trainers.with_policy_tokenizer(checkpoint)
+
+
+def _open_model(folder: Path, iteration: int | str | None, overrides: Mapping[str, Any] | None) -> Checkpoint:
+    with unchanged(folder, _DESCRIPTIONS):
+        if megatron_reader.is_iteration(folder):
+            return megatron_reader.open_megatron(folder, iteration, overrides)
+        return hf_reader.open_huggingface(folder, overrides)
 
 
 def refuse_iteration(source: Source, iteration: int | str | None) -> None:

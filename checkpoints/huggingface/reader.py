@@ -50,7 +50,7 @@ def open_huggingface(folder: Path, overrides: Mapping[str, Any] | None = None) -
             places=(folder,), chat_template=image_processors.read_chat_template(folder) if vision else None
         ),
         image_settings=hf_vision.image_settings(folder, vision) if vision else None,
-        end_tokens=_end_tokens(folder, config, architecture.vocab_size, overrides or {}),
+        end_tokens=end_tokens(folder, config, architecture.vocab_size, overrides or {}),
     )
 
 
@@ -120,7 +120,7 @@ def _head_is_copy(stored: dict[str, LazyTensor], model_type: str, architecture: 
     return looks_equal(head, table, architecture.vocab_size)
 
 
-def _end_tokens(folder: Path, config: Any, vocab_size: int, overrides: Mapping[str, Any]) -> tuple[int, ...]:
+def end_tokens(folder: Path, config: Any, vocab_size: int, overrides: Mapping[str, Any]) -> tuple[int, ...]:
     path, tokens = folder / "generation_config.json", config.eos_token_id
     if path.exists() and "eos_token_id" not in overrides:
         tokens = read_json(path).get("eos_token_id", tokens)

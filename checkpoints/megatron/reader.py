@@ -13,8 +13,8 @@ from megaroll.checkpoints.checkpoint import Checkpoint, count_tokens
 from megaroll.checkpoints.files import INCOMPLETE, parsing
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.megatron import args as megatron_args
+from megaroll.checkpoints.megatron import base_model, legacy, torch_dist, vision_settings, yaml_configs
 from megaroll.checkpoints.megatron import config as megatron_config
-from megaroll.checkpoints.megatron import legacy, torch_dist, vision_settings, yaml_configs
 from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron import vision as megatron_vision
@@ -72,13 +72,17 @@ def read_saved(folder: Path) -> Saved:
 
 def open_megatron(folder: Path, iteration: int | str | None, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
     saved = read_saved(folder)
-    if not saved.settings and not overrides:
+    iteration = saved.iteration if iteration is None else iteration
+    base = base_model.find(folder, saved.settings, overrides or {})
+    if not saved.settings and not overrides and base is None:
         raise CheckpointError(
             f"{folder} has neither training arguments nor a run_config.yaml. If it is still being written, wait; "
             "otherwise give Megatron's arguments in config_overrides."
         )
     try:
-        return _interpret(saved, folder, saved.iteration if iteration is None else iteration, overrides or {})
+        if base is not None:
+            return base_model.open_checkpoint(base, folder, saved.tensors, iteration, overrides or {})
+        return _interpret(saved, folder, iteration, overrides or {})
     except MegarollError:
         raise
     except _WRONG_TYPE as error:

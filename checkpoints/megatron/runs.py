@@ -2,18 +2,24 @@
 
 import logging
 import re
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 
 from megaroll.base.errors import CheckpointError, InvalidInputError, UnsupportedError
 from megaroll.checkpoints.files import INCOMPLETE, parsing, read_settings_file
-from megaroll.checkpoints.megatron import reader as megatron_reader
+from megaroll.checkpoints.megatron import trainers
+from megaroll.checkpoints.pickles import load_archive_at
+from megaroll.checkpoints.versions import PinnedFile, pin
 
 logger = logging.getLogger(__name__)
 
 Iteration = int | str  # a step, or "release"
 TRACKER = "latest_checkpointed_iteration.txt"
 _NAME = re.compile(r"iter_(\d+)|.*\bstep=(\d+)\b.*")  # the second is NeMo's
+# verl's, NeMo RL's, slime's and ms-swift's. Of a LoRA run's two folders for a step, the merged one sorts last and wins.
+_TRAINER_NAME = re.compile(r"(?:global_step_|step_|weight_v|checkpoint-)([0-9]{1,18})(?:-merged)?")
+_NEMO_DEFAULT_NAME = re.compile(r".*\bconsumed_samples=([0-9]{1,18})\b.*")
 
 
 def list_iterations(run_folder: str | PathLike[str]) -> list[Iteration]:
@@ -23,9 +29,14 @@ def list_iterations(run_folder: str | PathLike[str]) -> list[Iteration]:
 
 def is_complete(run_folder: str | PathLike[str], iteration: Iteration) -> bool:
     """Whether all files of an iteration have been written. Reads no weights."""
-    folder = iteration_folders(Path(run_folder).expanduser()).get(parse_iteration(iteration))
+    run = Path(run_folder).expanduser()
+    iteration = parse_iteration(iteration)
+    folder = iteration_folders(run).get(iteration)
     try:
-        return folder is not None and bool(megatron_reader.read_saved(folder).settings)
+        if folder is None or (folder.name.startswith("global_step_") and not _verl_has_finished(folder, iteration)):
+            return False
+        trainers.check_files(trainers.require_model(folder))
+        return True
     except CheckpointError:
         return False
     except UnsupportedError:
@@ -33,16 +44,32 @@ def is_complete(run_folder: str | PathLike[str], iteration: Iteration) -> bool:
 
 
 def iteration_folders(run: Path) -> dict[Iteration, Path]:
+    """The folder of each iteration, the oldest first. `trainers.find_model` finds the model in one."""
     with parsing(run):
         children = sorted(child for child in run.iterdir() if child.is_dir()) if run.is_dir() else []
-    found = {iteration: child for child in children if (iteration := iteration_of(child)) is not None}
+        found = {iteration: child for child in children if (iteration := iteration_of(child)) is not None}
+        # Beside Megatron's own iterations, folders with the other trainers' names are exports.
+        if not found and not (run / "checkpoints" in children and iteration_folders(run / "checkpoints")):
+            found = {step: child for child in children if (step := trainer_step_of(child)) is not None}
     return dict(sorted(found.items(), key=lambda item: item[0] if isinstance(item[0], int) else -1))
 
 
 def iteration_of(folder: Path) -> Iteration | None:
+    """What the name of a folder says, if Megatron-LM, Megatron-Bridge or NeMo gave it."""
     if found := _NAME.fullmatch(folder.name):
         return int(found[1] or found[2])
     return "release" if folder.name == "release" else None
+
+
+def trainer_step_of(folder: Path) -> int | None:
+    """The step of a folder that another trainer named, or NeMo's default logger."""
+    if found := _TRAINER_NAME.fullmatch(folder.name):
+        return None if trainers.verl_has_pruned(folder) else int(found[1])
+    if found := _NEMO_DEFAULT_NAME.fullmatch(folder.name):
+        common = folder / "weights" / "common.pt"
+        is_saved = common.is_file() and not folder.with_name(f"{folder.name}-unfinished").exists()
+        return _saved_global_step(pin(common), int(found[1])) if is_saved else None
+    return None
 
 
 def folder_name(iteration: Iteration) -> str:
@@ -73,6 +100,22 @@ def choose(run: Path, iteration: Iteration | None) -> tuple[Iteration, Path]:
     if iteration is None and chosen != (newest := list(folders)[-1]):
         logger.warning("Using iteration %s of %s, since training has not marked %s as finished.", chosen, run, newest)
     return chosen, folders[chosen]
+
+
+@lru_cache(maxsize=4096)  # a watched run is listed every few seconds
+def _saved_global_step(common: PinnedFile, default: int) -> int | None:
+    try:
+        with parsing(common.path):
+            return int(load_archive_at(common, 0, common.size).get("global_step", default))
+    except CheckpointError as error:
+        logger.warning("The step of %s is unknown, so it is left out: %s", common.path.parents[1], error)
+        return None
+
+
+def _verl_has_finished(folder: Path, step: Iteration) -> bool:
+    """Its weights can be whole before its config and tokenizer are."""
+    marked = _read_tracker(folder.parent)
+    return trainers.verl_has_finished(folder) or (isinstance(marked, int) and marked >= int(step))
 
 
 def _read_tracker(run: Path) -> Iteration | None:

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from megaroll.base.errors import CheckpointError, InvalidInputError, MegarollError, UnsupportedError
 from megaroll.checkpoints.checkpoint import Checkpoint
-from megaroll.checkpoints.megatron import reader as megatron_reader
-from megaroll.checkpoints.megatron import runs
+from megaroll.checkpoints.megatron import runs, trainers
 from megaroll.evaluation.iterations import Iteration, Selection, label, order
 from megaroll.evaluation.store import Store
 from megaroll.evaluation.sweep_model import SweepModel
@@ -35,7 +34,8 @@ class Sweep:
     def run_one(self, iteration: Iteration) -> None:
         """A single checkpoint, whose damage is an error."""
         checkpoint = self.open_checkpoint(iteration)
-        self._evaluate(checkpoint.iteration, _stamp(checkpoint.path), lambda: checkpoint)
+        stamp = _stamp(checkpoint.iteration_folder or checkpoint.path)
+        self._evaluate(checkpoint.iteration, stamp, lambda: checkpoint)
 
     def run(self, selection: Selection) -> None:
         folders = self._folders()
@@ -119,7 +119,7 @@ class Sweep:
     def _folders(self) -> dict[int | str, Path]:
         run = Path(self.source).expanduser()
         folders = runs.iteration_folders(run) or runs.iteration_folders(run / "checkpoints")
-        if not folders and ((run / "config.json").exists() or megatron_reader.is_iteration(run)):
+        if not folders and trainers.find_model(run) is not None:
             raise InvalidInputError(f"{self.source} is one model, not a run; leave out --iterations and --watch.")
         return folders
 

@@ -1,0 +1,176 @@
+"""Megatron checkpoints that do not describe their own model: those of verl, and of ms-swift 4.
+
+Both build the model from a Hugging Face config, so that config gives the architecture and its folder the tokenizer.
+"""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from megaroll.base.errors import CheckpointError, UnsupportedError
+from megaroll.checkpoints import hub
+from megaroll.checkpoints.checkpoint import Checkpoint
+from megaroll.checkpoints.files import parsing, read_json
+from megaroll.checkpoints.huggingface import reader as hf_reader
+from megaroll.checkpoints.lazy import LazyTensor, looks_equal
+from megaroll.checkpoints.megatron import args as megatron_args
+from megaroll.checkpoints.megatron import config as megatron_config
+from megaroll.checkpoints.megatron import names as megatron_names
+from megaroll.checkpoints.megatron import settings as megatron_settings
+from megaroll.checkpoints.tokenizers import TokenizerSource
+from megaroll.models.architecture import Architecture
+
+logger = logging.getLogger(__name__)
+
+_EMBEDDINGS, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+# Megatron's config has no place for these, or one that each bridge fills in its own way.
+_LEFT_TO_THE_BASE = (
+    "vocab_size",
+    "seq_length",
+    "activation_func",
+    "position_embedding_type",
+    "rope_scaling",
+    "scale_factor",
+    "seq_len_interpolation_factor",
+    "yarn_",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseModel:
+    """The Hugging Face model that a trainer started from, and what the trainer changed in it."""
+
+    folder: Path  # of config.json and the tokenizer
+    config_changes: dict[str, Any] = field(default_factory=dict)  # under the names of config.json
+    megatron_fields: dict[str, Any] = field(default_factory=dict)  # under those of TransformerConfig
+    added_tokens: tuple[str, ...] = ()
+    may_ignore_rope_scaling: bool = False
+
+
+def find(folder: Path, saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> BaseModel | None:
+    """That of the iteration in `folder`, or None if its saved arguments or the overrides describe the model."""
+    if saved.get("num_layers") or "num_layers" in overrides:
+        return None
+    with parsing(folder):
+        if not saved and folder.name == "dist_ckpt":
+            return _of_verl(folder.absolute())
+        if "model_dir" in saved or ("model" in saved and "tuner_type" in saved):
+            return _of_swift(folder.absolute(), saved)
+    return None
+
+
+def open_checkpoint(
+    base: BaseModel,
+    folder: Path,
+    stored: Mapping[str, LazyTensor],
+    iteration: int | str | None,
+    overrides: Mapping[str, Any],
+) -> Checkpoint:
+    """An override goes to config.json, and also to Megatron's config if the trainer saved a field of that name."""
+    field_changes = {name: value for name, value in overrides.items() if name in base.megatron_fields}
+    config_keys = read_json(base.folder / "config.json").keys()
+    config_changes = {
+        name: value for name, value in overrides.items() if name in config_keys or name not in field_changes
+    }
+    config, architecture = hf_reader.read_config(base.folder, base.config_changes | config_changes)
+    if architecture.vision or architecture.speech:
+        raise UnsupportedError(
+            f"Only a text model is read from {folder}; have the trainer export Hugging Face weights."
+        )
+    architecture = _as_trained(architecture, base.megatron_fields | field_changes)
+    rope = architecture.rope
+    if base.may_ignore_rope_scaling and rope and (rope.scaling or rope.interpolation_factor):
+        logger.warning(
+            "RoPE is scaled as %s says, as in verl's rollouts. Without a bridge, verl's own forward pass instead "
+            "divides the positions by the factor; to match that, override rope_scaling with the linear type.",
+            base.folder / "config.json",
+        )
+
+    tensors = megatron_names.normalize(stored, architecture.experts.num_experts if architecture.experts else 0)
+    if _EMBEDDINGS not in tensors:
+        raise CheckpointError(
+            f"{folder} holds no model, and {base.folder} has not all of its weights. If they are still being written, "
+            "wait; otherwise have the trainer save the model."
+        )
+    rows = tensors[_EMBEDDINGS].shape[0]
+    vocab_size = max(rows, architecture.vocab_size) if base.added_tokens else architecture.vocab_size
+    architecture = replace(architecture, vocab_size=vocab_size, padded_vocab_size=max(rows, vocab_size))
+    if architecture.tied_embeddings and _HEAD in tensors:
+        is_copy = looks_equal(tensors[_HEAD], tensors[_EMBEDDINGS], rows)
+        architecture = replace(architecture, tied_embeddings=is_copy)
+        if is_copy:
+            del tensors[_HEAD]
+    return Checkpoint(
+        path=folder,
+        format="torch_dist",
+        iteration=iteration,
+        architecture=architecture,
+        tensors=tensors,
+        tokenizer_source=TokenizerSource(places=(base.folder,), special_tokens=base.added_tokens),
+        end_tokens=hf_reader.end_tokens(base.folder, config, vocab_size, overrides),
+        saved_layout=megatron_settings.saved_layout(base.megatron_fields) if base.megatron_fields else None,
+    )
+
+
+def _of_verl(dist_ckpt: Path) -> BaseModel:
+    actor = dist_ckpt.parents[1] if dist_ckpt.parent.name == "model" else dist_ckpt.parent
+    step = actor.parent if actor.name == "actor" else actor
+    folder = _first_with_config([dist_ckpt.with_name("huggingface"), step.parent])
+    if folder is None:  # verl 0.9 writes the config only with Hugging Face weights
+        raise CheckpointError(
+            f"{dist_ckpt} does not describe its model, and there is no huggingface/config.json beside it. If it is "
+            f"still being written, wait; otherwise copy the base model's config.json and tokenizer into {step.parent}."
+        )
+    path = actor / "transformer_config.json"
+    saved = read_json(path) if path.exists() else {}
+    # Only Megatron-Bridge's config has the fields of RoPE.
+    return BaseModel(folder=folder, megatron_fields=saved, may_ignore_rope_scaling="rotary_base" not in saved)
+
+
+def _of_swift(iteration: Path, arguments: Mapping[str, Any]) -> BaseModel:
+    if arguments.get("task_type") not in (None, "causal_lm"):
+        raise UnsupportedError(f"task_type={arguments['task_type']!r:.40} is not supported; only causal_lm is.")
+    step = iteration.parent
+    run = step.parent if step.name.startswith("checkpoint-") else step
+    named = [arguments[name] for name in ("model_dir", "model") if arguments.get(name)]
+    folder = _first_with_config([step, run, *map(Path, named)])
+    if folder is None and arguments.get("use_hf") and hub.is_hub_name(name := arguments.get("model")):
+        files = [*hub.CONFIG_FILES, *hub.TOKENIZER_FILES]
+        folder = _first_with_config([hub.cached(name, files)]) or hub.download(name, files)
+    if folder is None:
+        raise CheckpointError(
+            f"{iteration} does not describe its model, and its base model is not at {' or '.join(named)}; "
+            f"copy that model's config.json and tokenizer into {run}."
+        )
+    stated = {
+        name: value for name, value in arguments.items() if name in megatron_settings.DEFAULTS and value is not None
+    }
+    return BaseModel(
+        folder=folder,
+        config_changes={"rope_scaling": arguments["rope_scaling"]} if arguments.get("rope_scaling") else {},
+        megatron_fields=stated | (arguments.get("megatron_extra_kwargs") or {}),
+        added_tokens=tuple(arguments.get("new_special_tokens") or ()),
+    )
+
+
+def _first_with_config(folders: list[Path | None]) -> Path | None:
+    """A saved path may lead into a folder that we may not search, which `os.path` takes for a missing one."""
+    return next((folder for folder in folders if folder and os.path.isfile(folder / "config.json")), None)
+
+
+def _as_trained(architecture: Architecture, megatron_fields: Mapping[str, Any]) -> Architecture:
+    """A trainer's overrides, and its own reading of a family, can make Megatron's model differ from config.json."""
+    arguments, extra_fields = megatron_args.from_architecture(architecture)
+    described = megatron_args.to_config(arguments) | extra_fields
+    stated = {name: value for name, value in megatron_fields.items() if not name.startswith(_LEFT_TO_THE_BASE)}
+    sizes = (architecture.padded_vocab_size, architecture.vocab_size)
+    before = megatron_config.to_architecture(described, *sizes)
+    after = megatron_config.to_architecture(described | stated, *sizes)
+    names = [each.name for each in fields(after) if getattr(after, each.name) != getattr(before, each.name)]
+    changes = {name: getattr(after, name) for name in names}
+    if changes:
+        logger.warning("Megatron's saved config differs from config.json, and is followed: %s.", changes)
+    return replace(architecture, **changes)
