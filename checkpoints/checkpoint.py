@@ -32,6 +32,7 @@ class Checkpoint:
     architecture: Architecture
     tensors: Mapping[str, LazyTensor] = field(repr=False)
     tokenizer_source: TokenizerSource
+    codec_tensors: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)  # of a speech model
     iteration: int | str | None = None
     iteration_folder: Path | None = None  # the run's folder for that iteration: `path`, or one above it
     end_tokens: tuple[int, ...] = ()  # those that the settings name; a tokenizer may add its own

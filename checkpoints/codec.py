@@ -1,6 +1,6 @@
 """A speech model's codec.pth, read without running its code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -27,9 +27,10 @@ def open_codec(folder: Path) -> dict[str, LazyTensor]:
         return without_buffers(trained or tensors)
 
 
-def load_codec(folder: Path, speech: Speech, device: torch.device) -> Codec:
+def load_codec(folder: Path, tensors: Mapping[str, LazyTensor], speech: Speech, device: torch.device) -> Codec:
+    """`tensors` are those that `open_codec` found in `folder`."""
     path = folder / FILE
-    unread: dict[str, Callable[[], torch.Tensor]] = {name: each.read for name, each in open_codec(folder).items()}
+    unread: dict[str, Callable[[], torch.Tensor]] = {name: each.read for name, each in tensors.items()}
     with parsing(path):
         try:
             codec = Codec(unread, device)

@@ -91,7 +91,7 @@ def build_model(
         model = make(checkpoint.architecture, config, groups, ranks, device, checkpoint.end_tokens)
         model.image_settings = checkpoint.image_settings
         if isinstance(model, SpeechModel):
-            model.codec = load_codec(checkpoint.path, model.speech, device)
+            model.codec = load_codec(checkpoint.path, checkpoint.codec_tensors, model.speech, device)
         load_weights(model, checkpoint.read, dtype)
     return model
 

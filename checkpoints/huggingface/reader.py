@@ -96,9 +96,9 @@ def shard_names(folder: Path, weight_file: str) -> list[str]:
 
 
 def _open_speech(folder: Path, architecture: Architecture) -> Checkpoint:
-    codec.open_codec(folder)  # so that its damage shows before any weights are loaded
     return Checkpoint(
         path=folder,
+        codec_tensors=codec.open_codec(folder),
         format="huggingface",
         architecture=architecture,
         tensors=hf_speech.megatron_tensors(open_weights(folder), architecture, folder),

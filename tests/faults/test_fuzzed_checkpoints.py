@@ -19,7 +19,7 @@ from support.tiny_speech import save_tiny_speech
 
 import megaroll
 from megaroll import LoRARequest, SamplingParams
-from megaroll.checkpoints.codec import load_codec
+from megaroll.checkpoints.codec import load_codec, open_codec
 from megaroll.checkpoints.convert import convert
 from megaroll.checkpoints.source import open_checkpoint
 from megaroll.checkpoints.tokenizers import TokenizerSource
@@ -121,7 +121,7 @@ def test_speech_models(tmp_path):
     save_tiny_speech(tmp_path)
     fuzz(tmp_path, lambda: open_checkpoint(tmp_path), 30, ["config.json"])
     speech = open_checkpoint(tmp_path).architecture.speech
-    fuzz(tmp_path, lambda: load_codec(tmp_path, speech, torch.device("cpu")), 6, ["codec.pth"])
+    fuzz(tmp_path, lambda: load_codec(tmp_path, open_codec(tmp_path), speech, torch.device("cpu")), 6, ["codec.pth"])
 
 
 @pytest.mark.parametrize("kind", ["transformers", "bare", "sentencepiece", "gpt2", "tiktoken"])
