@@ -46,7 +46,7 @@ def for_each(images: Any, count: int) -> list[Any]:
     return each
 
 
-def illustrated(prompts: Any, images: Any) -> Iterator[MultimodalPrompt]:
+def multimodal_prompts(prompts: Any, images: Any) -> Iterator[MultimodalPrompt]:
     """Lazy, so that a mistake is raised where all ranks learn of it."""
     prompts = prompt_forms.plain(prompts)
     each = prompt_forms.as_list(prompts)

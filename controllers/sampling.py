@@ -1,4 +1,4 @@
-"""Requests as draws for the sampling kernels, and the edits to their logits that come first."""
+"""A request's sampling metadata, and the logits processing that runs before the sampling kernel."""
 
 import hashlib
 from collections import Counter
@@ -11,7 +11,7 @@ from megaroll.base.errors import Failure, FailureKind
 from megaroll.controllers.request import Request
 from megaroll.ops import sampler_types
 
-SamplingMetadata = tuple[int, float, float, float, int, int, int, int, int, int, int, int, int]  # as draws.DRAW
+SamplingMetadata = tuple[int | float, ...]  # one record of sampler_types.SAMPLING_METADATA, which describes the fields
 
 _MODES = {name: index for index, name in enumerate(sampler_types.LOGPROBS_MODES)}
 FAILURES = {
@@ -25,47 +25,59 @@ FAILURES = {
 }
 
 
+def new_metadata(
+    *,
+    row: int,
+    seed: int = 0,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    edited_row: int = sampler_types.NONE,
+    sample: int = 0,
+    position: int = 0,
+    top_k: int = 0,
+    mode: int = _MODES["raw"],
+    target: int = sampler_types.NONE,
+    num_top: int = 0,
+    mask_row: int = sampler_types.NONE,
+) -> SamplingMetadata:
+    """The defaults sample greedily. This runs for every token, and a plain tuple builds faster than a NamedTuple."""
+    return seed, temperature, top_p, min_p, row, edited_row, sample, position, top_k, mode, target, num_top, mask_row
+
+
 def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
-def draw(request: Request, row: int, position: int, mask_row: int = sampler_types.NONE) -> SamplingMetadata:
-    """Draw the token at `position` from logits row `row`."""
-    p = request.sampling_params
-    return (
-        request.decoding.seed,
-        p.temperature,
-        p.top_p,
-        p.min_p,
-        row,
-        sampler_types.NONE,  # edited_row
-        request.sample_index,
-        position,
-        p.top_k,
-        _MODES[p.logprobs_mode],
-        sampler_types.NONE,  # target
-        p.top_logprobs,
-        mask_row,
+def metadata_to_sample(
+    request: Request, row: int, position: int, mask_row: int = sampler_types.NONE
+) -> SamplingMetadata:
+    """For sampling the token at `position` from row `row` of the logits."""
+    params = request.sampling_params
+    return new_metadata(
+        seed=request.decoding.seed,
+        temperature=params.temperature,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        row=row,
+        sample=request.sample_index,
+        position=position,
+        top_k=params.top_k,
+        mode=_MODES[params.logprobs_mode],
+        num_top=params.top_logprobs,
+        mask_row=mask_row,
     )
 
 
-def score(request: Request, row: int, token: int) -> SamplingMetadata:
-    """Report the log-probability of a given token. No filter applies, whatever the mode."""
-    p = request.sampling_params
-    return (
-        0,  # seed
-        p.temperature,
-        1.0,  # top_p
-        0.0,  # min_p
-        row,
-        sampler_types.NONE,  # edited_row
-        0,  # sample
-        0,  # position
-        0,  # top_k
-        _MODES[p.logprobs_mode],
-        max(token, 0),  # Megatron too reads a negative placeholder as token 0
-        p.top_logprobs,
-        sampler_types.NONE,  # mask_row
+def metadata_to_score(request: Request, row: int, token: int) -> SamplingMetadata:
+    """For the log-probability of a given token. Top-k, top-p and min-p do not apply, whatever the mode."""
+    params = request.sampling_params
+    return new_metadata(
+        temperature=params.temperature,
+        row=row,
+        mode=_MODES[params.logprobs_mode],
+        target=max(token, 0),  # Megatron also reads a negative placeholder as token 0
+        num_top=params.top_logprobs,
     )
 
 
@@ -73,33 +85,37 @@ def as_array(rows: list[SamplingMetadata]) -> np.ndarray:
     return np.array(rows, dtype=sampler_types.SAMPLING_METADATA)
 
 
-def needs_edits(request: Request) -> bool:
-    p = request.sampling_params
-    penalized = p.presence_penalty or p.frequency_penalty or p.repetition_penalty != 1
-    return bool(penalized or p.logit_bias or p.logits_processor or len(request.generated_tokens) < p.min_tokens)
+def needs_logits_processing(request: Request) -> bool:
+    params = request.sampling_params
+    has_penalty = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+    is_below_min_tokens = len(request.generated_tokens) < params.min_tokens
+    return bool(has_penalty or params.logit_bias or params.logits_processor or is_below_min_tokens)
 
 
 @torch.no_grad()  # a processor may run a model of its own
-def edit(request: Request, logits: Tensor) -> None:
+def process_logits(request: Request, logits: Tensor) -> None:
     """Apply the bias, the penalties and the processor in place, for the request's next token."""
-    p, generated = request.sampling_params, request.generated_tokens
+    params = request.sampling_params
+    generated = request.generated_tokens
 
     def floats(values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=logits.device)
 
-    if p.logit_bias:
-        logits[list(p.logit_bias)] += floats(list(p.logit_bias.values()))
-    if p.repetition_penalty != 1:
+    if params.logit_bias:
+        logits[list(params.logit_bias)] += floats(list(params.logit_bias.values()))
+    if params.repetition_penalty != 1:
         tokens = np.array(request.prompt_tokens + generated)
         seen = torch.from_numpy(tokens[tokens >= 0]).to(logits.device)  # a placeholder may be negative
-        values, penalty = logits[seen], floats(p.repetition_penalty)
+        values = logits[seen]
+        penalty = floats(params.repetition_penalty)
         logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if generated and (p.presence_penalty or p.frequency_penalty):
+    if generated and (params.presence_penalty or params.frequency_penalty):
         counts = Counter(generated)
-        logits[list(counts)] -= floats([p.presence_penalty + p.frequency_penalty * n for n in counts.values()])
-    if len(generated) < p.min_tokens:
+        penalties = [params.presence_penalty + params.frequency_penalty * count for count in counts.values()]
+        logits[list(counts)] -= floats(penalties)
+    if len(generated) < params.min_tokens:
         logits[[token for token in request.decoding.stop_tokens if token < len(logits)]] = -torch.inf
-    if p.logits_processor is not None:
-        returned = p.logits_processor(list(generated), logits)
-        if isinstance(returned, Tensor) and returned is not logits:  # as transformers' processors answer
+    if params.logits_processor is not None:
+        returned = params.logits_processor(list(generated), logits)
+        if isinstance(returned, Tensor) and returned is not logits:  # transformers' processors return a new tensor
             logits.copy_(returned.reshape(logits.shape))

@@ -4,7 +4,7 @@ from collections.abc import Generator
 from typing import Any
 
 from megaroll.base.errors import InvalidInputError, UnsupportedError
-from megaroll.controllers.image_prompts import illustrated
+from megaroll.controllers.image_prompts import multimodal_prompts
 from megaroll.controllers.request import Request
 from megaroll.controllers.vlm import VLMTextGenerationController
 from megaroll.engines.frontend.image_intake import ImageIntake
@@ -38,18 +38,18 @@ class VLMEngine(TextEngine):
         self, prompts: Any, images: Any = None, common_inference_params: Any = None, **arguments: Any
     ) -> list[Request]:
         """`TextEngine.generate`, with images. A bad image fails its prompt alone."""
-        each = illustrated(prompts, images)
+        each = multimodal_prompts(prompts, images)
         return super().generate(each, common_inference_params=common_inference_params, **arguments)
 
     def score(self, prompts: Any, continuations: Any, images: Any = None, **arguments: Any) -> list[Request]:
         """`TextEngine.score`, with the prompts' images."""
-        return super().score(illustrated(prompts, images), continuations, **arguments)
+        return super().score(multimodal_prompts(prompts, images), continuations, **arguments)
 
     def stream(
         self, prompts: Any, images: Any = None, common_inference_params: Any = None, **arguments: Any
     ) -> Generator[Chunk, None, None]:
         """`TextEngine.stream`, with images."""
-        each = illustrated(prompts, images)
+        each = multimodal_prompts(prompts, images)
         return super().stream(each, common_inference_params=common_inference_params, **arguments)
 
     def astream(self, prompts: Any, images: Any = None, common_inference_params: Any = None, **arguments: Any) -> Any:

@@ -44,7 +44,7 @@ class SpeechPlan(StepPlan):
         return offset
 
     def _add_sample_slots(self, chunk: ScheduledChunk, offset: int) -> None:
-        draw, penalty = sampling.draw(_request(chunk.sequence), len(self._draws), chunk.end)
+        draw, penalty = sampling.metadata_to_sample(_request(chunk.sequence), len(self._draws), chunk.end)
         self.sample_slots.append(SampleSlot(chunk.sequence, len(self._draws), []))
         self._draws.append(draw)
         self._penalties.append(penalty)

@@ -95,7 +95,9 @@ class StepPlan:
             request = sequence.request
             targets = request.prompt_tokens + (request.decoding.continuation or [])
             self.scorings.append(Scoring(sequence, positions, len(self._draws)))
-            self._draws += [sampling.score(request, rows[position], targets[position + 1]) for position in positions]
+            self._draws += [
+                sampling.metadata_to_score(request, rows[position], targets[position + 1]) for position in positions
+            ]
 
     def _add_sample_slots(self, chunk: ScheduledChunk, offset: int) -> None:
         outputs, count = self._batch.outputs, 1 + len(chunk.draft)
@@ -107,8 +109,10 @@ class StepPlan:
                 self._masks += guide.masks(request.generated_tokens, chunk.draft)
             for index in range(count):
                 mask_row = NONE if guide is None else first_mask + index
-                self._draws.append(sampling.draw(request, len(outputs) + index, chunk.end + index, mask_row))
-            if sampling.needs_edits(sequence.request):
+                self._draws.append(
+                    sampling.metadata_to_sample(request, len(outputs) + index, chunk.end + index, mask_row)
+                )
+            if sampling.needs_logits_processing(sequence.request):
                 self._needs_processing += range(first, first + count)
         outputs.extend(range(chunk.end - 1 + offset, chunk.end - 1 + offset + count))
 

@@ -87,7 +87,7 @@ class OutputProcessor:
         for slot, row in zip(sample_slots, edited, strict=True):
             try:
                 if wants_tokens(slot.sequence):
-                    sampling.edit(slot.sequence.request, row)
+                    sampling.process_logits(slot.sequence.request, row)
             except Exception as error:
                 failure = Failure(FailureKind.LOGITS_PROCESSOR, f"The logits processor raised {error!r}.")
                 self._scheduler.finish(slot.sequence, "error", failure)

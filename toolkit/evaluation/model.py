@@ -77,11 +77,11 @@ class Model:
     def completions(self, prompts: list[Any], params: list["SamplingParams"], **inputs: Any) -> list[list["Request"]]:
         """The samples of each prompt. `inputs` hold one further value for each, such as its images."""
         if "images" in inputs:
-            from megaroll.controllers.image_prompts import illustrated
+            from megaroll.controllers.image_prompts import multimodal_prompts
 
             if self.engine.model.architecture.vision is None:
                 raise InvalidInputError("The questions have images, but this is a text model; remove them.")
-            prompts = list(illustrated(prompts, inputs.pop("images")))
+            prompts = list(multimodal_prompts(prompts, inputs.pop("images")))
         found = {}
         for samples in self.engine._calls.generate_as_finished(prompts, params, **inputs):
             found[samples[0].prompt_index] = samples

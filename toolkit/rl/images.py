@@ -8,7 +8,7 @@ from torch import Tensor
 from megaroll.assembly import tile_reader
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers import prompts as prompt_forms
-from megaroll.controllers.image_prompts import illustrated
+from megaroll.controllers.image_prompts import multimodal_prompts
 from megaroll.controllers.request import MultimodalPlaceholder
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.vision.model import VisionLanguageModel
@@ -23,7 +23,7 @@ def with_images(
             raise InvalidInputError("This is a text model, which reads no images; leave them out.")
         return (each := prompt_forms.as_list(prompts)), [[] for _ in each]
     reader, expanded, placeholders = tile_reader(trainer, inference_model), [], []
-    for given in illustrated(prompts, images):
+    for given in multimodal_prompts(prompts, images):
         if not isinstance(given.prompt, list | tuple) or prompt_forms.is_chat(given.prompt):
             raise InvalidInputError("log_probs takes token ids, not text; pass those of the rollouts.")
         tokens, tiles = reader.expand(list(given.prompt), given.images)

@@ -45,7 +45,7 @@ def drawn_at(positions, params, history):
     request = SpeechRequest(request_id=0, prompt="", sampling_params=params, frames=[[code] * 10 for code in history])
     logits, found = LOGITS.expand(SEEDS, -1).contiguous(), []
     for position in positions:
-        draw, penalty = sampling.draw(request, 0, position)
+        draw, penalty = sampling.metadata_to_sample(request, 0, position)
         draws = as_array([draw]).repeat(SEEDS)
         draws["seed"] = draws["row"] = draws["edited_row"] = np.arange(SEEDS)
         found.append(sampling.sample(cpu, logits, draws, [penalty] * SEEDS))

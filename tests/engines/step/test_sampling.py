@@ -9,6 +9,8 @@ import transformers
 from support.results import bits
 
 from megaroll import SamplingParams
+from megaroll.controllers.sampling import as_array, new_metadata
+from megaroll.ops import sampler_types
 
 PROMPT = [5, 6, 7, 5]
 
@@ -178,3 +180,9 @@ def test_the_edited_logits_of_many_samples_are_held_a_few_at_a_time(engine):
     )
     engine.generate(PROMPT, sampling_params=params)
     assert len(sizes) == 300 and max(sizes) <= 128 * 320 * 4
+
+
+def test_each_field_of_the_metadata_reaches_the_kernel_under_its_name():
+    fields = {name: number for number, name in enumerate(sampler_types.SAMPLING_METADATA.names, 1)}
+    (record,) = as_array([new_metadata(**fields)])
+    assert {name: record[name] for name in fields} == fields

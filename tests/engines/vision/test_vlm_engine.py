@@ -17,7 +17,7 @@ import megaroll
 from megaroll import SamplingParams, VLMEngine, VLMTextGenerationController, rl
 from megaroll.base.caches import lru_by_bytes
 from megaroll.base.errors import InvalidInputError
-from megaroll.controllers.image_prompts import illustrated
+from megaroll.controllers.image_prompts import multimodal_prompts
 from megaroll.engines.frontend.image_intake import ImageIntake
 from megaroll.engines.step import multimodal
 from megaroll.models.vision.model import VisionLanguageModel
@@ -247,7 +247,7 @@ def test_a_long_run_in_windows_draws_as_one_call(engine, monkeypatch):
     params = SamplingParams(max_tokens=3)
     whole = sibling(engine, random_seed=1).generate(PROMPTS, IMAGES, params)
     monkeypatch.setattr(ImageIntake, "window", 2)
-    run = sibling(engine, random_seed=1)._calls.generate_as_finished(illustrated(PROMPTS, IMAGES), params)
+    run = sibling(engine, random_seed=1)._calls.generate_as_finished(multimodal_prompts(PROMPTS, IMAGES), params)
     found = [result for (result,) in run]
     assert bits(sorted(found, key=lambda result: result.prompt_index)) == bits(whole)
 
