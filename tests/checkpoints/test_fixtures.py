@@ -2,19 +2,18 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from support.checkpoint_runs import greedy
+from support.paths import FIXTURES, needs
 
 import megaroll
 from megaroll.checkpoints.describe import describe
 
-FIXTURES = Path(__file__).parents[3] / "shared" / "fixtures"
 NAMES = ["llama_tp2pp2_dist", "llama_tp2pp2_legacy", "gpt_tp2_dist", "moe_ep2_dist", "qwen3_dist_021"]
 
-pytestmark = pytest.mark.skipif(not FIXTURES.is_dir(), reason="the reference checkpoints in ../shared are absent")
+pytestmark = needs(FIXTURES)
 
 
 def expected_of(name):

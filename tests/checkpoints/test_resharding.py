@@ -2,14 +2,12 @@
 
 import json
 import shutil
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from support import checkpoint_runs, command
+from support import checkpoint_runs, forked, stock_layouts
 from support import stock_megatron as stock
 from support.checkpoint_runs import assert_matches, greedy
 
@@ -50,13 +48,11 @@ LOADS = [
 @pytest.fixture(scope="module")
 def saved(trained, tmp_path_factory):
     root = tmp_path_factory.mktemp("layouts")
-    jobs = [
-        {"source": str(trained(args).folder), "args": args | layout, "dest": str(root / name)}
+    jobs = {
+        name: (4, stock_layouts.resave, trained(args).folder, args | layout, root / name)
         for name, (args, layout) in LAYOUTS.items()
-    ]
-    (root / "jobs.json").write_text(json.dumps(jobs))
-    done = command.run(sys.executable, Path(stock.__file__).with_name("stock_layouts.py"), root / "jobs.json")
-    assert done.returncode == 0, done.stderr[-6000:]
+    }
+    forked.run(root, jobs)
     shutil.copytree(trained(LLAMA).run, root / "one-rank")
     return root
 
@@ -76,7 +72,7 @@ def smollm2(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def two_ranks(saved, smollm2):
-    """Each job's result on both ranks of one torchrun launch."""
+    """Each job's result on both ranks of one launch."""
     jobs = {str(case): {"source": str(saved / case[0]), case[1]: 2} for case in LOADS}
     # Every file has its length, so only the rank that reads the wiped one can notice.
     wiped = shutil.copytree(saved / "tp2-pp2" / "torch_dist", saved / "wiped")
@@ -86,8 +82,7 @@ def two_ranks(saved, smollm2):
     if smollm2:
         jobs["smollm2"] = {"source": str(smollm2[1]), "prompt": SMOLLM2_PROMPT, "pipeline_parallel": 2}
     (path := saved / "loads.json").write_text(json.dumps(jobs))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    done = command.run(*torchrun, "--nproc-per-node", 2, checkpoint_runs.__file__, path)
+    done = forked.run_ranks(2, checkpoint_runs.__file__, path)
     assert done.returncode == 0, done.stderr[-6000:]
     ranks = [json.loads(path.with_suffix(f".{rank}.json").read_text()) for rank in range(2)]
     return {name: [rank[name] for rank in ranks] for name in jobs}

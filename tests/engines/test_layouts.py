@@ -1,14 +1,13 @@
-"""Every layout, under real torchrun, gives every rank the bits of one process."""
+"""Every layout gives every rank the bits of one process."""
 
 import functools
 import json
 import socket
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from support import command, layout_ranks
+from support import command, forked, layout_ranks
 
 SCRIPT = Path(layout_ranks.__file__)
 MODELS = {
@@ -55,7 +54,7 @@ def launched(folder, tmp_path_factory):
     """`launched(world)[job]` has each rank's result. One launch runs all the jobs, as starting ranks is slow."""
 
     @functools.cache
-    def launch(world):
+    def launch(world, torchrun):
         jobs = {str(case): {"model": folder(case[0]), "load": layout(*case[1:])} for case in LAYOUTS[world]}
         if world == 2:
             own = layout(ep=2) | {"share_prompts": False}
@@ -68,13 +67,15 @@ def launched(folder, tmp_path_factory):
             } | jobs
         path = tmp_path_factory.mktemp("ranks") / "jobs.json"
         path.write_text(json.dumps(jobs))
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        done = command.run(*torchrun, "--nproc-per-node", world, SCRIPT, path)
+        if torchrun:
+            done = command.run(*command.torchrun(world), SCRIPT, path)
+        else:
+            done = forked.run_ranks(world, SCRIPT, path)
         ranks = [path.with_suffix(f".{rank}.json") for rank in range(world)]
         return done, [json.loads(rank.read_text()) for rank in ranks if rank.exists()]
 
-    def results(world, job):
-        done, ranks = launch(world)
+    def results(world, job, torchrun=False):
+        done, ranks = launch(world, torchrun)
         assert done.returncode == 0 and len(ranks) == world, done.stderr
         return [rank[job] for rank in ranks]
 
@@ -87,6 +88,13 @@ def test_layout_gives_the_bits_of_one_process(launched, alone, world, case):
     assert expected[-3:] == [0, 0, 0]
     for found in launched(world, str(case)):
         assert found == expected
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("case", LAYOUTS[2], ids=str)
+def test_so_it_does_under_torchrun(launched, alone, case):
+    """Here each rank has a hash seed of its own, and exits as a user's script does."""
+    assert launched(2, str(case), torchrun=True) == [alone(case[0])] * 2
 
 
 @pytest.mark.parametrize(
@@ -115,7 +123,7 @@ def test_losing_a_rank_ends_the_others(folder, tmp_path, how, cut):
     with socket.create_server(("127.0.0.1", 0)) as free:
         world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
     with ExitStack() as stack:
-        ranks = [stack.enter_context(command.started(sys.executable, SCRIPT, path, RANK=r, **world)) for r in "01"]
+        ranks = [stack.enter_context(forked.started(SCRIPT, path, RANK=r, **world)) for r in "01"]
         done = [command.finish(rank) for rank in ranks]
     assert done[0].returncode == 0, done[0].stderr
     assert json.loads(path.with_suffix(".0.json").read_text())["job"].startswith("RankError")

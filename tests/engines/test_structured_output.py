@@ -3,20 +3,20 @@
 import dataclasses
 import json
 import re
-from pathlib import Path
 from typing import Literal
 
 import jsonschema
 import llguidance
 import pydantic
 import pytest
+from support.paths import SHARED
 from support.results import bits, mixed_requests
 
 import megaroll
 from megaroll import Choice, Grammar, JsonObject, JsonSchema, MegarollError, Regex, SamplingParams, rl
 from megaroll.controllers import grammars
 
-SCHEMASTORE = Path(__file__).parents[3] / "shared" / "data" / "schemastore"
+SCHEMASTORE = SHARED / "data" / "schemastore"
 OPTIONS = ["yes", "yes, and", 'a "quote" \\ /', "naïve 🙂", "two\nlines", "", "a|b.*"]
 
 

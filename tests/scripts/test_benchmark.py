@@ -9,8 +9,9 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from support.paths import ROOT
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))
+sys.path.insert(0, str(ROOT / "scripts"))
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.peers import __main__ as cli

@@ -2,14 +2,14 @@
 
 import json
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
 from support import stock_megatron
+from support.paths import ROOT
 from support.tiny_hf import reference_greedy
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))
+sys.path.insert(0, str(ROOT / "scripts"))
 
 from benchmarks.peers import arguments, gpu, gpu_models
 from benchmarks.peers.roofline import Limits, Shape

@@ -1,4 +1,4 @@
-"""Runs the megaroll command."""
+"""Runs the megaroll command: in this process, or in a fresh interpreter. `support.forked` is the way between."""
 
 import json
 import os
@@ -10,12 +10,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from support.paths import ROOT as ROOT
 
 from megaroll.cli import main
 
-ROOT = Path(__file__).parents[2]
 MEGAROLL = Path(sys.executable).with_name("megaroll")
 TIMEOUT = 300  # Only against hangs.
+
+
+def torchrun(world):
+    """The first words of a command."""
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={world}"]
+    return [sys.executable, "-m", "torch.distributed.run", *options]
 
 
 def run_here(capfd, *arguments):

@@ -1,26 +1,14 @@
 """The megaroll command in a real process that dies, or whose disk is full, at a chosen point."""
 
+import functools
 import itertools
-import multiprocessing
 import os
 import resource
 import signal
-import subprocess
 import sys
 
-from support.command import TIMEOUT
-
-from megaroll.cli import main
-
-# Forking from a server that has only imported saves seconds a process. torch's threads would not survive a fork.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        *(f"megaroll.{name}" for name in ("cli.eval_inputs", "loading", "checkpoints.convert", "evaluation.sweep")),
-        *(f"transformers.models.{name}" for name in ("auto.tokenization_auto", "llama.configuration_llama")),
-        "pytest",
-    ]
-)
+from support import forked
+from support.command import MEGAROLL, finish
 
 
 def killed_at(step, folder):
@@ -49,22 +37,11 @@ def torn_at(size):
 
 def run_with(fault, *arguments):
     """`fault()` is called in the new process. Both of its streams come back as `stderr`."""
-    ours, theirs = _CONTEXT.Pipe(duplex=False)
-    process = _CONTEXT.Process(target=_run, args=(fault, list(map(str, arguments)), theirs))
-    process.start()
-    theirs.close()
-    try:
-        process.join(TIMEOUT)
-    finally:
-        process.kill()
-        process.join()
-    with ours, open(ours.fileno(), closefd=False) as pipe:
-        return subprocess.CompletedProcess(arguments, process.exitcode, "", pipe.read())
+    with forked.started(MEGAROLL, *arguments, before=functools.partial(_prepare, fault)) as process:
+        return finish(process)
 
 
-def _run(fault, arguments, pipe):
-    for stream in (1, 2):
-        os.dup2(pipe.fileno(), stream)
-    sys.argv, sys.dont_write_bytecode = ["megaroll", *arguments], True
+def _prepare(fault):
+    os.dup2(2, 1)
+    sys.dont_write_bytecode = True
     fault()
-    main()

@@ -6,8 +6,6 @@ import os
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
 from support.results import bits, mixed_requests
 
 import megaroll

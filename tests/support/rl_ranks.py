@@ -1,4 +1,4 @@
-"""What each of two ranks runs for tests/toolkit/rl/test_ranks.py: `-m support.rl_ranks FOLDER` writes results there."""
+"""What each of two ranks runs for tests/toolkit/rl/test_ranks.py: `rl_ranks.py FOLDER` writes results there."""
 
 import contextlib
 import itertools

@@ -1,5 +1,6 @@
 """Starts a real `megaroll serve` on a free port."""
 
+import functools
 import json
 import re
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
+from support import forked
 from support.command import MEGAROLL, TIMEOUT, started, wait_until
 
 MODEL = "tiny"
@@ -73,12 +75,16 @@ def strict_json(text):
 
 
 @contextmanager
-def listening(*command, **env):
+def listening(*command, fork=False, **env):
     """A command that prints the URL that it listens on. Its output goes to a file, so that no pipe fills up."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         log.touch()
-        with started("sh", "-c", f'exec "$@" >{log} 2>&1', "sh", *command, **env) as process, _ending_children(process):
+        if fork:
+            starting = forked.started(*command, before=functools.partial(forked.write_streams_to, log), **env)
+        else:
+            starting = started("sh", "-c", f'exec "$@" >{log} 2>&1', "sh", *command, **env)
+        with starting as process, _ending_children(process):
             try:
                 wait_until(lambda: re.search(r"Listening on \S+\n", log.read_text()), process)
             except AssertionError:
@@ -97,7 +103,10 @@ def _ending_children(process):
                 child.kill()
 
 
-def serving(source, *flags, launcher=(MEGAROLL,), **env):
-    """`with serving(folder, "--enable-control") as server`. The model's name is MODEL, and it takes one thread."""
+def serving(source, *flags, launcher=None, **env):
+    """`with serving(folder, "--enable-control") as server`. The model's name is MODEL, and it takes one thread.
+
+    The process is forked, unless a `launcher`, such as `(MEGAROLL,)`, starts it afresh.
+    """
     defaults = ["--port", 0, "--served-model-name", MODEL, "--device", "cpu", "--num-threads", 1]
-    return listening(*launcher, "serve", source, *defaults, *flags, **env)
+    return listening(*launcher or [MEGAROLL], "serve", source, *defaults, *flags, fork=not launcher, **env)

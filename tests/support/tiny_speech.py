@@ -2,17 +2,17 @@
 
 import json
 import sys
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
+from support.paths import ROOT
 
 from megaroll import SpeechParams, VoiceReference
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))
+sys.path.insert(0, str(ROOT / "scripts"))
 from benchmarks import speech_model
 
 CODES, FIRST, END = 41, 259, 257

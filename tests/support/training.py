@@ -1,14 +1,12 @@
 """Models, a batch and a training loop for the tests of `megaroll.rl`, in one process or on several ranks."""
 
 import random
-import sys
 
 import torch
 from support import stock_megatron
 
 from megaroll import SamplingParams, rl
 
-TWO_RANKS = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 VOCAB_SIZE = 120  # of 128 rows
 TEMPERATURE = 0.7
 LLAMA = stock_megatron.LLAMA_ARGS | {"hidden_dropout": 0.0, "attention_dropout": 0.0}

@@ -87,7 +87,8 @@ class Reader:
 
     def _listen(self, words):
         port = words[words.index("--port") + 1] if "--port" in words else "8000"
-        self.urls[port] = self.servers.enter_context(listening(MEGAROLL, *_without(words, "--port"), "--port", 0)).url
+        server = listening(MEGAROLL, *_without(words, "--port"), "--port", 0, fork=not self.real_ranks)
+        self.urls[port] = self.servers.enter_context(server).url
 
 
 def _run_script(words):

@@ -1,17 +1,17 @@
-"""Adapters and structured output under real torchrun give every rank the bits of one process."""
+"""Adapters and structured output on two ranks give every rank the bits of one process."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
-from support import command, lora_ranks
+from support import forked, lora_ranks
 from support.lora import PROJECTIONS, save_megatron, save_peft
+from support.paths import FIXTURES
 
 from megaroll.checkpoints.source import open_checkpoint
 
-FIXTURE = Path(__file__).parents[4] / "shared" / "fixtures" / "llama_tp2pp2_dist"
+FIXTURE = FIXTURES / "llama_tp2pp2_dist"
 TP, PP = {"tensor_parallel": 2}, {"pipeline_parallel": 2}
 CASES = {
     "llama, TP 2": ("llama", TP),
@@ -54,8 +54,7 @@ def jobs(tiny, tmp_path_factory):
 def launched(jobs, tmp_path_factory):
     path = tmp_path_factory.mktemp("ranks") / "jobs.json"
     path.write_text(json.dumps({name: jobs[job] | {"load": cut} for name, (job, cut) in CASES.items() if job in jobs}))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    done = command.run(*torchrun, "--nproc-per-node", 2, lora_ranks.__file__, path)
+    done = forked.run_ranks(2, lora_ranks.__file__, path)
     assert done.returncode == 0, done.stderr
     return [json.loads(path.with_suffix(f".{rank}.json").read_text()) for rank in range(2)]
 

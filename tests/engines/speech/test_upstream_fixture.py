@@ -4,15 +4,15 @@ import json
 
 import numpy as np
 import pytest
-from support.command import ROOT
+from support.paths import FIXTURES, needs
 
 import megaroll
 from megaroll import SpeechParams, VoiceReference
 from megaroll.controllers.speech import sampling
 from megaroll.engines.speech.runner import FastRunner
 
-FOLDER = ROOT.parent / "shared" / "fixtures" / "speech_s2"
-pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="needs ../shared/fixtures")
+FOLDER = FIXTURES / "speech_s2"
+pytestmark = needs(FOLDER)
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,13 @@
 """Megatron-LM's LLaVA and NeMo's NeVA, against stock megatron-core's LLaVAModel."""
 
 import json
-import sys
 
 import pytest
 import torch
 import yaml
 from megatron.core import dist_checkpointing
 from safetensors.torch import load_file
-from support import command, stock_llava, stock_megatron, tiny_vlm, vision_ranks
+from support import forked, stock_llava, stock_megatron, tiny_vlm, vision_ranks
 from support.results import bits
 from support.tiny_vlm import picture
 from support.vision_ranks import IMAGES, PARAMS, PROMPTS
@@ -30,8 +29,7 @@ def launch(tmp_path_factory):
     with stock_megatron.on_cpu():
         for kind in KINDS:
             stock_megatron.save_dist(stock_llava.build(kind), stock_llava.ARGS[kind], root / kind / "whole")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    result = command.run(*torchrun, vision_ranks.__file__, root)
+    result = forked.run_ranks(2, vision_ranks.__file__, root)
     assert result.returncode == 0, result.stderr[-5000:]
     return root, [json.loads((root / f"{rank}.json").read_text()) for rank in range(2)]
 

@@ -2,13 +2,12 @@
 
 import gc
 import json
-import os
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
 from support.lora import peft_log_probs, save_peft
+from support.paths import FIXTURES
 from support.results import bits, mixed_requests
 from support.tiny_hf import reference_greedy
 from support.tiny_vlm import Reference, chat, picture, save_tiny_vlm
@@ -25,7 +24,6 @@ from megaroll.models.stages.cuda import CudaStage
 from megaroll.ops.cuda import runtime
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("few_programs")]
-FIXTURES = Path(os.environ.get("MEGAROLL_FIXTURES") or Path(__file__).parents[4] / "shared" / "fixtures")
 SMALL = {"kv_cache_tokens": 2048}
 FEW = 3 if INTERPRETING else 16  # tokens
 

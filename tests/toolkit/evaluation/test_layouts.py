@@ -1,15 +1,15 @@
-"""Every layout gives the files of one process, to the bit. All share one torchrun launch."""
+"""Every layout gives the files of one process, to the bit. All share one launch."""
 
 import json
 import shutil
-import sys
 
-from support.command import ROOT, run
+from support import evaluation_ranks, forked
 from support.evaluation import add_iteration, contents, write_lines, write_tasks
 from support.evaluation_ranks import through_python
+from support.paths import FIXTURES
 from support.tiny_hf import TEXT
 
-FIXTURE = ROOT.parent / "shared" / "fixtures" / "llama_tp2pp2_dist"
+FIXTURE = FIXTURES / "llama_tp2pp2_dist"
 
 
 def test_layouts(training_run, tiny, task_folder, evaluate, offline, tmp_path):
@@ -32,8 +32,7 @@ def test_layouts(training_run, tiny, task_folder, evaluate, offline, tmp_path):
     ]
     python = {"model": str(tiny()), "folder": str(task_folder)}
     (tmp_path / "jobs.json").write_text(json.dumps({"commands": commands, "python": python | {"pipeline_parallel": 2}}))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
-    result = run(*torchrun, ROOT / "tests" / "support" / "evaluation_ranks.py", tmp_path / "jobs.json", **offline)
+    result = forked.run_ranks(2, evaluation_ranks.__file__, tmp_path / "jobs.json", **offline)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("Iteration 20 is left out") == result.stdout.count("Best checkpoint") == 3
 

@@ -7,7 +7,8 @@ import time
 import types
 
 import pytest
-from support.command import MEGAROLL, assert_one_line, finish, started, wait_until
+from support import forked
+from support.command import MEGAROLL, assert_one_line, finish, wait_until
 from support.evaluation import add_iteration, contents, figures, samples, write_lines
 from support.tiny_hf import TEXT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -162,7 +163,7 @@ def test_a_killed_sweep_resumes_to_the_same_files(training_run, evaluate, loss, 
     rows = [{"prompt": f"Story {number}", "answer": "x"} for number in range(8)]
     tasks = [*loss, "--answers", write_lines(tmp_path / "stories.jsonl", rows), "-n", 4, "--max-tokens", 60]
     output = tmp_path / "out"
-    with started(MEGAROLL, "eval", training_run, *tasks, "--watch", "--output", output) as process:
+    with forked.started(MEGAROLL, "eval", training_run, *tasks, "--watch", "--output", output) as process:
         wait_until((output / "figures" / "10" / "text.json").exists, process)
         process.send_signal(signal.SIGSTOP)
         assert_one_line(evaluate(training_run, *tasks, succeeds=False), "Another sweep is writing")

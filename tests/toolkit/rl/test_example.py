@@ -4,7 +4,7 @@ import runpy
 import sys
 
 import pytest
-from support import command, training
+from support import command
 
 from megaroll.checkpoints.source import list_iterations
 
@@ -13,7 +13,7 @@ SCRIPT = command.ROOT / "scripts/examples/grpo.py"
 
 def test_it_trains_plots_and_saves_under_torchrun(tiny, tmp_path):
     settings = f"--model={tiny()} --output={tmp_path} --steps=3 --every=2 --prompts=2 --unseen=4".split()
-    done = command.run(*training.TWO_RANKS, SCRIPT, *settings)
+    done = command.run(*command.torchrun(2), SCRIPT, *settings)
     assert done.returncode == 0, done.stderr[-4000:]
     rows = command.parse_rows((tmp_path / "log.jsonl").read_text())
     assert rows == command.parse_rows(done.stdout) and [row["mismatch"] for row in rows[1:]] == [0, 0, 0]

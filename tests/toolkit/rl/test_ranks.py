@@ -4,7 +4,8 @@ import json
 
 import pytest
 import torch
-from support import command, training
+from support import forked, training
+from support.paths import ROOT
 
 import megaroll
 from megaroll.checkpoints.source import open_checkpoint
@@ -38,7 +39,7 @@ CASES = {
 def launched(runs):
     jobs = [[call, *case] for call, cases in CASES.items() for case in cases]
     (runs / "jobs.json").write_text(json.dumps(jobs))
-    done = command.run(*training.TWO_RANKS, "-m", "support.rl_ranks", runs, PYTHONPATH=str(command.ROOT / "tests"))
+    done = forked.run_ranks(2, ROOT / "tests" / "support" / "rl_ranks.py", runs)
     assert done.returncode == 0, done.stderr[-6000:]
     results = [json.loads((runs / f"results.{rank}.json").read_text()) for rank in range(2)]
     return lambda *job: [each[json.dumps(job)] for each in results]

@@ -9,13 +9,13 @@ from collections import Counter
 import aiohttp
 import psutil
 import pytest
-from support.command import ROOT, TIMEOUT
+from support.command import TIMEOUT
+from support.paths import FIXTURES, needs
 from support.server import serving
 from support.traffic import bits_of, completion, expected_bits
 
 import megaroll
 
-FIXTURES = ROOT.parent / "shared" / "fixtures"
 CLIENTS = 256
 
 
@@ -88,7 +88,7 @@ def test_a_few_seconds(server, engine, root):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not FIXTURES.exists(), reason="needs ../shared/fixtures")
+@needs(FIXTURES)
 def test_five_minutes():
     copies = [FIXTURES / "llama_tp2pp2_dist", FIXTURES / "llama_tp2pp2_legacy"]
     with megaroll.load(copies[0], device="cpu", num_threads=1) as engine:
