@@ -16,7 +16,7 @@ from urllib.request import url2pathname
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from megaroll.base.errors import InvalidInputError
 from megaroll.base.extras import install_hint
@@ -28,15 +28,6 @@ MAX_FILE_BYTES = 512 << 20
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "JPEG2000", "PPM", "ICO", "PSD", "QOI", "TGA")
 
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _SRGB_GAMMA = 1 / 2.2
 _PLAIN_SRGB = ("sRGB IEC61966", "sRGB built-in")  # converting from these would only add rounding
 
@@ -179,15 +170,18 @@ def _as_viewed(image: Image.Image) -> Image.Image:
     """Upright, in sRGB and on white. Of several frames, the present one. `image` stays as it is."""
     _check_size(*image.size)
     image.load()
-    info, turn = image.info, None
+    orientation = 1
     with contextlib.suppress(Exception):  # a viewer shows an image whose metadata is damaged
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     colors, alpha = _split_alpha(image)
-    viewed = _in_srgb(colors, info)
+    viewed = _in_srgb(colors, image.info)
     if alpha is not None:
         viewed = Image.composite(viewed, Image.new("RGB", viewed.size, "white"), alpha)
+    # Only the orientation is passed on: exif_transpose rewrites all other EXIF tags, and raises on a damaged one.
     viewed.info = {}
-    return viewed if turn is None else viewed.transpose(turn)
+    viewed.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(viewed, in_place=True)
+    return viewed
 
 
 def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:

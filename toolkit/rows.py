@@ -1,6 +1,5 @@
 """Reads the rows of a text, JSON or CSV file, as people really save them."""
 
-import codecs
 import csv
 import json
 import math
@@ -21,12 +20,6 @@ MAX_DEPTH = 64
 MAX_TITLE_LINES = 20
 MAX_QUOTING_ERRORS = 100  # Each may have scanned the rest of the file.
 
-# UTF-32's mark begins with UTF-16's, so it goes first.
-_BYTE_ORDER_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-    (codecs.BOM_UTF8,): "utf-8",
-}
 _NO_DELIMITER = "\x1f"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _OPENING_FENCE = re.compile(r"```\w*(?=\n)")
@@ -114,7 +107,8 @@ def read_text(path: Path, encoding: str | None) -> str:
     if not path.is_file():
         raise InvalidInputError("it is not a regular file.")
     data = path.read_bytes()
-    encoding = next((name for marks, name in _BYTE_ORDER_MARKS.items() if data.startswith(marks)), encoding)
+    if (detected := json.detect_encoding(data)) in ("utf-8-sig", "utf-16", "utf-32"):  # from a byte order mark
+        encoding = detected.removesuffix("-sig")
     try:
         # Stray bytes in UTF-8 become surrogates, which fail their row alone.
         text = data.decode(encoding or "utf-8", "surrogateescape" if encoding in (None, "utf-8") else "strict")

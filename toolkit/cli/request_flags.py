@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -117,7 +118,7 @@ def _read(path: str) -> str:
             data = file.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise InvalidInputError(f"{path} is over {_MAX_FILE_BYTES >> 20} MB; give a smaller schema or grammar.")
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise InvalidInputError(f"Cannot read {path:.200} ({error.strerror}); give a file, or the text.") from None
     except UnicodeDecodeError:

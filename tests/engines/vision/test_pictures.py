@@ -52,6 +52,13 @@ def test_a_turned_photo_is_upright(kind, orientation):
     assert_looks_like(saved(IMAGE, kind, exif=exif.tobytes()), np.asarray(wanted), 8)
 
 
+def test_a_photo_with_a_damaged_exif_tag_is_still_upright():
+    orientation = struct.pack(">HHIHH", 274, 3, 1, 6, 0)
+    resolution_as_text = struct.pack(">HHI4s", 282, 2, 4, b"abc")
+    exif = b"Exif\0\0MM\0*" + struct.pack(">IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    assert_looks_like(saved(IMAGE, "JPEG", exif=exif), np.rot90(RGB, -1), 8)
+
+
 def test_a_phones_heic_photo_is_upright():
     pillow_heif = pytest.importorskip("pillow_heif")
     (exif := Image.Exif())[274] = 6
