@@ -44,7 +44,7 @@ def _describe_hub_model(name: str, overrides: Mapping[str, Any] | None) -> dict[
     folder = hub.cached(name, hub.CONFIG_FILES)
     if not folder or not (folder / "config.json").exists():
         folder = hub.download(name, hub.CONFIG_FILES)
-    config, architecture = hf_reader.read_config(folder, overrides)
+    config, architecture, unknown = hf_reader.read_config(folder, overrides)
     facts = _describe_architecture(architecture)
     return {
         "path": name,
@@ -55,7 +55,7 @@ def _describe_hub_model(name: str, overrides: Mapping[str, Any] | None) -> dict[
         "tokenizer": None,
         "dtype": str(config.dtype or "float32").removeprefix("torch."),
         "bytes": facts["parameters"] * getattr(config.dtype, "itemsize", 4),
-        "unknown_settings": {},
+        "unknown_settings": unknown,
     } | facts
 
 

@@ -1,5 +1,6 @@
 """A config.json, with the user's overrides, as transformers' config object and as an Architecture."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ from megaroll.base.errors import CheckpointError, UnsupportedError, one_line
 from megaroll.checkpoints.checkpoint import MAX_LAYERS
 from megaroll.checkpoints.huggingface.families import FAMILIES
 from megaroll.models.architecture import Architecture
+
+logger = logging.getLogger(__name__)
 
 VISION_FAMILIES = ("idefics3", "smolvlm", "llava")
 SPEECH_FAMILY = "fish_qwen3_omni"
@@ -53,18 +56,38 @@ def refuse_quantized(settings: Mapping[str, Any]) -> None:
         raise UnsupportedError("quantization_config is not supported; use the unquantized model.")
 
 
+def with_one_rope_dict(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """People add `rope_scaling` by hand, as model cards tell them to, also to a config that has `rope_parameters`.
+
+    transformers then drops all of `rope_parameters`, and takes its default for the base.
+    """
+    merged = dict(settings)
+    saved, scaling = dict(settings.get("rope_parameters") or {}), merged.pop("rope_scaling", None)
+    if scaling:
+        kept = [name for name in ("rope_theta", "partial_rotary_factor") if name in saved and not settings.get(name)]
+        merged["rope_parameters"] = {name: saved[name] for name in kept} | dict(scaling)
+    return merged
+
+
 def _overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any], has_rope: bool) -> dict[str, Any]:
     """Apply overrides so that they also win over what transformers derived from the old values."""
     merged = {**settings, **overrides}
     if "layer_types" not in overrides and {"use_sliding_window", "max_window_layers"} & overrides.keys():
         merged.pop("layer_types", None)
     if has_rope:
-        saved = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+        saved = with_one_rope_dict(settings).get("rope_parameters") or {}
         rope = dict(overrides.get("rope_parameters", overrides.get("rope_scaling", saved)) or {})
         if "rope_theta" in overrides:
             rope["rope_theta"] = overrides["rope_theta"]
         elif "rope_theta" in saved:
             rope.setdefault("rope_theta", saved["rope_theta"])
+            if settings.get("rope_theta") not in (None, saved["rope_theta"]):
+                logger.warning(
+                    "The config has a rope_theta of %s and, among its RoPE parameters, one of %s. As transformers 5 "
+                    "does, megaroll takes the second; to choose, give rope_theta in config_overrides.",
+                    settings["rope_theta"],
+                    saved["rope_theta"],
+                )
         merged.pop("rope_scaling", None)
         merged["rope_parameters"] = rope or None
     return merged

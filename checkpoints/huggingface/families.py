@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.huggingface import spellings
 from megaroll.models.architecture import Architecture, Experts, Rope, YarnScaling
 
@@ -226,9 +225,6 @@ class GPT2(Family):
     }
 
     def architecture(self, config: Any) -> Architecture:
-        for name in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
-            if getattr(config, name):
-                raise UnsupportedError(f"{name}=True is not supported.")
         return Architecture(
             num_layers=config.n_layer,
             hidden_size=config.n_embd,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,7 @@ from megaroll.checkpoints import codec, image_processors
 from megaroll.checkpoints.checkpoint import Checkpoint, check_architecture, check_tensors
 from megaroll.checkpoints.files import INCOMPLETE, parsing, read_json
 from megaroll.checkpoints.huggingface import config as hf_config
+from megaroll.checkpoints.huggingface import keys as hf_keys
 from megaroll.checkpoints.huggingface import names as hf_names
 from megaroll.checkpoints.huggingface import speech as hf_speech
 from megaroll.checkpoints.huggingface import vision as hf_vision
@@ -26,10 +27,18 @@ from megaroll.models.architecture import Architecture
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # best first; each may be sharded under an index
 
 
+class Description(NamedTuple):
+    """What a config.json says."""
+
+    config: Any  # transformers' config object; of a vision-language model, the language model's
+    architecture: Architecture
+    unknown_settings: dict[str, str]
+
+
 def open_huggingface(folder: Path, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
-    config, architecture = read_config(folder, overrides)
+    config, architecture, unknown = read_config(folder, overrides)
     if architecture.speech is not None:
-        return _open_speech(folder, architecture)
+        return _open_speech(folder, architecture, unknown)
     vision = architecture.vision
     stored = hf_names.normalize(open_weights(folder), config.model_type, vision)
     if architecture.tied_embeddings and "lm_head.weight" in stored:
@@ -51,24 +60,29 @@ def open_huggingface(folder: Path, overrides: Mapping[str, Any] | None = None) -
         ),
         image_settings=hf_vision.image_settings(folder, vision) if vision else None,
         end_tokens=end_tokens(folder, config, architecture.vocab_size, overrides or {}),
+        unknown_settings=unknown,
     )
 
 
-def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[Any, Architecture]:
-    """Of a vision-language model, the config is the language model's."""
-    settings, vision = read_json(folder / "config.json"), None
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Description:
+    settings = read_json(folder / "config.json")
     with parsing(folder / "config.json"):
+        settings, overrides = hf_keys.without_silenced(settings, overrides or {})
         if settings.get("model_type") == hf_config.SPEECH_FAMILY:  # transformers has no class for it
-            hf_config.refuse_quantized(settings := hf_speech.overridden(settings, overrides or {}))
-            check_architecture(architecture := hf_speech.to_architecture(settings))
-            return SimpleNamespace(dtype=getattr(torch, str(settings.get("dtype")), None)), architecture
-        if settings.get("model_type") in hf_config.VISION_FAMILIES:
-            config, vision = hf_vision.parse(settings, overrides or {})
+            merged = hf_speech.overridden(settings, overrides)
+            hf_config.refuse_quantized(merged)
+            unknown = hf_keys.check(settings, overrides)
+            config = SimpleNamespace(dtype=getattr(torch, str(merged.get("dtype")), None))
+            architecture = hf_speech.to_architecture(merged)
         else:
-            config = hf_config.parse_config(settings, overrides)
-        architecture = replace(hf_config.to_architecture(config), vision=vision)
+            if settings.get("model_type") in hf_config.VISION_FAMILIES:
+                config, vision = hf_vision.parse(settings, overrides)
+            else:
+                config, vision = hf_config.parse_config(settings, overrides), None
+            unknown = hf_keys.check(settings, overrides)
+            architecture = replace(hf_config.to_architecture(config), vision=vision)
     check_architecture(architecture)
-    return config, architecture
+    return Description(config, architecture, unknown)
 
 
 def open_weights(folder: Path) -> dict[str, LazyTensor]:
@@ -95,7 +109,7 @@ def shard_names(folder: Path, weight_file: str) -> list[str]:
         return names
 
 
-def _open_speech(folder: Path, architecture: Architecture) -> Checkpoint:
+def _open_speech(folder: Path, architecture: Architecture, unknown: dict[str, str]) -> Checkpoint:
     return Checkpoint(
         path=folder,
         codec_tensors=codec.open_codec(folder),
@@ -103,6 +117,7 @@ def _open_speech(folder: Path, architecture: Architecture) -> Checkpoint:
         architecture=architecture,
         tensors=hf_speech.megatron_tensors(open_weights(folder), architecture, folder),
         tokenizer_source=TokenizerSource(places=(folder,), reads_config=False),
+        unknown_settings=unknown,
     )
 
 

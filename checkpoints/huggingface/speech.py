@@ -15,7 +15,6 @@ from megaroll.models.architecture import Architecture, Rope, Speech
 
 _SLOW, _FAST = "text_config", "audio_decoder_config"
 SLOW_PREFIX, _FAST_PREFIX = "text_model.model.", "audio_decoder."
-_UNSUPPORTED = ("use_moe", "attention_qkv_bias", "attention_o_bias")
 _LAYER = {
     "input_layernorm": ["attention_norm"],
     "self_attention.linear_qkv": ["attention.wqkv"],
@@ -93,9 +92,8 @@ def _name_table(architecture: Architecture) -> list[Rule]:
 
 def _transformer(settings: Mapping[str, Any], name: str, tied: bool) -> Architecture:
     section = _setting(settings, name)
-    for setting, wanted in (dict.fromkeys(_UNSUPPORTED, False) | {"tie_word_embeddings": tied}).items():
-        if bool(section.get(setting, wanted)) != wanted:
-            raise UnsupportedError(f"{setting}={section[setting]!r} in {name} is not supported.")
+    if bool(section.get("tie_word_embeddings", tied)) != tied:
+        raise UnsupportedError(f"tie_word_embeddings={section['tie_word_embeddings']!r} in {name} is not supported.")
     return Architecture(
         num_layers=_setting(section, "n_layer"),
         hidden_size=_setting(section, "dim"),

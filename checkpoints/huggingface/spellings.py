@@ -42,7 +42,8 @@ def read_rope(config: Any) -> Rope:
         return replace(rope, interpolation_factor=float(given["factor"]))
     if kind not in ("llama3", "yarn"):
         raise UnsupportedError(f"rope_type {kind!r} is not supported; these are: default, linear, llama3, yarn.")
-    original = given["original_max_position_embeddings"]
+    # transformers prefers the one outside RoPE's own dict.
+    original = getattr(config, "original_max_position_embeddings", None) or given["original_max_position_embeddings"]
     factor = float(given["factor"] or config.max_position_embeddings / original)
     if kind == "llama3":
         bands = {name: float(given[name]) for name in ("low_freq_factor", "high_freq_factor")}

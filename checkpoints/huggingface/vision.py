@@ -45,6 +45,8 @@ def parse(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[An
         merged.pop("image_token_index", None)
     if changes := overrides.pop("vision_config", None):
         merged["vision_config"] = {**(settings.get("vision_config") or {}), **changes}
+    if settings.get("text_config"):
+        merged["text_config"] = hf_config.with_one_rope_dict(settings["text_config"])
     config = hf_config.new_config(model_type, merged)
     if (text := config.text_config).model_type == "gpt2":
         raise UnsupportedError(f"A {model_type} model whose language model is GPT-2 is not supported.")
@@ -152,6 +154,8 @@ def _vision(config: Any, projector: Projector) -> Vision:
     given = config.vision_config
     if (kind := _TOWERS.get(given.model_type)) is None:
         raise UnsupportedError(f"The vision tower {given.model_type!r} is not supported; these are: CLIP, SigLIP.")
+    if given.num_channels != 3:
+        raise UnsupportedError(f"num_channels={given.num_channels} is not supported; images must be RGB.")
     tower = Architecture(
         num_layers=given.num_hidden_layers,
         hidden_size=given.hidden_size,

@@ -24,7 +24,9 @@ _SHARD_BYTES = 5 * 10**9
 _SAMPLE = "The 3 cafés  don't open\nuntil 10:45, 東京 time."
 
 
-def save_huggingface(checkpoint: Checkpoint, folder: Path, tokenizer: Any, end_tokens: list[int]) -> None:
+def save_huggingface(
+    checkpoint: Checkpoint, folder: Path, tokenizer: Any, end_tokens: list[int], generation_config: Mapping[str, Any]
+) -> None:
     """Fill `folder`. Padding rows are left out, since transformers would sample them."""
     architecture = replace(checkpoint.architecture, padded_vocab_size=checkpoint.architecture.vocab_size)
     config, vision = matching_config(replace(architecture, vision=None)), architecture.vision
@@ -46,7 +48,7 @@ def save_huggingface(checkpoint: Checkpoint, folder: Path, tokenizer: Any, end_t
         hf_vision.write_processor(folder, vision, checkpoint.image_settings or {}, settings["model_type"])
     _write_shards(folder, tensors)
     (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True))
-    (folder / "generation_config.json").write_text(json.dumps(tokens, indent=2))
+    (folder / "generation_config.json").write_text(json.dumps(tokens | dict(generation_config), indent=2))
     if hasattr(tokenizer, "save_pretrained"):
         tokenizer.save_pretrained(folder)
         if load_tokenizer(folder).encode(_SAMPLE) != tokenizer.encode(_SAMPLE):

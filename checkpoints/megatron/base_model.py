@@ -75,7 +75,7 @@ def open_checkpoint(
     config_changes = {
         name: value for name, value in overrides.items() if name in config_keys or name not in field_changes
     }
-    config, architecture = hf_reader.read_config(base.folder, base.config_changes | config_changes)
+    config, architecture, unknown = hf_reader.read_config(base.folder, base.config_changes | config_changes)
     if architecture.vision or architecture.speech:
         raise UnsupportedError(
             f"Only a text model is read from {folder}; have the trainer export Hugging Face weights."
@@ -112,6 +112,7 @@ def open_checkpoint(
         tokenizer_source=TokenizerSource(places=(base.folder,), special_tokens=base.added_tokens),
         end_tokens=hf_reader.end_tokens(base.folder, config, vocab_size, overrides),
         saved_layout=megatron_settings.saved_layout(base.megatron_fields) if base.megatron_fields else None,
+        unknown_settings=unknown,
     )
 
 

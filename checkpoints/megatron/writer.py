@@ -56,6 +56,7 @@ def save_iteration(
     tokenizer: Any = None,
     end_tokens: Sequence[int] = (),
     image_settings: Mapping[str, Any] | None = None,
+    generation_config: Mapping[str, Any] | None = None,
 ) -> Path:
     """Add an iteration to a run folder, mark it as the latest, and return its folder.
 
@@ -76,6 +77,8 @@ def save_iteration(
             args |= vision_settings.to_args(architecture.vision) | {"decoder_seq_length": architecture.max_positions}
         if image_settings is not None:
             image_processors.write_settings(staging, image_settings)
+        if generation_config:  # Megatron has no use for it, but a conversion back does
+            (staging / "generation_config.json").write_text(json.dumps(dict(generation_config), indent=2))
         args |= _save_tokenizer(tokenizer, staging / "tokenizer") | {
             "params_dtype": dtype,
             "bf16": dtype == torch.bfloat16,
