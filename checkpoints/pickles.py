@@ -133,6 +133,15 @@ def load_archive_at(pinned: PinnedFile, offset: int, length: int) -> Any:
             return Unpickler(_checked(archive.read(entries["data.pkl"]))).load()
 
 
+def refuse_tensor_object(value: object, name: str, path: Path) -> None:
+    """A subclass of tensor pickles itself as a call of its own library, which has become a Stub."""
+    if isinstance(value, Stub):
+        raise UnsupportedError(
+            f"{name} in {path} is no plain tensor; Transformer Engine saves FP8, FP4 and single grouped weights that "
+            "way. Save the model as torch_dist with megatron-core 0.17 or newer, which writes plain tensors."
+        )
+
+
 def _checked(data: bytes) -> IO[bytes]:
     """One wrong byte can name a place in the memo so high that the unpickler fills gigabytes to reach it.
 

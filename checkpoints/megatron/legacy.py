@@ -11,11 +11,12 @@ from megaroll.checkpoints.lazy import LazyTensor, concatenate, looks_equal
 from megaroll.checkpoints.megatron import args as megatron_args
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron.names import EXPERT, LAYER, normalize, renumbered
-from megaroll.checkpoints.pickles import load_archive
+from megaroll.checkpoints.pickles import load_archive, refuse_tensor_object
 
 Tensors = dict[str, LazyTensor]
 
 _FILE = "model_optim_rng.pt"
+_PARAMETER = re.compile(r"(weight|bias)\d*$")
 _CUT_ROWS = re.compile(
     r"(word_embeddings|output_layer|linear_qkv|linear_fc1|projection\.encoder)\.(weight|bias)$|softmax_offset$"
 )
@@ -77,6 +78,9 @@ class _Ranks:
         models = [state[f"model{index}"] for index in range(count)] or [state["model"]]
         if any(isinstance(model.get("language_model"), dict) for model in models):
             raise UnsupportedError(f"{path} was trained with use_legacy_models; convert it to megatron-core first.")
+        for model in models:
+            for key in filter(_PARAMETER.search, model):
+                refuse_tensor_object(model[key], key, path)
         found = ({key: value for key, value in model.items() if isinstance(value, LazyTensor)} for model in models)
         return [normalize(tensors, self._local_experts) for tensors in found]
 

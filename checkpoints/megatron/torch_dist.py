@@ -15,7 +15,7 @@ from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.files import INCOMPLETE, parsing, read_json, require_size
 from megaroll.checkpoints.lazy import Index, LazyTensor, Mosaic
 from megaroll.checkpoints.megatron.names import is_harmless
-from megaroll.checkpoints.pickles import load_archive, load_archive_at, load_pickle
+from megaroll.checkpoints.pickles import load_archive, load_archive_at, load_pickle, refuse_tensor_object
 from megaroll.checkpoints.versions import PinnedFile, pin
 
 Extent = tuple[PinnedFile, int, int]  # a file, an offset and a length
@@ -61,8 +61,9 @@ class _Chunk(LazyTensor):
     @cached_property
     def _stored(self) -> LazyTensor:
         stored = load_archive_at(*self._extent)
+        path = self._extent[0].path
+        refuse_tensor_object(stored, "A weight", path)
         if not isinstance(stored, LazyTensor) or _long_axes(stored.shape) != _long_axes(self.shape):
-            path = self._extent[0].path
             raise CheckpointError(f"{path} does not hold what .metadata says; copy the checkpoint again.")
         return stored if stored.shape == self.shape else stored.reshaped(self.shape)
 
