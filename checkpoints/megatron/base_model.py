@@ -138,7 +138,7 @@ def _of_swift(iteration: Path, arguments: Mapping[str, Any]) -> BaseModel:
     run = step.parent if step.name.startswith("checkpoint-") else step
     named = [arguments[name] for name in ("model_dir", "model") if arguments.get(name)]
     folder = _first_with_config([step, run, *map(Path, named)])
-    if folder is None and arguments.get("use_hf") and hub.is_hub_name(name := arguments.get("model")):
+    if folder is None and arguments.get("use_hf") and hub.is_hub_name(name := arguments.get("model", "")):
         files = [*hub.CONFIG_FILES, *hub.TOKENIZER_FILES]
         folder = _first_with_config([hub.cached(name, files)]) or hub.download(name, files)
     if folder is None:
