@@ -14,8 +14,6 @@ from megaroll.controllers.lora import Adapter
 from megaroll.controllers.params import SamplingParams
 from megaroll.models.compat import InferenceRequest, Status
 
-_AT_END = ("prompt_log_probs", "prompt_top_logprobs", "routed_experts", "num_cached_tokens", "finish_reason", "error")
-
 
 class MultimodalPlaceholder(NamedTuple):
     """Embeddings for `length` positions from `start`, in place of those of the tokens there."""
@@ -36,15 +34,15 @@ class Decoding:
     stop_tokens: frozenset[int] = frozenset()
     detokenizer: Detokenizer | None = None
     streamed: bool = False
-    continuation: list[int] | None = None  # tokens to score, in place of drawing any
-    salts: list[Salt] = field(default_factory=list)  # all beside the tokens that the prefix cache's keys must cover
+    continuation: list[int] | None = None  # tokens to score, in place of sampling any
+    salts: list[Salt] = field(default_factory=list)  # what the prefix cache's keys must cover besides the tokens
     placeholders: list[MultimodalPlaceholder] = field(default_factory=list)
     guide: Guide | None = None
     adapter: Adapter | None = None
 
     @property
     def num_added_tokens(self) -> int:
-        """Beyond the model's vocabulary."""
+        """How many tokens the adapter adds to the model's vocabulary."""
         return 0 if self.adapter is None else self.adapter.num_added_tokens
 
     def set_adapter(self, adapter: Adapter) -> None:
@@ -91,7 +89,8 @@ class Request(InferenceRequest):
     def serialize(self) -> dict[str, Any]:
         """The result as plain data. Megatron's own method needs Megatron's parameters."""
         names = ("request_id", "prompt_index", "sample_index", "prompt_tokens", "generated_text")
-        return {name: getattr(self, name) for name in (*names, *self.PER_TOKEN, *_AT_END)}
+        of_prompt = ("prompt_log_probs", "prompt_top_logprobs", "routed_experts", "num_cached_tokens")
+        return {name: getattr(self, name) for name in (*names, *self.PER_TOKEN, *of_prompt, "finish_reason", "error")}
 
     def close(self, reason: str, failure: Failure | None = None) -> None:
         self.finish_reason = reason
@@ -107,18 +106,3 @@ class Request(InferenceRequest):
         copy = type(self)(**{name: getattr(self, name) for name in names})
         copy.close("error", failure)
         return copy
-
-    def news(self, known_tokens: int) -> dict[str, Any]:
-        """What another rank's copy, which has `known_tokens`, needs to catch up."""
-        news: dict[str, Any] = {name: (getattr(self, name) or [])[known_tokens:] for name in self.PER_TOKEN}
-        news["generated_text"] = self.generated_text
-        return news | {name: getattr(self, name) for name in (*_AT_END, "failure") if self.finish_reason}
-
-    def catch_up(self, news: dict[str, Any]) -> None:
-        for name, value in news.items():
-            if name not in self.PER_TOKEN:
-                setattr(self, name, value)
-            elif value:
-                getattr(self, name).extend(value)
-        if self.finish_reason:
-            self.close(self.finish_reason, self.failure)

@@ -1,9 +1,8 @@
 """The text engine: the public calls, and the parts that serve them."""
 
 import contextlib
-import math
 import secrets
-from collections.abc import AsyncIterator, Callable, Generator, Sequence
+from collections.abc import AsyncIterator, Generator, Sequence
 from typing import Any, NamedTuple, Self
 
 from megaroll.base.errors import InvalidInputError
@@ -15,7 +14,7 @@ from megaroll.engines import sizing
 from megaroll.engines.core import EngineCore
 from megaroll.engines.frontend.driver import Driver
 from megaroll.engines.frontend.intake import Intake, tokenizer_settings
-from megaroll.engines.frontend.streaming import Chunk, in_thread
+from megaroll.engines.frontend.streaming import Chunk, as_chunk, in_thread
 from megaroll.engines.lora.library import AdapterLibrary
 from megaroll.engines.scheduling.scheduler import Limits, Scheduler
 from megaroll.engines.scheduling.speculation import Drafter
@@ -50,18 +49,20 @@ class TextEngine(AbstractEngine):
         **options: Any,
     ) -> None:
         controller = self.text_generation_controller = text_generation_controller
-        model, ranks, parts = controller.model, controller.model.ranks, self._parts
+        model = controller.model
+        ranks = model.ranks
+        parts = self._parts
         parts.intake.check_controller(controller)
         with ranks.together(ranks.world):
             chosen = EngineOptions.from_keywords(
                 options | {"max_batch_size": max_batch_size, "random_seed": random_seed}
             )
             num_blocks = sizing.num_blocks(chosen, model)
-        offers = ranks.exchange(ranks.world, (num_blocks, secrets.randbits(64)))
-        num_blocks = min(blocks for blocks, _ in offers)
+        # All ranks use the smallest cache, and rank 0's entropy.
+        proposals = ranks.exchange(ranks.world, (num_blocks, secrets.randbits(64)))
+        num_blocks = min(blocks for blocks, _ in proposals)
         self.random_seed = random_seed
         self.max_length = sizing.max_length(chosen, model, num_blocks * chosen.block_size)
-        self._on_close: list[Callable[[], None]] = []
 
         limits = Limits(
             max_batch_size=chosen.max_batch_size or sizing.defaults(model).batch_size,
@@ -78,11 +79,12 @@ class TextEngine(AbstractEngine):
         output_processor = parts.output_processor(self.scheduler, controller, runner)
         driver = Driver(StepLoop(self.scheduler, parts.plan, runner, output_processor))
         adapters = AdapterLibrary(controller, chosen)
-        intake = parts.intake(controller, self.max_length, self.scheduler.get_new_request_id, adapters)
-        seed = offers[0][1] if random_seed is None else int(random_seed)
-        calls = EngineCore(driver, intake, WeightManager(driver, chosen.config_overrides), seed, chosen.share_prompts)
-        self._open_calls: EngineCore | None = calls
-        self.scheduler.accept = calls.add_request
+        seed = proposals[0][1] if random_seed is None else int(random_seed)
+        seed_stream = 0 if chosen.share_prompts else ranks.replica_index
+        intake = parts.intake(controller, self.max_length, self.scheduler, adapters, seed, seed_stream)
+        core = EngineCore(driver, intake, WeightManager(driver, chosen.config_overrides), chosen.share_prompts)
+        self._open_core: EngineCore | None = core
+        self.scheduler.accept = core.add_request
 
     @property
     def model(self) -> LanguageModel:
@@ -106,8 +108,9 @@ class TextEngine(AbstractEngine):
     ) -> list[Request]:
         """One result for each sample, in prompt order and then sample order. A bad prompt fails alone."""
         settings = tokenizer_settings(add_special_tokens, chat_template_kwargs, tools)
-        calls, params = self._calls, either(sampling_params, common_inference_params)
-        return calls.complete(lambda: calls.to_generate(prompts, params, settings))
+        params = either(sampling_params, common_inference_params)
+        core = self._core
+        return core.complete(lambda: core.intake.to_generate(prompts, params, settings))
 
     def score(
         self,
@@ -127,9 +130,9 @@ class TextEngine(AbstractEngine):
         `lora` is one adapter for all pairs, or a list with an adapter or None for each.
         """
         settings = tokenizer_settings(add_special_tokens, chat_template_kwargs, tools)
-        calls = self._calls
-        results = calls.complete(
-            lambda: calls.to_score(prompts, continuations, settings, temperature, top_logprobs, lora)
+        core = self._core
+        results = core.complete(
+            lambda: core.intake.to_score(prompts, continuations, settings, temperature, top_logprobs, lora)
         )
         return sorted(results, key=lambda result: result.prompt_index)
 
@@ -145,8 +148,12 @@ class TextEngine(AbstractEngine):
     ) -> Generator[Chunk, None, None]:
         """Like `generate`, but yields each sample's tokens as they come. Closing it early aborts the rest."""
         settings = tokenizer_settings(add_special_tokens, chat_template_kwargs, tools)
-        calls, params = self._calls, either(sampling_params, common_inference_params)
-        yield from calls.stream(lambda: calls.to_generate(prompts, params, settings, streamed=True))
+        params = either(sampling_params, common_inference_params)
+        core = self._core
+        deltas = core.stream(lambda: core.intake.to_generate(prompts, params, settings, streamed=True))
+        with contextlib.closing(deltas):
+            for request, delta in deltas:
+                yield as_chunk(request, delta)
 
     async def astream(self, prompts: Any, **arguments: Any) -> AsyncIterator[Chunk]:
         """`stream` for asyncio. In one process, streams that are open at the same time share their steps."""
@@ -156,72 +163,63 @@ class TextEngine(AbstractEngine):
 
     def step(self) -> None:
         """Run one step for the requests of `scheduler.add_request`."""
-        driver = self._driver
-        self._calls.weights.keep_up()
-        driver.advance(driver.loose, 0)
+        self._core.step()
 
     def run_engine(self) -> None:
         """Step until the requests of `scheduler.add_request` are all in the completed pool."""
-        driver = self._driver
-        self._calls.weights.start_call()
-        try:
-            driver.advance(driver.loose, math.inf)
-            while not driver.loose.done:
-                driver.advance(driver.loose, math.inf)
-        except KeyboardInterrupt:
-            for request_id in sorted(driver.loose.ours):
-                self.scheduler.abort_request(request_id)
-            raise
+        self._core.run_engine()
 
     def abort(self, request_id: int) -> None:
         """End a request with its tokens so far: at once, or after its step if one is running."""
-        self._calls.abort(request_id)
+        self._core.abort(request_id)
 
     def reset_prefix_cache(self) -> None:
         with self.scheduler.lock:
-            self._driver.loop.scheduler.pool.forget_prefixes()
+            self.scheduler.pool.forget_prefixes()
 
     def add_lora(self, request: LoRARequest) -> None:
         """Check an adapter and read it into host memory, ahead of its first use. All ranks must call."""
-        adapters, ranks = self._calls.intake.adapters, self._calls.ranks
+        adapters = self._core.intake.adapters
+        ranks = self._core.ranks
         with ranks.together(ranks.world):
             loaded = adapters.read(request)
         adapters.keep(*loaded)
 
     def remove_lora(self, id: int) -> bool:
         """Free an adapter's id, and return whether it was in use. Requests that have the adapter finish with it."""
-        return self._calls.intake.adapters.remove(id)
+        return self._core.intake.adapters.remove(id)
 
     def list_loras(self) -> set[int]:
         """The ids of the adapters in host memory."""
-        return self._calls.intake.adapters.cached_ids()
+        return self._core.intake.adapters.cached_ids()
 
     def update_weights(self, source: Any, *, iteration: int | str | None = None, version: int | None = None) -> None:
         """Take the weights of a checkpoint, of (name, tensor) pairs, or of a live model on the same ranks.
 
         All ranks must call. If anything is wrong, all raise and keep the old weights.
         """
-        self._calls.weights.update(source, iteration, version)
+        self._core.weights.update(source, iteration, version)
 
     def sleep(self, level: int = 1) -> None:
         """Give back the KV cache's memory, and at level 2 the weights' too. Open requests wait."""
-        self._calls.weights.sleep(level)
+        self._core.weights.sleep(level)
 
     def wake(self) -> None:
-        self._calls.weights.wake()
+        self._core.weights.wake()
 
     def close(self) -> None:
         """Abort all requests, and give back the weights, the KV cache and our process groups."""
-        if (calls := self._open_calls) is None:
+        if (core := self._open_core) is None:
             return
-        calls.driver.close()
-        calls.driver.loop.runner.close()
-        calls.intake.adapters.clear()
+        core.driver.close()
+        core.driver.loop.runner.close()
+        core.intake.adapters.clear()
         self.scheduler.slots.clear()
-        self._open_calls = self.scheduler.accept = None
-        del self.text_generation_controller, calls
-        while self._on_close:
-            self._on_close.pop()()
+        callbacks = core.close_callbacks
+        self._open_core = self.scheduler.accept = None
+        del self.text_generation_controller, core  # the model goes before the process groups that it uses
+        while callbacks:
+            callbacks.pop()()
 
     def __enter__(self) -> Self:
         return self
@@ -230,17 +228,17 @@ class TextEngine(AbstractEngine):
         self.close()
 
     @property
-    def _calls(self) -> EngineCore:
-        if self._open_calls is None:
+    def _core(self) -> EngineCore:
+        if self._open_core is None:
             raise InvalidInputError("This engine is closed; load it again.")
-        return self._open_calls
+        return self._open_core
 
     @property
     def _driver(self) -> Driver:
-        return self._calls.driver
+        return self._core.driver
 
 
-def either(sampling_params: Any, common_inference_params: Any) -> Any:
+def either(sampling_params: object, common_inference_params: object) -> object:
     if sampling_params is not None and common_inference_params is not None:
         raise InvalidInputError("common_inference_params is another name for sampling_params; pass only one.")
     return common_inference_params if sampling_params is None else sampling_params

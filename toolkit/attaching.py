@@ -9,6 +9,7 @@ from megaroll.base.options import EngineOptions
 from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.checkpoints.tokenizers import TokenizerSource
 from megaroll.controllers.tokenizer import Tokenizer
+from megaroll.engines.core import EngineCore
 from megaroll.engines.text import TextEngine
 from megaroll.engines.weights.trainer import TrainerWeights
 from megaroll.models.parallel.ranks import Ranks
@@ -45,6 +46,7 @@ def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None
         ranks.close()
         raise
     trainer.remember_vocab_size(vocab_size)
-    engine._calls.weights.follow(weights)
-    engine._on_close.append(ranks.close)
+    core = EngineCore.of(engine)
+    core.weights.attach(weights)
+    core.close_callbacks.append(ranks.close)
     return engine

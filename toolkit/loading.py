@@ -12,6 +12,7 @@ from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.codec import load_codec
 from megaroll.checkpoints.source import Source
+from megaroll.engines.core import EngineCore
 from megaroll.engines.text import TextEngine
 from megaroll.engines.weights.sources import open_together
 from megaroll.models import weights
@@ -57,7 +58,7 @@ def load(
     except BaseException:
         ranks.close()
         raise
-    engine._on_close.append(ranks.close)
+    EngineCore.of(engine).close_callbacks.append(ranks.close)
     return engine
 
 

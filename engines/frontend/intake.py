@@ -1,42 +1,137 @@
-"""A call's arguments as requests. A bad prompt becomes a failed request; a bad argument raises."""
+"""Turns a call's arguments into requests. A bad prompt becomes a failed request, and a bad argument raises."""
 
-import hashlib
+import contextlib
+import dataclasses
 import time
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypedDict
 
+from megaroll.base import checks
 from megaroll.base.errors import Failure, FailureKind, InvalidInputError
 from megaroll.controllers import prompts as prompt_forms
+from megaroll.controllers.lora import LoRARequest
 from megaroll.controllers.params import SamplingParams, from_megatron, megatron_max_tokens
 from megaroll.controllers.request import Request
+from megaroll.controllers.sampling import derive_seed
+from megaroll.controllers.speech.params import SpeechParams
 from megaroll.controllers.text import TextGenerationController
 from megaroll.engines.lora.library import AdapterLibrary
+from megaroll.engines.scheduling import prefix_groups
+from megaroll.engines.scheduling.scheduler import Scheduler
 
-Samples = list[Request]  # of one prompt, or a family to score
-# From the request's controller: the prompt's tokens and, when scoring, the continuation's.
-Tokenize = Callable[[Any], tuple[list[int], list[int] | None]]
+RequestGroup = list[Request]  # queued together: the samples of one prompt, or a shared-prefix group to score
+Params = SamplingParams | SpeechParams  # a text engine also takes Megatron's SamplingParams in their place
+# Given the request's controller, returns the prompt's tokens and, when scoring, the continuation's.
+Tokenize = Callable[[TextGenerationController], tuple[list[int], list[int] | None]]
+
+
+class TokenizerSettings(TypedDict, total=False):
+    add_special_tokens: bool
+    chat_settings: Mapping[str, object]  # for the chat template
 
 
 class Intake:
-    window: int | None = None  # prompts of a long run whose requests are made at once, if not all
-    params_class: type = SamplingParams
+    """Prompts are typed `object` here, because they are the user's own values and have not been checked yet."""
+
+    window: int | None = None  # how many prompts of a long run become requests at once; None means all of them
+    params_class: type[Params] = SamplingParams
 
     def __init__(
-        self, controller: TextGenerationController, max_length: int, new_id: Callable[[], int], adapters: AdapterLibrary
+        self,
+        controller: TextGenerationController,
+        max_length: int,
+        scheduler: Scheduler,
+        adapters: AdapterLibrary,
+        seed: int,
+        seed_stream: int,
     ) -> None:
-        self._controller, self.max_length, self._new_id = controller, max_length, new_id
+        """Replicas that serve different prompts have different values of `seed_stream`."""
+        self.max_length = max_length
         self.adapters = adapters
+        self.num_calls = 0  # a call's number is part of its seeds
+        self._controller = controller
+        self._scheduler = scheduler
+        self._seed = seed
+        self._seed_stream = seed_stream
 
     @staticmethod
     def check_controller(controller: TextGenerationController) -> None:
         controller.model.architecture.require_text("a text engine")
 
-    def is_params(self, given: Any) -> bool:
-        """Megatron's own class serves too."""
+    def to_generate(
+        self,
+        prompts: object,
+        params: object,
+        settings: TokenizerSettings,
+        streamed: bool = False,
+        indexes: Sequence[int] | None = None,
+    ) -> list[RequestGroup]:
+        """The samples of each prompt of a new call. `indexes` number the prompts, in the results and for the seeds."""
+        listed = prompt_forms.as_list(prompts)
+        all_params = self.params_for_each(params, len(listed))
+        indexes = indexes or range(len(listed))
+        seeds = self.new_seeds(indexes)
+        each = zip(listed, all_params, indexes, seeds, strict=True)
+        return [self.for_generating(*arguments, streamed, settings) for arguments in each]
+
+    def to_score(
+        self,
+        prompts: object,
+        continuations: object,
+        settings: TokenizerSettings,
+        temperature: float,
+        top_logprobs: int,
+        lora: LoRARequest | Sequence[LoRARequest | None] | None = None,
+    ) -> list[RequestGroup]:
+        """A request for each pair of a prompt and its continuation, in groups that share a prefix."""
+        temperature = checks.positive("temperature", temperature)
+        given = pairs(prompts, continuations)
+        base_params = SamplingParams(temperature=temperature, logprobs_mode="scaled", top_logprobs=top_logprobs)
+        loras: list[Any] = list(lora) if isinstance(lora, list | tuple) else [lora] * len(given)
+        if len(loras) != len(given):
+            raise InvalidInputError(
+                f"There are {len(loras)} adapters for {len(given)} pairs; pass one, or one for each."
+            )
+        singles = []
+        for index, (pair, adapter) in enumerate(zip(given, loras, strict=True)):
+            params = base_params if adapter is None else dataclasses.replace(base_params, lora=adapter)
+            singles.append(self.for_scoring(*pair, params, index, settings))
+        limits = self._scheduler.limits
+        if not limits.prefix_caching:
+            return singles
+        finished = [[request] for (request,) in singles if request.finish_reason is not None]
+        runnable = [request for (request,) in singles if request.finish_reason is None]
+        return finished + prefix_groups.split(runnable, limits.max_batch_size)
+
+    def new_seeds(self, indexes: Sequence[int], roots: Sequence[int | None] | None = None) -> list[int]:
+        """Count a new call, and return a seed for each of its prompts. A root stands in for the engine's own seed."""
+        with self._scheduler.lock:
+            call = self.num_calls
+            self.num_calls += 1
+        return [
+            derive_seed(self._seed if root is None else root, call, index, self._seed_stream)
+            for index, root in zip(indexes, roots or [None] * len(indexes), strict=True)
+        ]
+
+    @contextlib.contextmanager
+    def counters_restored_on_error(self) -> Iterator[None]:
+        """A call may fail at another prompt on each rank, after which their request ids and seeds would differ."""
+        request_ids = self._scheduler.request_counter
+        next_id = request_ids.counter
+        num_calls = self.num_calls
+        try:
+            yield
+        except Exception:
+            request_ids.counter = next_id
+            self.num_calls = num_calls
+            raise
+
+    def is_params(self, given: object) -> bool:
+        """Megatron's own class is accepted too."""
         return isinstance(given, SamplingParams) or hasattr(given, "num_tokens_to_generate")
 
-    def params_for_each(self, given: Any, count: int) -> list[Any]:
-        each = list(given) if isinstance(given, list | tuple) else [given] * count
+    def params_for_each(self, given: object, count: int) -> list[Params]:
+        each: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * count
         if len(each) != count:
             raise InvalidInputError(
                 f"There are {len(each)} sampling_params for {count} prompts; pass one, or one for each."
@@ -49,46 +144,50 @@ class Intake:
         return [params or default for params in each]
 
     def for_generating(
-        self, prompt: Any, given: Any, index: int, seed: int, streamed: bool, settings: dict[str, Any]
-    ) -> Samples:
+        self, prompt: object, given: Params, index: int, seed: int, streamed: bool, settings: TokenizerSettings
+    ) -> RequestGroup:
+        """The samples of one prompt. `seed` is used if the parameters have none."""
+
         def tokenize(controller: TextGenerationController) -> tuple[list[int], None]:
             tokens = controller.tokenize_prompt(prompt, max_length=self.max_length, **settings)
-            return self._begun(tokens, given), None
+            return self._with_bos(tokens, given), None
 
         return self._samples(prompt, tokenize, given, index, seed, streamed)
 
     def for_scoring(
-        self, prompt: Any, continuation: Any, params: SamplingParams, index: int, settings: dict[str, Any]
-    ) -> Samples:
+        self, prompt: object, continuation: object, params: Params, index: int, settings: TokenizerSettings
+    ) -> RequestGroup:
         def tokenize(controller: TextGenerationController) -> tuple[list[int], list[int]]:
             return controller.tokenize_pair(prompt, continuation, max_length=self.max_length, **settings)
 
         return self._samples(prompt, tokenize, params, index, 0, False)
 
-    def continued(self, prompt: Any, tokens: list[int]) -> Any:
-        """What to pass as the prompt, to go on from `tokens`, which start with those of `prompt`."""
+    def continued(self, prompt: object, tokens: list[int]) -> object:
+        """The prompt that goes on from `tokens`, which start with the tokens of `prompt`."""
         return tokens
 
-    def with_encoder_prompt(self, prompt: Any, encoder_prompt: Any) -> Any:
-        """What to pass as the prompt, for those two arguments of `scheduler.add_request`."""
+    def with_encoder_prompt(self, prompt: object, encoder_prompt: object) -> object:
+        """The prompt that stands for these two arguments of `scheduler.add_request`."""
         if encoder_prompt is not None:
             raise InvalidInputError("This is a text model, which takes no encoder_prompt; leave it out.")
         return prompt
 
-    def controller_for(self, given: Any) -> Any:
-        """One that knows the tokens that the request's adapter adds."""
-        lora = getattr(given, "lora", None)
+    def controller_for(self, lora: LoRARequest | None) -> TextGenerationController:
+        """A controller whose tokenizer knows the tokens that the adapter adds."""
         return self.adapters.controller_for(None if lora is None else self.adapters.use(lora))
 
-    def _begun(self, tokens: list[int], given: Any) -> list[int]:
-        """With the first token that Megatron's `add_BOS` asks for."""
+    def _with_bos(self, tokens: list[int], given: Params) -> list[int]:
+        """Only Megatron's parameters have `add_BOS`."""
         return self._controller.with_bos(tokens, getattr(given, "add_BOS", None) or None)
 
-    def _samples(self, prompt: Any, tokenize: Tokenize, given: Any, index: int, seed: int, streamed: bool) -> Samples:
+    def _samples(
+        self, prompt: object, tokenize: Tokenize, given: Params, index: int, seed: int, streamed: bool
+    ) -> RequestGroup:
         params = given if isinstance(given, SamplingParams) else SamplingParams()
-        shared = {"prompt": prompt, "prompt_index": index, "arrival_time": time.time()}
+        shared: dict[str, Any] = {"prompt": prompt, "prompt_index": index, "arrival_time": time.time()}
+        new_id = self._scheduler.get_new_request_id
         samples = [
-            Request(request_id=self._new_id(), sampling_params=params, sample_index=sample, **shared)
+            Request(request_id=new_id(), sampling_params=params, sample_index=sample, **shared)
             for sample in range(params.n)
         ]
         try:
@@ -99,38 +198,33 @@ class Intake:
                 params = from_megatron(given, len(tokens))
                 continuation = [] if megatron_max_tokens(given, len(tokens)) == 0 else continuation
             for request in samples:
-                request.prompt_tokens, request.sampling_params = list(tokens), params
+                request.prompt_tokens = list(tokens)
+                request.sampling_params = params
                 controller.start(request, seed, self.max_length, streamed, continuation)
                 if adapter is not None:
                     request.decoding.set_adapter(adapter)
                 if continuation == [] and not (params.prompt_logprobs and len(tokens) > 1):
-                    request.close("stop")
+                    request.close("stop")  # there is nothing to compute
         except InvalidInputError as error:
             for request in samples:
                 request.close("error", Failure(FailureKind.INVALID_INPUT, str(error)))
         return samples
 
 
-def tokenizer_settings(add_special_tokens: bool, chat_template_kwargs: Any, tools: Any) -> dict[str, Any]:
+def tokenizer_settings(
+    add_special_tokens: bool, chat_template_kwargs: Mapping[str, object] | None, tools: Sequence[object] | None
+) -> TokenizerSettings:
     if not isinstance(chat_template_kwargs or {}, dict):
         raise InvalidInputError("chat_template_kwargs must be a dict.")
-    chat = dict(chat_template_kwargs or {}) | ({"tools": tools} if tools else {})
-    return {"add_special_tokens": add_special_tokens, "chat_settings": chat}
+    chat_settings = dict(chat_template_kwargs or {})
+    if tools:
+        chat_settings["tools"] = tools
+    return {"add_special_tokens": add_special_tokens, "chat_settings": chat_settings}
 
 
-def pairs(prompts: Any, continuations: Any) -> list[tuple[Any, Any]]:
-    firsts, seconds = prompt_forms.as_list(prompts), prompt_forms.as_list(continuations, "continuations")
+def pairs(prompts: object, continuations: object) -> list[tuple[Any, Any]]:
+    firsts = prompt_forms.as_list(prompts)
+    seconds = prompt_forms.as_list(continuations, "continuations")
     if len(firsts) != len(seconds):
         raise InvalidInputError(f"There are {len(seconds)} continuations for {len(firsts)} prompts; pass one for each.")
     return list(zip(firsts, seconds, strict=True))
-
-
-def fingerprint(groups: Iterable[Samples]) -> bytes:
-    """Equal on two ranks if they made the same call."""
-    digest = hashlib.blake2b()
-    for request in (request for group in groups for request in group if request.sample_index == 0):
-        params = vars(request.sampling_params) | {"logits_processor": None}
-        decoding = request.decoding
-        parts = (request.prompt_index, request.prompt_tokens, decoding.continuation, decoding.streamed, params)
-        digest.update(repr((parts, decoding.salts)).encode())
-    return digest.digest()

@@ -1,4 +1,4 @@
-"""What a stream yields."""
+"""What the public streams yield, and their bridge to asyncio."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Generator
@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from megaroll.controllers.request import Request
+from megaroll.engines.frontend.outputs import Delta
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,28 +24,20 @@ class Chunk:
     result: Request | None
 
 
-@dataclass
-class Cursor:
-    """How much of a request its stream has yielded."""
-
-    tokens: int = 0
-    characters: int = 0
-
-    def advance(self, request: Request) -> Chunk:
-        chunk = Chunk(
-            request_id=request.request_id,
-            prompt_index=request.prompt_index,
-            sample_index=request.sample_index,
-            text=(request.generated_text or "")[self.characters :],
-            tokens=request.generated_tokens[self.tokens :],
-            log_probs=request.generated_log_probs[self.tokens :],
-            finish_reason=request.finish_reason,
-            error=request.error,
-            result=request if request.finish_reason else None,
-        )
-        self.tokens += len(chunk.tokens)
-        self.characters += len(chunk.text)
-        return chunk
+def as_chunk(request: Request, delta: Delta) -> Chunk:
+    """The ending is read from the delta, because another thread's step may have finished the request since."""
+    finish = delta.finish
+    return Chunk(
+        request_id=request.request_id,
+        prompt_index=request.prompt_index,
+        sample_index=request.sample_index,
+        text=delta.text,
+        tokens=delta.tokens,
+        log_probs=delta.log_probs,
+        finish_reason=finish.reason if finish else None,
+        error=finish.failure.message if finish and finish.failure else None,
+        result=request if finish else None,
+    )
 
 
 async def in_thread(chunks: Generator[Chunk, None, None]) -> AsyncGenerator[Chunk, None]:

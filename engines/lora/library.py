@@ -37,37 +37,37 @@ class AdapterLibrary:
         self._lock = threading.Lock()
         self._known: dict[int, Adapter] = {}
         self._cached = _HostCache(self._capacity)
-        # Read for a call on a replica of several ranks, with what this rank has against each, until `settle`.
-        self._on_trial: dict[int, tuple[Adapter, AdapterWeights | None, str | None]] = {}
+        # Read for a call on a replica of several ranks, with what this rank has against each, until `agree_on_pending`.
+        self._pending: dict[int, tuple[Adapter, AdapterWeights | None, str | None]] = {}
         self._controllers = functools.lru_cache(self._capacity)(functools.partial(_with_added_tokens, controller))
 
     def use(self, request: LoRARequest) -> Adapter:
         """The adapter for a new request, loaded if this is its first."""
         if (adapter := self._find(request)) is None:
             alone = len(self._controller.model.ranks.replica) == 1
-            return self.keep(*self.read(request)) if alone else self._put_on_trial(request)
+            return self.keep(*self.read(request)) if alone else self._add_pending(request)
         with self._lock:
             self._cached.get(request.id)  # marks it as recently used
         return adapter
 
-    def settle(self) -> dict[int, str]:
+    def agree_on_pending(self) -> dict[int, str]:
         """Keep the adapters on trial, but for those that some rank refuses. Returns its reasons, by id.
 
         After the same calls of `use`, all ranks of the replica must call.
         """
-        trials, ranks = self._on_trial, self._controller.model.ranks
-        if not trials:
+        pending, ranks = self._pending, self._controller.model.ranks
+        if not pending:
             return {}
-        self._on_trial = {}
-        reports = ranks.exchange(ranks.replica, {id: fault for id, (_, _, fault) in trials.items() if fault})
+        self._pending = {}
+        reports = ranks.exchange(ranks.replica, {id: fault for id, (_, _, fault) in pending.items() if fault})
         faults = {id: fault for report in reversed(reports) for id, fault in report.items()}
-        for id, (adapter, weights, _) in trials.items():
+        for id, (adapter, weights, _) in pending.items():
             if id not in faults:
                 self.keep(adapter, weights)
         return faults
 
-    def drop_trials(self) -> None:
-        self._on_trial = {}
+    def drop_pending(self) -> None:
+        self._pending = {}
 
     def read(self, request: LoRARequest) -> tuple[Adapter, AdapterWeights]:
         """Check and read an adapter, changing nothing here. It may raise on some ranks only."""
@@ -115,15 +115,15 @@ class AdapterLibrary:
             _check_same(adapter, request)
         return adapter
 
-    def _put_on_trial(self, request: LoRARequest) -> Adapter:
-        if request.id not in self._on_trial:
+    def _add_pending(self, request: LoRARequest) -> Adapter:
+        if request.id not in self._pending:
             (adapter, weights), fault = self._read_new(request), None
             try:
                 self._check_tables(adapter)
             except InvalidInputError as error:
                 fault = str(error)
-            self._on_trial[request.id] = adapter, weights if len(self._on_trial) < self._capacity else None, fault
-        adapter = self._on_trial[request.id][0]
+            self._pending[request.id] = adapter, weights if len(self._pending) < self._capacity else None, fault
+        adapter = self._pending[request.id][0]
         _check_same(adapter, request)
         return adapter
 

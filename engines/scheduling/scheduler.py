@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from megaroll.base.errors import Failure, InvalidInputError
 from megaroll.base.prefix_hash import extend_keys
@@ -30,6 +30,13 @@ class Limits:
     policy: str = "fcfs"
     prefix_caching: bool = True
     max_loras: int = 1
+
+
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0
+    preemptions: int = 0
 
 
 @dataclass
@@ -193,6 +200,10 @@ class Scheduler(compat.Scheduler):
         for sequence in list(self._running.values()):
             self._preempt(sequence)
         self.pool.forget_prefixes()
+
+    def load(self) -> Load:
+        used_blocks = self.pool.num_blocks - self.pool.num_available
+        return Load(len(self.active_request_pool), len(self.waiting_request_pool), used_blocks, self.num_preemptions)
 
     def sequence(self, request_id: int) -> Sequence | None:
         return self._sequences.get(request_id)

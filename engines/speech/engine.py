@@ -2,19 +2,22 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, NoReturn, cast
 
 import numpy as np
 
 from megaroll.base.errors import UnsupportedError
+from megaroll.controllers.request import Request
 from megaroll.controllers.speech.controller import SpeechController
+from megaroll.controllers.speech.params import SpeechParams, VoiceReference
 from megaroll.controllers.speech.request import SpeechRequest
-from megaroll.engines.frontend.intake import Samples
-from megaroll.engines.speech.intake import SpeechIntake, spoken
+from megaroll.engines.core import EngineCore
+from megaroll.engines.frontend.intake import RequestGroup
+from megaroll.engines.speech.audio import REASONS_WITH_AUDIO, CodecState, CodecStates, SpeechChunk, joined
+from megaroll.engines.speech.intake import SpeechIntake, speech_prompts
 from megaroll.engines.speech.runner import SpeechRunner
 from megaroll.engines.speech.step import SpeechCommitter, SpeechPlan
-from megaroll.engines.speech.voicing import SPOKEN, Sounds, SpeechChunk, joined
 from megaroll.engines.text import Parts, TextEngine, either
 
 
@@ -33,33 +36,39 @@ class SpeechEngine(TextEngine):
         for name in ("speculation", "softmax_over_padding"):
             if options.pop(name, None):
                 raise UnsupportedError(f"A speech model cannot use {name}; leave it out.")
-        self._sounds = Sounds()
+        self._codec_states = CodecStates()
         super().__init__(text_generation_controller, max_batch_size, random_seed, speculation=False, **options)
 
     def generate(  # type: ignore[override]
         self, texts: Any, *, references: Any = None, sampling_params: Any = None, common_inference_params: Any = None
     ) -> list[SpeechRequest]:
         """A result for each text, in order, with its frames and audio. A bad text or reference fails alone."""
-        calls, params = self._calls, either(sampling_params, common_inference_params)
-        return self._voiced(calls.complete(lambda: calls.to_generate(spoken(texts, references), params, {})))
+        params = either(sampling_params, common_inference_params)
+        core = self._core
+        results = core.complete(lambda: core.intake.to_generate(speech_prompts(texts, references), params, {}))
+        return self._with_audio(results)
 
     def stream(  # type: ignore[override]
         self, texts: Any, *, references: Any = None, sampling_params: Any = None, common_inference_params: Any = None
     ) -> Generator[SpeechChunk, None, None]:
         """Like `generate`, but yields audio as frames arrive. Closing it early aborts the rest."""
-        calls, params = self._calls, either(sampling_params, common_inference_params)
-        codec, sounds = self._controller.model.codec, {}
+        params = either(sampling_params, common_inference_params)
+        core = self._core
+        codec = self._controller.model.codec
+        states: dict[int, CodecState] = {}
         with contextlib.ExitStack() as stack:
 
-            def make() -> list[Samples]:
-                groups = calls.to_generate(spoken(texts, references), params, {}, streamed=True)
-                sounds.update(stack.enter_context(self._sounds.of(cast(SpeechRequest, each) for (each,) in groups)))
+            def make() -> list[RequestGroup]:
+                groups = core.intake.to_generate(speech_prompts(texts, references), params, {}, streamed=True)
+                requests = [cast(SpeechRequest, request) for (request,) in groups]
+                states.update(stack.enter_context(self._codec_states.open(requests)))
                 return groups
 
-            for news in stack.enter_context(contextlib.closing(calls.stream(make))):
-                if (chunk := sounds[news.request_id].chunk(codec, news)) is not None:
-                    if chunk.error and not news.finish_reason:  # the codec's
-                        self.abort(news.request_id)
+            for request, delta in stack.enter_context(contextlib.closing(core.stream(make))):
+                state = states[request.request_id]
+                if (chunk := state.next_chunk(codec, delta)) is not None:
+                    if state.failure is not None and delta.finish is None:
+                        self.abort(request.request_id)  # the codec has failed, so further frames are of no use
                     yield chunk
 
     def astream(self, texts: Any, **arguments: Any) -> Any:  # type: ignore[override]
@@ -77,11 +86,11 @@ class SpeechEngine(TextEngine):
 
     def abort(self, request_id: int) -> None:
         """Also ends the codec's work on the request."""
-        self._sounds.abort(request_id)
+        self._codec_states.abort(request_id)
         super().abort(request_id)
 
     def close(self) -> None:
-        self._sounds.abort_all()
+        self._codec_states.abort_all()
         super().close()
 
     def score(self, *_: Any, **__: Any) -> NoReturn:
@@ -92,32 +101,43 @@ class SpeechEngine(TextEngine):
 
     @property
     def _controller(self) -> SpeechController:
-        return cast(SpeechController, self._calls.intake.controller_for(None))
+        return cast(SpeechController, self._core.intake.controller_for(None))
 
-    def _as_finished(
-        self, texts: list[str], references: list[Any], params: Any, indexes: Sequence[int]
-    ) -> Iterator[SpeechRequest]:
-        """`generate` for a long run: yields each result soon after it has finished, and keeps none."""
-        finished = self._calls.generate_as_finished(spoken(texts, references), params, indexes=indexes)
-        while some := [request for (request,) in itertools.islice(finished, len(self._calls.peers))]:
-            yield from self._voiced(some)
-
-    def _voiced(self, results: list[Any]) -> list[SpeechRequest]:
+    def _with_audio(self, finished: list[Request]) -> list[SpeechRequest]:
         """Give finished requests their audio. The ranks that hold them share out the codec's work."""
-        if self._open_calls is None:  # closed meanwhile, which aborted them
+        results = cast(list[SpeechRequest], finished)
+        if self._open_core is None:  # closed meanwhile, which aborted them
             return results
-        ranks, peers, codec = self._calls.ranks, self._calls.peers, self._controller.model.codec
-        todo = {index: request for index, request in enumerate(results) if request.finish_reason in SPOKEN}
-        ours, made = list(todo)[peers.index(ranks.me) :: len(peers)], {}
-        with self._sounds.of(todo[index] for index in ours) as sounds:
-            for index, sound in zip(ours, sounds.values(), strict=True):
-                made[index] = sound.extend(codec, sound.request.frames), sound.error, sound.aborted
-                sound.state.clear()
-                sound.pieces.clear()
-        for theirs in ranks.exchange(peers, made):
-            for index, (audio, error, aborted) in theirs.items():
-                if error or aborted:
-                    todo[index].close("error" if error else "abort", error)
+        ranks = self._core.ranks
+        peers = self._core.peers
+        codec = self._controller.model.codec
+        indexes = [index for index, request in enumerate(results) if request.finish_reason in REASONS_WITH_AUDIO]
+        ours = indexes[peers.index(ranks.me) :: len(peers)]
+        decoded = {}
+        with self._codec_states.open(results[index] for index in ours) as states:
+            for index, state in zip(ours, states.values(), strict=True):
+                audio = state.decode(codec, state.request.frames)
+                decoded[index] = audio, state.failure, state.aborted
+                state.layer_states.clear()
+                state.segments.clear()
+        for theirs in ranks.exchange(peers, decoded):
+            for index, (audio, failure, aborted) in theirs.items():
+                if failure or aborted:
+                    results[index].close("error" if failure else "abort", failure)
                 else:
-                    todo[index].audio = audio
+                    results[index].audio = audio
         return results
+
+
+def speak_as_finished(
+    engine: SpeechEngine,
+    texts: Sequence[str],
+    references: Sequence[VoiceReference | None],
+    params: SpeechParams,
+    indexes: Sequence[int],
+) -> Generator[SpeechRequest, None, None]:
+    """`generate` for a long run: yields each result soon after it has finished, and keeps none."""
+    core = EngineCore.of(engine)
+    finished = core.generate_as_finished(speech_prompts(texts, references), params, indexes=indexes)
+    while one_per_peer := [request for (request,) in itertools.islice(finished, len(core.peers))]:
+        yield from engine._with_audio(one_per_peer)

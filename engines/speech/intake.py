@@ -1,4 +1,4 @@
-"""Texts and their references as requests."""
+"""Turns texts and their voice references into requests."""
 
 import time
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from megaroll.base.errors import Failure, FailureKind, InvalidInputError, Unsupp
 from megaroll.controllers.speech.controller import SpeechController
 from megaroll.controllers.speech.params import SpeechParams, VoiceReference
 from megaroll.controllers.speech.request import SpeechRequest, Voice
-from megaroll.engines.frontend.intake import Intake, Samples
+from megaroll.engines.frontend.intake import Intake, Params, RequestGroup, TokenizerSettings
 
 
 class SpeechPrompt(NamedTuple):
@@ -19,7 +19,7 @@ class SpeechPrompt(NamedTuple):
     tokenized: bool = False
 
 
-def spoken(texts: Any, references: Any) -> list[SpeechPrompt]:
+def speech_prompts(texts: Any, references: Any) -> list[SpeechPrompt]:
     """A bare text is a list of one, and a bare reference goes with every text."""
     if isinstance(texts, bytes | dict | set) or not isinstance(texts, Iterable):
         raise InvalidInputError(f"texts must be a string or a list of them, not a {type(texts).__name__}.")
@@ -41,26 +41,32 @@ class SpeechIntake(Intake):
     _controller: SpeechController
 
     @staticmethod
-    def check_controller(controller: Any) -> None:
+    def check_controller(controller: object) -> None:
         if not isinstance(controller, SpeechController):
             raise UnsupportedError("SpeechEngine needs the text_generation_controller of a loaded speech model.")
 
-    def is_params(self, given: Any) -> bool:
+    def is_params(self, given: object) -> bool:
         return isinstance(given, SpeechParams)
 
     def for_generating(
-        self, prompt: SpeechPrompt, given: Any, index: int, seed: int, streamed: bool, settings: dict[str, Any]
-    ) -> Samples:
-        controller, (text, reference, tokenized) = self._controller, prompt
+        self, prompt: object, given: Params, index: int, seed: int, streamed: bool, settings: TokenizerSettings
+    ) -> RequestGroup:
+        assert isinstance(prompt, SpeechPrompt) and isinstance(given, SpeechParams)
+        controller = self._controller
         request = SpeechRequest(
-            request_id=self._new_id(), sampling_params=given, prompt=text, prompt_index=index, arrival_time=time.time()
+            request_id=self._scheduler.get_new_request_id(),
+            sampling_params=given,
+            prompt=prompt.text,
+            prompt_index=index,
+            arrival_time=time.time(),
         )
         try:
-            if tokenized:
-                request.prompt_tokens, request.voice = controller.check_prompt(text, reference), reference
+            if prompt.tokenized:
+                request.prompt_tokens = controller.check_prompt(prompt.text, prompt.reference)
+                request.voice = prompt.reference
             else:
-                made = controller.tokenize_prompt(text, reference, max_length=self.max_length)
-                request.prompt_tokens, request.voice = made
+                tokenized = controller.tokenize_prompt(prompt.text, prompt.reference, max_length=self.max_length)
+                request.prompt_tokens, request.voice = tokenized
             controller.start_speaking(request, seed, self.max_length, streamed)
         except InvalidInputError as error:
             request.close("error", Failure(FailureKind.INVALID_INPUT, str(error)))
@@ -68,7 +74,7 @@ class SpeechIntake(Intake):
             request.close("error", Failure(FailureKind.UNSUPPORTED, str(error)))
         return [request]
 
-    def with_encoder_prompt(self, prompt: Any, encoder_prompt: Any) -> SpeechPrompt:
+    def with_encoder_prompt(self, prompt: object, encoder_prompt: object) -> SpeechPrompt:
         tokenized = not isinstance(prompt, str)
         if tokenized and not isinstance(encoder_prompt, Voice | None):
             raise InvalidInputError("With prompt_tokens, encoder_prompt must be the second result of tokenize_prompt.")

@@ -30,7 +30,7 @@ class WeightManager:
         """Whether the engine can run steps: it is awake, and has a whole set of weights."""
         return not (self.asleep or self._dropped)
 
-    def follow(self, attached: TrainerWeights) -> None:
+    def attach(self, attached: TrainerWeights) -> None:
         self._attached, self._checksums, attached.moved = attached, attached.checksums, False
 
     def start_call(self) -> None:
@@ -40,7 +40,7 @@ class WeightManager:
             self._attached.trainer.finish_gathers()
             self._look(self._attached, gathered=True)
 
-    def keep_up(self) -> None:
+    def before_step(self) -> None:
         """`start_call` for a single step. Replicas take different numbers of them, so they meet only after a change."""
         self._check_awake()
         if self._attached is not None:

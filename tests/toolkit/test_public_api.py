@@ -19,7 +19,7 @@ from megaroll.controllers.request import Request
 from megaroll.controllers.speech.request import SpeechRequest
 from megaroll.engines.frontend.streaming import Chunk
 from megaroll.engines.scheduling.scheduler import Scheduler
-from megaroll.engines.speech.voicing import SpeechChunk
+from megaroll.engines.speech.audio import SpeechChunk
 from megaroll.router import app as router
 from megaroll.server import routes
 

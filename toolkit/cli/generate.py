@@ -162,6 +162,7 @@ def _finished_prompts(
         yield Finished([error_row(todo[index], index, sample) for sample in range(each.shared.n)])
     if engine is not None:
         from megaroll.controllers.image_prompts import MultimodalPrompt
+        from megaroll.engines.core import EngineCore
 
         values = {index: prompt.value for index, prompt in todo.items() if prompt.value is not None}
         prompts: list[Any] = list(values.values())
@@ -170,7 +171,7 @@ def _finished_prompts(
         elif any(prompt.images for prompt in todo.values()):
             logger.warning("This is a text model, so it does not see the rows' images.")
         params = [each.of(todo[index]) for index in values]
-        finished = engine._calls.generate_as_finished(
+        finished = EngineCore.of(engine).generate_as_finished(
             prompts, params, indexes=list(values), chat_settings=chat_settings
         )
         for results in finished:

@@ -193,10 +193,12 @@ def _speak_lines(
 ) -> Generator["SpeechRequest", None, None]:
     if engine is None:
         return
+    from megaroll.engines.speech.engine import speak_as_finished
+
     indexes = [index for index, line in todo.items() if line.error is None]
     texts = [todo[index].text for index in indexes]
     references = [todo[index].reference for index in indexes]
-    yield from engine._as_finished(texts, references, params, indexes)
+    yield from speak_as_finished(engine, texts, references, params, indexes)
 
 
 def _remove_stale_audio(file: ResultsFile) -> None:

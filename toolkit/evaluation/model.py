@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megaroll.base.errors import CheckpointError, FailureKind, InvalidInputError
+from megaroll.engines.core import EngineCore
 
 if TYPE_CHECKING:
     from megaroll.controllers.params import SamplingParams
@@ -83,7 +84,7 @@ class Model:
                 raise InvalidInputError("The questions have images, but this is a text model; remove them.")
             prompts = list(multimodal_prompts(prompts, inputs.pop("images")))
         found = {}
-        for samples in self.engine._calls.generate_as_finished(prompts, params, **inputs):
+        for samples in EngineCore.of(self.engine).generate_as_finished(prompts, params, **inputs):
             found[samples[0].prompt_index] = samples
             self._report(len(found), len(prompts))
         ordered = [found[index] for index in range(len(prompts))]
@@ -103,7 +104,7 @@ class Model:
     def _score(self, pairs: list[Pair], num_done: int, count: int) -> list[Likelihood]:
         contexts, continuations = zip(*pairs, strict=True)
         results = []
-        for result in self.engine._calls.score_as_finished(contexts, continuations, top_logprobs=1):
+        for result in EngineCore.of(self.engine).score_as_finished(contexts, continuations, top_logprobs=1):
             results.append(result)
             self._report(num_done + len(results), count)
         results.sort(key=lambda result: result.prompt_index)

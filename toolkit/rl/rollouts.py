@@ -1,18 +1,21 @@
-"""`rl.rollout`: groups of samples over one or more turns, which can be cut short and resumed."""
+"""`rl.rollout`: groups of samples over one or more turns, which can be interrupted and resumed."""
 
 import dataclasses
+import itertools
 import logging
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from megaroll.base import checks
-from megaroll.base.errors import InvalidInputError, RankError
+from megaroll.base.errors import InvalidInputError
 from megaroll.controllers import prompts as prompt_forms
 from megaroll.controllers.params import SamplingParams
 from megaroll.controllers.request import Request
-from megaroll.engines.frontend import intake
-from megaroll.engines.frontend.driver import Call
+from megaroll.engines.core import EngineCore
+from megaroll.engines.frontend.agreement import require_equal
+from megaroll.engines.frontend.calls import Call
+from megaroll.engines.frontend.intake import RequestGroup, TokenizerSettings, tokenizer_settings
 from megaroll.engines.text import TextEngine
 from megaroll.rl.samples import Group, Rollouts, Sample
 
@@ -44,136 +47,146 @@ def rollout(
     engine.model.architecture.require_text("rl.rollout")
     run = _Run(engine, environment)
 
-    def requests() -> list[list[Request]]:
+    def make_requests() -> list[RequestGroup]:
         if min_groups is not None:
-            run.wanted = checks.integer("min_groups", min_groups, 1)
+            run.min_groups = checks.integer("min_groups", min_groups, 1)
         if not isinstance(resume, Rollouts | None) or not (environment is None or callable(environment)):
             raise InvalidInputError("resume must be the result of an earlier rollout, and environment a function.")
-        settings = intake.tokenizer_settings(add_special_tokens, chat_template_kwargs, tools)
+        settings = tokenizer_settings(add_special_tokens, chat_template_kwargs, tools)
         return run.resume(resume.unfinished if resume else []) + run.start(prompts, sampling_params, settings)
 
-    with engine._calls.open(requests) as (call, made):
-        run.drive(call, made)
-    finished = [all(sample.finish_reason for sample in group) for group in run.groups]
-    return Rollouts(
-        *([group for group, done in zip(run.groups, finished, strict=True) if done is side] for side in (True, False))
-    )
+    with EngineCore.of(engine).open(make_requests) as (call, _):
+        run.drive(call)
+    finished: list[Group] = []
+    unfinished: list[Group] = []
+    for group in run.groups:
+        (finished if all(sample.finish_reason for sample in group) else unfinished).append(group)
+    return Rollouts(finished, unfinished)
+
+
+class _Turn(NamedTuple):
+    """What a running request belongs to."""
+
+    sample: Sample
+    group: Group
+    number: int  # picks the replica, so that a sample's later turns find its earlier ones in the prefix cache
 
 
 class _Run:
     """The samples of one call, and the request that runs each one's current turn."""
 
     def __init__(self, engine: TextEngine, environment: Environment | None) -> None:
-        self._engine, self._environment = engine, environment
-        self._calls, self._intake, self._ranks = engine._calls, engine._calls.intake, engine._calls.ranks
+        core = EngineCore.of(engine)
         self.groups: list[Group] = []
-        self.wanted: float = math.inf
-        self._running: dict[int, tuple[Sample, Group, int]] = {}  # by request id; the number picks its replica
-        self._num_batches = self._num_done = self._next_key = 0
+        self.min_groups: float = math.inf
+        self._engine = engine
+        self._environment = environment
+        self._intake = core.intake
+        self._ranks = core.ranks
+        self._turns: dict[int, _Turn] = {}  # by request id
+        self._numbers = itertools.count()  # in step with the numbers that `EngineCore.open` gives
+        self._num_finished_groups = 0
 
-    def resume(self, groups: list[Group]) -> list[list[Request]]:
-        batches = []
-        for group in groups:
-            self.groups.append(group := [sample.copy() for sample in group])
+    def resume(self, groups: list[Group]) -> list[RequestGroup]:
+        request_groups = []
+        for saved in groups:
+            group = [sample.copy() for sample in saved]
+            self.groups.append(group)
             for sample in group:
                 if sample.finish_reason is None:
-                    batches.append(self._track(group, [(sample, self._request_for(sample))]))
-        return batches
+                    request = self._request_for(sample)
+                    self._turns[request.request_id] = _Turn(sample, group, next(self._numbers))
+                    request_groups.append([request])
+        return request_groups
 
-    def start(self, prompts: Any, given: Any, settings: dict[str, Any]) -> list[list[Request]]:
-        prompts = prompt_forms.as_list(prompts)
-        each = self._intake.params_for_each(given, len(prompts))
-        if not all(isinstance(params, SamplingParams) for params in each):
+    def start(self, prompts: object, given: object, settings: TokenizerSettings) -> list[RequestGroup]:
+        listed = prompt_forms.as_list(prompts)
+        all_params = [
+            each for each in self._intake.params_for_each(given, len(listed)) if isinstance(each, SamplingParams)
+        ]
+        if len(all_params) < len(listed):
             raise InvalidInputError("Rollouts take megaroll's SamplingParams, not Megatron's.")
         # One seed for a whole run would give every group the same random numbers.
-        seeds = self._calls.new_seeds(range(len(each)), [params.seed for params in each])
-        each = [
-            dataclasses.replace(params, seed=seed, prompt_logprobs=False, top_logprobs=0)
-            for params, seed in zip(each, seeds, strict=True)
-        ]
-        batches = []
-        for index, (prompt, params) in enumerate(zip(prompts, each, strict=True)):
+        seeds = self._intake.new_seeds(range(len(listed)), [params.seed for params in all_params])
+        request_groups = []
+        for index, (prompt, params, seed) in enumerate(zip(listed, all_params, seeds, strict=True)):
+            params = dataclasses.replace(params, seed=seed, prompt_logprobs=False, top_logprobs=0)
             requests = self._intake.for_generating(prompt, params, index, 0, False, settings)
             shared = {"prompt": prompt, "prompt_index": index, "sampling_params": params}
-            group = [Sample(sample_index=r.sample_index, prompt_tokens=r.prompt_tokens, **shared) for r in requests]
+            group: Group = []
+            number = next(self._numbers)
+            for request in requests:
+                sample = Sample(sample_index=request.sample_index, prompt_tokens=request.prompt_tokens, **shared)
+                group.append(sample)
+                self._turns[request.request_id] = _Turn(sample, group, number)
             self.groups.append(group)
-            batches.append(self._track(group, list(zip(group, requests, strict=True))))
-        return batches
+            request_groups.append(requests)
+        return request_groups
 
-    def drive(self, call: Call, requests: list[Request]) -> None:
-        driver, ranks = self._calls.driver, self._ranks
-        everyone = sorted({*call.peers, *ranks.ep_group})
-        plans = ranks.exchange(everyone, (call.peers[0], self.wanted, self._environment is None))
-        if len(set(plans)) > len({plan[0] for plan in plans}):
-            raise RankError("The ranks made different calls; pass the same min_groups and environment on every rank.")
-        # Ranks must meet after every step, if what happens next depends on which samples finished in it.
-        seconds = math.inf if all(plan[1:] == (math.inf, True) for plan in plans) else 0
-        self._next_key = len(requests)
-        opened = {request.request_id for request in call.open.values()}
-        news = [request for request in requests if request.request_id not in opened]
-        while True:
-            for request in news:
+    def drive(self, call: Call) -> None:
+        ours = (self.min_groups, self._environment is not None)
+        arguments = require_equal(self._ranks, call.peers, ours, "min_groups and environment")
+        # Ranks must meet after every step if what happens next depends on which samples finished in it.
+        meet_every_step = any(min_groups < math.inf or has_environment for min_groups, has_environment in arguments)
+        for outputs in call.rounds(0 if meet_every_step else math.inf, keep_going=call.has_requests_in_ep_group):
+            for request in outputs:
                 if request.finish_reason is not None:
-                    self._take(call, request)
-            if self._num_done >= self.wanted:
-                for key in sorted(call.ours, reverse=True):  # forks first, so that none is promoted in vain
-                    self._engine.scheduler.abort_request(call.open[key].request_id)
-            # Replicas that share experts serve each other until the last is done.
-            if not any(ranks.exchange(ranks.ep_group, bool(call.open))):
-                return
-            news = driver.advance(call, seconds)
-
-    def _track(self, group: Group, pairs: list[tuple[Sample, Request]]) -> list[Request]:
-        self._running |= {request.request_id: (sample, group, self._num_batches) for sample, request in pairs}
-        self._num_batches += 1
-        return [request for _, request in pairs]
+                    self._end_turn(call, request)
+            if self._num_finished_groups >= self.min_groups:
+                call.abort_all()
 
     def _request_for(self, sample: Sample) -> Request:
-        """Its current turn, with the tokens that it has so far. Seeds go by position, so cuts change no draw."""
-        start, params = sample.turn_start, dataclasses.replace(sample.sampling_params, n=1)
+        """Its current turn, with its tokens so far. Sampling is seeded by position, so resuming changes no token."""
+        start = sample.turn_start
+        params = dataclasses.replace(sample.sampling_params, n=1)
         context = self._intake.continued(sample.prompt, sample.prompt_tokens + sample.tokens[:start])
         (request,) = self._intake.for_generating(context, params, sample.prompt_index, 0, False, {})
-        request.sample_index, request.generated_tokens = sample.sample_index, sample.tokens[start:]
-        request.generated_log_probs, request.weight_versions = sample.log_probs[start:], sample.weight_versions[start:]
+        request.sample_index = sample.sample_index
+        request.generated_tokens = sample.tokens[start:]
+        request.generated_log_probs = sample.log_probs[start:]
+        request.weight_versions = sample.weight_versions[start:]
         if request.routed_experts is not None:
             request.routed_experts = list(sample.routed_experts or ())
         if request.finish_reason is None and len(request.generated_tokens) >= request.decoding.max_tokens:
-            self._engine.text_generation_controller.finish(request, "length")  # this engine's context is shorter
+            # This engine's context is shorter than that of the engine which started the sample.
+            self._engine.text_generation_controller.finish(request, "length")
         return request
 
-    def _take(self, call: Call, request: Request) -> None:
-        """Note a request that has ended, and start its sample's next turn if there is one."""
-        sample, group, number = self._running.pop(request.request_id)
+    def _end_turn(self, call: Call, request: Request) -> None:
+        """Copy a finished request into its sample, and start the sample's next turn if there is one."""
+        turn = self._turns.pop(request.request_id)
+        sample = turn.sample
         start = sample.turn_start
-        sample.tokens[start:], sample.log_probs[start:] = request.generated_tokens, request.generated_log_probs
-        sample.weight_versions[start:], sample.mask[start:] = (
-            request.weight_versions,
-            [True] * len(sample.tokens[start:]),
-        )
+        sample.tokens[start:] = request.generated_tokens
+        sample.log_probs[start:] = request.generated_log_probs
+        sample.weight_versions[start:] = request.weight_versions
+        sample.mask[start:] = [True] * len(request.generated_tokens)
         sample.routed_experts = request.routed_experts
         sample.num_cached_tokens += request.num_cached_tokens
         if request.finish_reason == "abort":
             return
         sample.turns.append(request.generated_text or "")
-        sample.finish_reason, sample.error = request.finish_reason, request.error
+        sample.finish_reason = request.finish_reason
+        sample.error = request.error
         if not sample.error and self._environment is not None and self._ask_environment(call, sample):
-            if self._num_done < self.wanted:
+            if self._num_finished_groups < self.min_groups:
                 following = self._request_for(sample)
-                self._running[following.request_id] = sample, group, number
-                with self._engine.scheduler.lock:
-                    self._calls.driver.open(call, {self._next_key: following}, number)
-                self._next_key += 1
+                self._turns[following.request_id] = turn
+                call.add([following], turn.number)
             return
-        if sample.error and self._ranks.me == call.peers[0] and sum(bool(other.error) for other in group) == 1:
+        is_first_error = sample.error and sum(bool(other.error) for other in turn.group) == 1
+        if is_first_error and self._ranks.me == call.peers[0]:
             logger.warning("Prompt %d failed: %s", sample.prompt_index, sample.error)
-        self._num_done += all(other.finish_reason and not other.error for other in group)
+        if all(other.finish_reason and not other.error for other in turn.group):
+            self._num_finished_groups += 1
 
     def _ask_environment(self, call: Call, sample: Sample) -> bool:
         """Add its reply to the sample, and return whether another turn follows."""
         answer = self._reply(sample) if self._ranks.me == call.peers[0] else (None, None)
         reply, error = self._ranks.exchange(call.peers, answer)[0]
         if error is not None:
-            sample.finish_reason, sample.error = "error", error
+            sample.finish_reason = "error"
+            sample.error = error
         elif reply is not None and len(sample.prompt_tokens + sample.tokens + reply) >= self._engine.max_length:
             sample.finish_reason = "length"
         elif reply is not None:
@@ -181,17 +194,19 @@ class _Run:
             sample.mask += [False] * len(reply)
             sample.log_probs += [0.0] * len(reply)
             sample.weight_versions += [-1] * len(reply)
-            sample.finish_reason, sample.turn_start = None, len(sample.tokens)
+            sample.finish_reason = None
+            sample.turn_start = len(sample.tokens)
         return sample.finish_reason is None
 
     def _reply(self, sample: Sample) -> tuple[list[int] | None, str | None]:
+        """The tokens of the environment's reply, or its error. Both are None if it ends the sample."""
         assert self._environment is not None
         try:
             if (reply := prompt_forms.plain(self._environment(sample.copy()))) is None:
                 return None, None
             if prompt_forms.is_chat(reply):
                 raise InvalidInputError("Return text or token ids, with the chat template's markers in them.")
-            controller = self._intake.controller_for(sample.sampling_params)  # an adapter may add tokens
+            controller = self._intake.controller_for(sample.sampling_params.lora)  # an adapter may add tokens
             return controller.tokenize_text(reply or [], add_special_tokens=False), None
         except Exception as error:
             return None, f"The environment failed with {error!r}."

@@ -17,6 +17,7 @@ from megaroll.checkpoints.lazy import in_memory
 from megaroll.checkpoints.tokenizers import TokenizerSource
 from megaroll.controllers.params import SamplingParams
 from megaroll.controllers.text import TextGenerationController
+from megaroll.engines.core import EngineCore
 from megaroll.engines.text import TextEngine
 from megaroll.engines.weights.sources import megatron_tensors
 from megaroll.loading import build_model
@@ -95,7 +96,7 @@ def _new_engine(trainer: Any, tensors: dict[str, torch.Tensor], options: dict[st
         build_model(checkpoint, Layout(), ranks, model.device, None), trainer.processing_class
     )
     engine = TextEngine(controller, **{"random_seed": trainer.args.seed} | options | {"share_prompts": False})
-    engine._on_close.append(ranks.close)
+    EngineCore.of(engine).close_callbacks.append(ranks.close)
     return engine
 
 

@@ -1,1 +1,1 @@
-"""`megaroll serve`: one core that runs requests on the ranks, and a thin file for each dialect in `routes/`."""
+"""`megaroll serve`: one dispatcher that runs requests on the ranks, and a thin file for each dialect in `routes/`."""

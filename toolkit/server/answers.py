@@ -1,4 +1,4 @@
-"""The response to an order: it submits the order, sends what its route makes of the news, and minds the client."""
+"""A response that submits a request, sends what its route makes of the outputs, and aborts if the client leaves."""
 
 import asyncio
 import contextlib
@@ -8,33 +8,36 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from megaroll.server.core import Core
-from megaroll.server.messages import Delta, Order
-from megaroll.server.ticket import Ticket
+from megaroll.engines.frontend.outputs import Delta
+from megaroll.server.dispatcher import Dispatcher
+from megaroll.server.messages import GenerationRequest
+from megaroll.server.output_stream import OutputStream
 from megaroll.web.app import wait_for_disconnect
 from megaroll.web.bodies import HttpError, error_body, to_json
 
-_MOST_TOKENS_ON_THE_LOOP = 512  # with their likeliest alternatives; more are written out in a thread
+_MOST_TOKENS_ON_THE_LOOP = 512  # counting their top log-probabilities; more are serialized in a thread
 
-Write = Callable[[Ticket], AsyncGenerator[bytes, None]]
+Write = Callable[[OutputStream], AsyncGenerator[bytes, None]]
 
 
 class Answer(Response):
-    """`write` yields the body. For a streamed order each piece is sent at once, after all prompts have proved good."""
+    """`write` yields the body. If the request is streamed, sending starts once all prompts have passed their checks."""
 
-    def __init__(self, core: Core, order: Order, write: Write, media_type: str) -> None:
+    def __init__(self, dispatcher: Dispatcher, generation: GenerationRequest, write: Write, media_type: str) -> None:
         super().__init__(media_type=media_type)
-        self._core, self._order, self._write = core, order, write
-        self.late_headers: dict[str, str] = {}  # of an answer that is not streamed, which `write` may still add to
+        self._dispatcher = dispatcher
+        self._generation = generation
+        self._write = write
+        self.late_headers: dict[str, str] = {}  # `write` may add to these, unless the request is streamed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._core.submit(self._order) as ticket:
+        with self._dispatcher.submit(self._generation) as stream:
             watch = asyncio.create_task(wait_for_disconnect(receive))
-            watch.add_done_callback(lambda _: ticket.fail(400, "The client has left."))
+            watch.add_done_callback(lambda _: stream.fail(400, "The client has left."))
             try:
-                async with contextlib.aclosing(self._write(ticket)) as pieces:
-                    if self._order.streamed:
-                        await ticket.accepted()
+                async with contextlib.aclosing(self._write(stream)) as pieces:
+                    if self._generation.streamed:
+                        await stream.accepted()
                         await self._stream(pieces, send)
                     else:
                         body = b"".join([piece async for piece in pieces])
@@ -50,44 +53,50 @@ class Answer(Response):
         await send({"type": "http.response.body", "body": b""})
 
 
-def whole(core: Core, order: Order, render: Callable[[Ticket, list[Delta]], Any]) -> Answer:
+def whole(
+    dispatcher: Dispatcher, generation: GenerationRequest, render: Callable[[OutputStream, list[Delta]], Any]
+) -> Answer:
     """One JSON value, made of all the samples."""
 
-    async def write(ticket: Ticket) -> AsyncGenerator[bytes, None]:
-        results = await ticket.results()
-        if _is_large(order, _num_tokens(results)):
-            yield await asyncio.to_thread(lambda: to_json(render(ticket, results)))
+    async def write(stream: OutputStream) -> AsyncGenerator[bytes, None]:
+        results = await stream.results()
+        if _is_large(generation, _num_tokens(results)):
+            yield await asyncio.to_thread(lambda: to_json(render(stream, results)))
         else:
-            yield to_json(render(ticket, results))
+            yield to_json(render(stream, results))
 
-    return Answer(core, order, write, "application/json")
+    return Answer(dispatcher, generation, write, "application/json")
 
 
 def events(
-    core: Core,
-    order: Order,
-    render: Callable[[Delta], Iterable[Any]],
-    closing: Callable[[Ticket], Iterable[Any]] = lambda ticket: (),
+    dispatcher: Dispatcher,
+    generation: GenerationRequest,
+    render: Callable[[OutputStream, Delta], Iterable[Any]],
+    closing: Callable[[OutputStream], Iterable[Any]] = lambda stream: (),
     cumulative: bool = False,
 ) -> Answer:
     """Server-sent events, `cumulative` if each repeats its sample so far. An error is the last of them."""
 
-    def rendered(deltas: list[Delta]) -> bytes:
-        return _events([value for delta in deltas for value in render(delta)])
+    def rendered(stream: OutputStream, deltas: list[Delta]) -> bytes:
+        return _events([value for delta in deltas for value in render(stream, delta)])
 
-    async def write(ticket: Ticket) -> AsyncGenerator[bytes, None]:
+    async def write(stream: OutputStream) -> AsyncGenerator[bytes, None]:
         count = 0
         try:
-            async for deltas in ticket.news():
+            async for deltas in stream.deltas():
                 count = _num_tokens(deltas) + (count if cumulative else 0)
-                if piece := await asyncio.to_thread(rendered, deltas) if _is_large(order, count) else rendered(deltas):
+                if _is_large(generation, count):
+                    piece = await asyncio.to_thread(rendered, stream, deltas)
+                else:
+                    piece = rendered(stream, deltas)
+                if piece:
                     yield piece
-            last = closing(ticket)
+            last = closing(stream)
         except HttpError as error:
             last = [error_body(error.status, str(error))]
         yield _events(last) + b"data: [DONE]\n\n"
 
-    return Answer(core, order, write, "text/event-stream")
+    return Answer(dispatcher, generation, write, "text/event-stream")
 
 
 def _events(values: Iterable[Any]) -> bytes:
@@ -95,8 +104,8 @@ def _events(values: Iterable[Any]) -> bytes:
 
 
 def _num_tokens(deltas: list[Delta]) -> int:
-    return sum(len(delta.tokens) + (len(delta.opening.log_probs) if delta.opening else 0) for delta in deltas)
+    return sum(len(delta.tokens) + (len(delta.prompt.log_probs) if delta.prompt else 0) for delta in deltas)
 
 
-def _is_large(order: Order, num_tokens: int) -> bool:
-    return num_tokens * (1 + order.params.top_logprobs) > _MOST_TOKENS_ON_THE_LOOP
+def _is_large(generation: GenerationRequest, num_tokens: int) -> bool:
+    return num_tokens * (1 + generation.top_logprobs) > _MOST_TOKENS_ON_THE_LOOP

@@ -5,7 +5,7 @@ from typing import Any
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers.image_prompts import PART_TYPES, source_of
-from megaroll.engines.frontend.intake import tokenizer_settings
+from megaroll.engines.frontend.intake import TokenizerSettings, tokenizer_settings
 from megaroll.server import images
 from megaroll.server.fields import Fields
 from megaroll.server.service import Service
@@ -42,7 +42,7 @@ async def read(service: Service, fields: Fields) -> list[dict[str, Any]]:
     return conversation
 
 
-def template_settings(fields: Fields, tools: list[Any] | None) -> dict[str, Any]:
+def template_settings(fields: Fields, tools: list[Any] | None) -> TokenizerSettings:
     variables = fields.take("chat_template_kwargs", dict, {})
     if refused := sorted(variables.keys() & _NOT_VARIABLES):
         raise InvalidInputError(f"chat_template_kwargs cannot set {refused[0]}; leave it out.")

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from megaroll.server.messages import Delta, Load
+from megaroll.engines.frontend.outputs import Delta
+from megaroll.engines.scheduling.scheduler import Load
+from megaroll.server.messages import FinishStats
 
 _BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 60.0, 150.0, 600.0)
 
@@ -32,18 +34,19 @@ class Totals:
         self.reasons: Counter[str] = Counter()
         self.first_token, self.between_tokens, self.whole = _Seconds(), _Seconds(), _Seconds()
 
-    def count(self, delta: Delta) -> None:
+    def count(self, delta: Delta, stats: FinishStats | None) -> None:
         self.generated_tokens += len(delta.tokens)
-        if (opening := delta.opening) is not None and opening.sample_index == 0:
-            self.prompt_tokens += len(opening.tokens)
-            self.cached_tokens += opening.num_cached_tokens
-        if (ending := delta.ending) is not None:
-            self.reasons[ending.reason] += 1
-            self.whole.observe(ending.first_token_seconds + ending.decode_seconds)
-            if ending.num_tokens:
-                self.first_token.observe(ending.first_token_seconds)
-            if ending.num_tokens > 1:
-                self.between_tokens.observe(ending.decode_seconds, ending.num_tokens - 1)
+        if (prompt := delta.prompt) is not None and prompt.sample_index == 0:
+            self.prompt_tokens += len(prompt.tokens)
+            self.cached_tokens += prompt.num_cached_tokens
+        if (finish := delta.finish) is not None:
+            assert stats is not None
+            self.reasons[finish.reason] += 1
+            self.whole.observe(stats.first_token_seconds + stats.decode_seconds)
+            if finish.num_tokens:
+                self.first_token.observe(stats.first_token_seconds)
+            if finish.num_tokens > 1:
+                self.between_tokens.observe(stats.decode_seconds, finish.num_tokens - 1)
 
 
 @dataclass
@@ -53,11 +56,11 @@ class Series:
     model_name: str
     totals: Totals
     loads: Collection[Load]
-    blocks_a_replica: int
+    blocks_per_replica: int
 
     def collect(self) -> Iterator[Metric]:
         totals, load, labels = self.totals, Load(*map(sum, zip(*self.loads, strict=True))), ["model_name"]
-        usage = load.used_blocks / (self.blocks_a_replica * len(self.loads))
+        usage = load.used_blocks / (self.blocks_per_replica * len(self.loads))
         for kind, name, meaning, value in (
             (GaugeMetricFamily, "num_requests_running", "Samples in the batch.", load.running),
             (GaugeMetricFamily, "num_requests_waiting", "Samples in the queue.", load.waiting),

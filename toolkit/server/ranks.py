@@ -1,13 +1,13 @@
-"""What every rank does: obey the core's commands. Between them, a follower runs the steps that its leader sends."""
+"""Every rank of a server runs the dispatcher's commands. Between them, a follower runs the steps of its leader."""
 
 import logging
 import queue
 from collections.abc import Callable
-from typing import Any
 
 from megaroll.base.errors import Failure, FailureKind, MegarollError
+from megaroll.engines.core import EngineCore
 from megaroll.engines.text import TextEngine
-from megaroll.server.messages import Command, Obeyed, State
+from megaroll.server.messages import Command, FromRank, Reply, State, ToRank
 
 logger = logging.getLogger(__name__)
 
@@ -16,29 +16,33 @@ _ENGINE_METHODS = ("sleep", "wake", "reset_prefix_cache", "add_lora", "remove_lo
 
 
 class Rank:
-    """`run` takes the thread that loaded the engine, since each thread that computes gets an OpenMP pool of its own."""
+    """Call `run` in the thread that loaded the engine, since each thread that computes gets its own OpenMP pool."""
 
-    def __init__(self, engine: TextEngine, report: Callable[[Any], None]) -> None:
-        self._engine, self._calls, self._report = engine, engine._calls, report
-        self._loop = self._calls.driver.loop
-        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    def __init__(self, engine: TextEngine, report: Callable[[FromRank], None]) -> None:
+        self._engine = engine
+        self._core = EngineCore.of(engine)
+        self._report = report
+        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._state = State()
 
-    def post(self, message: Any) -> None:
-        """From any thread. An exception is raised by `run`."""
+    def post(self, message: ToRank | Exception) -> None:
+        """May be called from any thread. An exception is raised again by `run`."""
         self._inbox.put(message)
 
     def run(self) -> None:
         while True:
-            self._loop.runner.follow()
-            if isinstance(command := self._inbox.get(), Exception):
+            self._core.follow_leader()
+            command = self._inbox.get()
+            if isinstance(command, Exception):
                 raise command
-            self._obey(command)
+            assert isinstance(command, Command)
+            self._report(self._execute(command))
             if command.name == STOP:
                 return
 
-    def _obey(self, command: Command) -> None:
-        failure, version = None, self._state.weight_version
+    def _execute(self, command: Command) -> Reply:
+        failure = None
+        version = self._state.weight_version
         try:
             if command.name == "update_weights":
                 version = self._update_weights(**command.arguments)
@@ -46,17 +50,15 @@ class Rank:
                 getattr(self._engine, command.name)(**command.arguments)
         except Exception as error:
             failure = failure_of(error)
-        self._state = State(self._calls.weights.asleep, self._calls.weights.is_ready, version)
-        self._report(Obeyed(command.id, failure, self._state, self._has_work()))
+        weights = self._core.weights
+        self._state = State(weights.asleep, weights.is_ready, version)
+        return Reply(command.id, failure, self._state, has_work=False)
 
     def _update_weights(self, source: str, iteration: int | str | None, label: str | None) -> str:
         """Clients name versions with any text, and the engine with integers."""
         number = int(label) if label and label.isascii() and label.isdecimal() else None
         self._engine.update_weights(source, iteration=iteration, version=number)
         return label or str(self._engine.weight_version)
-
-    def _has_work(self) -> bool:
-        return False
 
 
 def failure_of(error: Exception) -> Failure:

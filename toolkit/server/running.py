@@ -1,4 +1,4 @@
-"""A server's life on every rank: wire the threads together, step until the listener has drained, and part."""
+"""A server's life on every rank: wire the threads together, step until the listener has drained, and shut down."""
 
 import asyncio
 import atexit
@@ -8,17 +8,19 @@ import gc
 import signal
 import socket
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from fastapi import FastAPI
 
 from megaroll.base.errors import MegarollError
 from megaroll.controllers.lora import LoRARequest
+from megaroll.engines.core import EngineCore
 from megaroll.engines.text import TextEngine
 from megaroll.server import routes, voices
-from megaroll.server.core import Core, Peer
+from megaroll.server.dispatcher import Dispatcher, Peer
 from megaroll.server.leader import Leader
 from megaroll.server.links import Link
+from megaroll.server.messages import ToRank
 from megaroll.server.ranks import STOP, Rank
 from megaroll.server.service import Service, Settings
 from megaroll.web.app import new_app
@@ -29,21 +31,21 @@ _HEARTBEAT_SECONDS = 3600  # a rank's wait for a message times out after days
 
 def serve(engine: TextEngine, settings: Settings, bound: socket.socket | None) -> None:
     """All ranks must call, in their main thread. Rank 0 has the socket."""
-    ranks = engine._calls.ranks
+    ranks = EngineCore.of(engine).ranks
     loras = [LoRARequest(name, id, path) for id, (name, path) in enumerate(settings.loras.items(), 1)]
     for lora in loras:
         engine.add_lora(lora)
     with ranks.together(ranks.world):
         named = voices.encoded(engine, settings.voices)  # only rank 0 has any
-    hub = ranks.ep_leaders[0]
-    has_hub = ranks.exchange(ranks.world, ranks.is_leader and hub != ranks.me)
+    commands_are_relayed = ranks.exchange(ranks.world, ranks.is_leader and ranks.me != ranks.ep_leaders[0])
     links = {peer: Link(ranks, peer) for peer in (ranks.world[1:] if ranks.me == 0 else [0])}
     gc.freeze()  # or each full collection walks all of torch and Megatron, and stalls a step
     atexit.register(gc.unfreeze)  # or Triton's bindings report their objects as leaked
     if bound is None:
-        _follow_core(engine, links[0])
+        _run_other_rank(engine, links[0])
     else:
-        _serve_clients(Service(engine, Core(settings.max_queue), settings, loras, named), bound, links, has_hub)
+        service = Service(engine, Dispatcher(settings.max_queue), settings, loras, named)
+        _serve_clients(service, bound, links, commands_are_relayed)
     for link in links.values():
         link.send(None)
     for link in links.values():
@@ -51,27 +53,34 @@ def serve(engine: TextEngine, settings: Settings, bound: socket.socket | None) -
     ranks.exchange(ranks.world, None)
 
 
-def _follow_core(engine: TextEngine, link: Link) -> None:
+def _run_other_rank(engine: TextEngine, link: Link) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # torchrun signals every rank, and rank 0 needs us to drain
         signal.signal(number, signal.SIG_IGN)
-    rank = (Leader if engine._calls.ranks.is_leader else Rank)(engine, link.send)
+    rank = (Leader if EngineCore.of(engine).ranks.is_leader else Rank)(engine, link.send)
     link.start(rank.post, rank.post)
     rank.run()
 
 
-def _serve_clients(service: Service, bound: socket.socket, links: dict[int, Link], has_hub: list[bool]) -> None:
-    core, seconds = service.core, service.settings.drain_seconds
-    leader, leaders = Leader(service.engine, functools.partial(core.receive, 0)), service.engine._calls.ranks.leaders
-    senders = {0: leader.post} | {rank: link.send for rank, link in links.items()}
-    core.connect({rank: Peer(send, rank in leaders, has_hub[rank]) for rank, send in senders.items()})
+def _serve_clients(
+    service: Service, bound: socket.socket, links: dict[int, Link], commands_are_relayed: list[bool]
+) -> None:
+    dispatcher = service.dispatcher
+    seconds = service.settings.drain_seconds
+    leader = Leader(service.engine, functools.partial(dispatcher.receive, 0))
+    leaders = EngineCore.of(service.engine).ranks.leaders
+    senders: dict[int, Callable[[ToRank], None]] = {0: leader.post}
+    senders |= {rank: link.send for rank, link in links.items()}
+    dispatcher.connect(
+        {rank: Peer(send, rank in leaders, commands_are_relayed[rank]) for rank, send in senders.items()}
+    )
     for rank, link in links.items():
-        link.start(functools.partial(core.receive, rank), leader.post)
-    listener = Listener(_application(service), bound, seconds, functools.partial(core.drain, seconds))
+        link.start(functools.partial(dispatcher.receive, rank), leader.post)
+    listener = Listener(_application(service), bound, seconds, functools.partial(dispatcher.drain, seconds))
 
     def listen() -> None:
         try:
             listener.run()
-            core.tell_all(STOP, {})
+            dispatcher.broadcast(STOP, {})
         except BaseException as error:
             leader.post(error if isinstance(error, Exception) else MegarollError("The listener failed to start."))
 
@@ -81,7 +90,7 @@ def _serve_clients(service: Service, bound: socket.socket, links: dict[int, Link
         try:
             leader.run()
         except Exception as error:
-            core.close(f"The engine has failed: {error}")
+            dispatcher.close(f"The engine has failed: {error}")
             listener.should_exit = True
             thread.join(timeout=2)  # for the clients to hear of it
             raise
@@ -91,11 +100,11 @@ def _application(service: Service) -> FastAPI:
     async def beat() -> None:
         while True:
             await asyncio.sleep(_HEARTBEAT_SECONDS)
-            await service.core.command("report")
+            await service.dispatcher.command("report")
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        service.core.start()
+        service.dispatcher.start()
         heartbeat = asyncio.create_task(beat())
         yield
         heartbeat.cancel()

@@ -1,4 +1,4 @@
-"""What the routes work with: the core, the operator's settings, and the models by their names."""
+"""What the routes work with: the dispatcher, the operator's settings, and the models by their names."""
 
 import asyncio
 import itertools
@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from fastapi import Request
 
 from megaroll.controllers.lora import LoRARequest
-from megaroll.controllers.params import SamplingParams
 from megaroll.controllers.speech.params import VoiceReference
 from megaroll.controllers.text import TextGenerationController
+from megaroll.engines.core import EngineCore
 from megaroll.engines.text import TextEngine
-from megaroll.server.core import Core
+from megaroll.server.dispatcher import Dispatcher
 from megaroll.server.spelling import Speller
 from megaroll.web.bodies import HttpError
 
@@ -53,12 +53,15 @@ class Service:
     def __init__(
         self,
         engine: TextEngine,
-        core: Core,
+        dispatcher: Dispatcher,
         settings: Settings,
         loras: list[LoRARequest],
         voices: dict[str, VoiceReference],
     ) -> None:
-        self.engine, self.core, self.settings, self.voices = engine, core, settings, voices
+        self.engine = engine
+        self.dispatcher = dispatcher
+        self.settings = settings
+        self.voices = voices
         self.started = int(time.time())
         controller = engine.text_generation_controller
         self.base = Model(settings.model_name, None, controller, Speller(controller.tokenizer))
@@ -86,7 +89,7 @@ class Service:
             if old is self.base or (old is not None and not replace):
                 raise HttpError(400, f"The name {name!r:.200} is taken; use another, or load_inplace for an adapter.")
             lora = LoRARequest(name, next(self._lora_ids), folder)
-            await self.core.command("add_lora", request=lora)
+            await self.dispatcher.command("add_lora", request=lora)
             self.models[name] = await asyncio.to_thread(self._adapted, lora)
         if old is not None:
             await self._remove(old)
@@ -102,11 +105,11 @@ class Service:
 
     async def _remove(self, model: Model) -> None:
         assert model.lora is not None
-        await self.core.prepared()
-        await self.core.command("remove_lora", id=model.lora.id)
+        await self.dispatcher.prepared()
+        await self.dispatcher.command("remove_lora", id=model.lora.id)
 
     def _adapted(self, lora: LoRARequest) -> Model:
-        controller = self.engine._calls.intake.controller_for(SamplingParams(lora=lora))
+        controller = EngineCore.of(self.engine).intake.controller_for(lora)
         speller = self.base.speller if controller is self.base.controller else Speller(controller.tokenizer)
         return Model(lora.name, lora, controller, speller)
 

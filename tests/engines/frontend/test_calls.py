@@ -230,7 +230,7 @@ def test_aborting_the_sample_that_prefills_leaves_the_others_whole(engine, monke
 
 
 def test_a_long_run_lets_go_of_its_results(new_engine):
-    run = new_engine(max_batch_size=1)._calls.generate_as_finished([[token] for token in range(5)], LONG)
+    run = new_engine(max_batch_size=1)._core.generate_as_finished([[token] for token in range(5)], LONG)
     first = weakref.ref(next(run)[0])
     assert next(run)[0].prompt_index == 1
     gc.collect()

@@ -35,7 +35,7 @@ def new(controllers):
     yield make
     for engine in engines:
         scheduler = engine.scheduler
-        assert not scheduler.requests and not scheduler.completed_request_pool and not engine._sounds._open
+        assert not scheduler.requests and not scheduler.completed_request_pool and not engine._codec_states._open
         assert scheduler.pool.num_available == scheduler.pool.num_blocks
         engine.close()
 

@@ -247,7 +247,7 @@ def test_a_long_run_in_windows_draws_as_one_call(engine, monkeypatch):
     params = SamplingParams(max_tokens=3)
     whole = sibling(engine, random_seed=1).generate(PROMPTS, IMAGES, params)
     monkeypatch.setattr(ImageIntake, "window", 2)
-    run = sibling(engine, random_seed=1)._calls.generate_as_finished(multimodal_prompts(PROMPTS, IMAGES), params)
+    run = sibling(engine, random_seed=1)._core.generate_as_finished(multimodal_prompts(PROMPTS, IMAGES), params)
     found = [result for (result,) in run]
     assert bits(sorted(found, key=lambda result: result.prompt_index)) == bits(whole)
 

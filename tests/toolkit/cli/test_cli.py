@@ -117,11 +117,11 @@ def test_flags_mean_what_the_parameters_mean(capfd, model):
 def test_the_other_flags_reach_the_engine(capfd, model, monkeypatch):
     seen, run_prompts = {}, EngineCore.generate_as_finished
 
-    def watched(calls, prompts, params, **more):
-        runner = calls.driver.loop.runner
-        seen.update(vars(calls.scheduler.limits), **vars(params[0]), max_length=calls.intake.max_length)
-        seen.update(drafter=calls.scheduler._drafter, threads=runner.num_threads, dtype=runner.model.chosen_dtype)
-        return run_prompts(calls, prompts, params, **more)
+    def watched(core, prompts, params, **more):
+        runner = core.driver.loop.runner
+        seen.update(vars(core.driver.scheduler.limits), **vars(params[0]), max_length=core.intake.max_length)
+        seen.update(drafter=core.driver.scheduler._drafter, threads=runner.num_threads, dtype=runner.model.chosen_dtype)
+        return run_prompts(core, prompts, params, **more)
 
     monkeypatch.setattr(EngineCore, "generate_as_finished", watched)
     same = {"max_length": 20, "max_batch_size": 3, "max_batch_tokens": 5, "block_size": 4, "policy": "lpm"}

@@ -1,4 +1,4 @@
-"""The dialects. Each reads its fields into an Order, and writes the Deltas back in its own shape."""
+"""The APIs. Each reads its fields into a GenerationRequest, and writes the Deltas back in its own shape."""
 
 from typing import Any
 

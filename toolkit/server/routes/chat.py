@@ -6,9 +6,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from megaroll.base.errors import InvalidInputError
+from megaroll.engines.frontend.outputs import Delta
 from megaroll.server import conversations
 from megaroll.server.fields import MAX_LOGPROBS, Fields
-from megaroll.server.messages import Delta
 from megaroll.server.routes.openai import Exchange, likeliest, positions
 from megaroll.server.service import Service
 from megaroll.server.tool_calls import CallReader
@@ -38,29 +38,32 @@ class _Chat(Exchange):
         self._tools.adjust(self.sampling)
         fields.only(echo=False, modalities=["text"])
         settings = conversations.template_settings(fields, self._tools.definitions)
-        order = self.order([messages], self._top_logprobs, settings=settings)
+        generation = self.generation_request([messages], self._top_logprobs, settings=settings)
         kind = "chat.completion.chunk" if self.streamed else "chat.completion"
-        self.response = self.answer(order, "chatcmpl-", kind, self._choices, ("prompt_token_ids", "prompt_logprobs"))
+        self.response = self.answer(
+            generation, "chatcmpl-", kind, self._choices, ("prompt_token_ids", "prompt_logprobs")
+        )
 
     def _choices(self, delta: Delta) -> list[dict[str, Any]]:
         message: dict[str, Any] = {} if self.streamed else {"role": "assistant"}
-        message["content"], ending = delta.text, {}
+        message["content"] = delta.text
+        overrides = {}
         if self._tools.format is not None:
-            if delta.opening:
+            if delta.prompt:
                 self._readers[delta.index] = self._tools.reader()
             reader = self._readers[delta.index]
             message["content"] = reader.feed(delta.text)
-            if delta.ending:
+            if delta.finish:
                 rest, calls = reader.finish()
                 message["content"] += rest
                 if calls:
                     message["content"] = message["content"] or None
                     message["tool_calls"] = [c | {"index": i} for i, c in enumerate(calls)] if self.streamed else calls
-                    ending = {"finish_reason": "tool_calls"} if delta.ending.reason == "stop" else {}
-        own = {"delta" if self.streamed else "message": message, "logprobs": self._scores(delta), **ending}
+                    overrides = {"finish_reason": "tool_calls"} if delta.finish.reason == "stop" else {}
+        own = {"delta" if self.streamed else "message": message, "logprobs": self._scores(delta), **overrides}
         # The role has a chunk of its own, as OpenAI's client counts a first chunk's log-probabilities twice.
         role = {"index": delta.index, "finish_reason": None, "delta": {"role": "assistant", "content": ""}}
-        return [role] * (self.streamed and delta.opening is not None) + [self.choice(delta, **own)]
+        return [role] * (self.streamed and delta.prompt is not None) + [self.choice(delta, **own)]
 
     def _scores(self, delta: Delta) -> dict[str, Any] | None:
         if not self._logprobs:

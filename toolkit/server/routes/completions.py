@@ -7,8 +7,8 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from megaroll.base.errors import InvalidInputError
+from megaroll.engines.frontend.outputs import Delta, PromptOutput
 from megaroll.server.fields import MAX_LOGPROBS, Fields, prompts_of
-from megaroll.server.messages import Delta, Opening
 from megaroll.server.routes.openai import Exchange, likeliest, positions
 from megaroll.server.service import Service
 
@@ -34,26 +34,26 @@ class _Completion(Exchange):
             raise InvalidInputError("max_tokens of 0 only scores the prompt; add echo, or raise it.")
         self.sampling["max_tokens"] = max_tokens or None
         fields.only(suffix="", best_of=self.sampling.get("n", 1))
-        order = self.order(
+        generation = self.generation_request(
             self._prompts,
             self._logprobs or 0,
             scores_prompt=self._echo and self._logprobs is not None,
             generates=max_tokens != 0,
             settings={"add_special_tokens": fields.take("add_special_tokens", bool, True)},
         )
-        self.response = self.answer(order, "cmpl-", "text_completion", self._choices)
+        self.response = self.answer(generation, "cmpl-", "text_completion", self._choices)
 
     def _choices(self, delta: Delta) -> list[dict[str, Any]]:
-        echoed = delta.opening if self._echo else None
+        echoed = delta.prompt if self._echo else None
         text = delta.text if echoed is None else self._prompt_text(echoed) + delta.text
         return [self.choice(delta, text=text, logprobs=None if self._logprobs is None else self._scores(delta, echoed))]
 
-    def _prompt_text(self, opening: Opening) -> str:
-        if isinstance(prompt := self._prompts[opening.prompt_index], str):
-            return prompt
-        return self.model.text_of(opening.tokens)
+    def _prompt_text(self, prompt: PromptOutput) -> str:
+        if isinstance(given := self._prompts[prompt.prompt_index], str):
+            return given
+        return self.model.text_of(prompt.tokens)
 
-    def _scores(self, delta: Delta, echoed: Opening | None) -> dict[str, Any]:
+    def _scores(self, delta: Delta, echoed: PromptOutput | None) -> dict[str, Any]:
         rows: list[tuple[int, Any, Any]] = list(positions(delta.tokens, delta.log_probs, delta.top_logprobs))
         if echoed is not None:
             first, *others = echoed.tokens

@@ -26,12 +26,12 @@ def _query(request: Request, name: str, choices: tuple[str, ...]) -> str:
 
 @router.post("/pause")
 async def pause(request: Request) -> Response:
-    core, mode = Service.of(request).core, _query(request, "mode", ("abort", "wait", "keep"))
+    dispatcher, mode = Service.of(request).dispatcher, _query(request, "mode", ("abort", "wait", "keep"))
     clears = _query(request, "clear_cache", ("true", "false")) == "true"
     waits = _query(request, "wait_for_inflight_requests", ("false", "true")) == "true"
-    await core.pause("wait" if waits else mode)
+    await dispatcher.pause("wait" if waits else mode)
     if clears:
-        await core.command("reset_prefix_cache")
+        await dispatcher.command("reset_prefix_cache")
     return _done("Paused.")
 
 
@@ -40,14 +40,14 @@ async def pause_generation(request: Request) -> Response:
     fields = await Fields.of(request)
     checks.one_of("mode", mode := fields.take("mode", str, "abort"), _SGLANG_PAUSES)
     fields.done()
-    await Service.of(request).core.pause(_SGLANG_PAUSES[mode])
+    await Service.of(request).dispatcher.pause(_SGLANG_PAUSES[mode])
     return _done("Paused.")
 
 
 @router.post("/resume")
 @router.post("/continue_generation")
 async def resume(request: Request) -> Response:
-    await Service.of(request).core.resume()
+    await Service.of(request).dispatcher.resume()
     return _done("Resumed.")
 
 
@@ -58,26 +58,26 @@ async def abort_request(request: Request) -> Response:
     fields.done()
     if not name and not everything:
         raise InvalidInputError("Give a rid, or set abort_all.")
-    await Service.of(request).core.abort(None if everything else name)
+    await Service.of(request).dispatcher.abort(None if everything else name)
     return _done("Aborted.")
 
 
 @router.post("/sleep")
 async def sleep(request: Request) -> Response:
-    await Service.of(request).core.command("sleep", level=int(_query(request, "level", ("1", "2"))))
+    await Service.of(request).dispatcher.command("sleep", level=int(_query(request, "level", ("1", "2"))))
     return _done("Asleep.")
 
 
 @router.post("/wake_up")
 async def wake_up(request: Request) -> Response:
-    await Service.of(request).core.command("wake")
+    await Service.of(request).dispatcher.command("wake")
     return _done("Awake.")
 
 
 @router.post("/reset_prefix_cache")
 @router.api_route("/flush_cache", methods=["GET", "POST"])
 async def reset_prefix_cache(request: Request) -> Response:
-    await Service.of(request).core.command("reset_prefix_cache")
+    await Service.of(request).dispatcher.command("reset_prefix_cache")
     return _done("The prefix cache is empty.")
 
 
@@ -99,12 +99,12 @@ async def update_weights_from_disk(request: Request) -> Response:
         fields.done()
         source = await service.allowed_folder(path)
         if aborts:
-            await service.core.abort()
-        await service.core.command("update_weights", source=source, iteration=iteration, label=label)
+            await service.dispatcher.abort()
+        await service.dispatcher.command("update_weights", source=source, iteration=iteration, label=label)
     except MegarollError as error:
         body = error_body(status_of(error), str(error))
         return json_response({"success": False, "message": body["error"]["message"], **body}, status_of(error))
-    return _done("The weights are updated.", weight_version=service.core.state.weight_version)
+    return _done("The weights are updated.", weight_version=service.dispatcher.state.weight_version)
 
 
 @router.post("/v1/load_lora_adapter")

@@ -4,12 +4,13 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from megaroll.engines.frontend.outputs import Delta
 from megaroll.server import answers
 from megaroll.server.fields import Fields, prompts_of, sampling_params
-from megaroll.server.messages import Delta, Order
+from megaroll.server.messages import GenerationRequest
+from megaroll.server.output_stream import OutputStream
 from megaroll.server.service import Service
 from megaroll.server.spelling import finite
-from megaroll.server.ticket import Ticket
 
 router = APIRouter()
 
@@ -36,15 +37,17 @@ async def generate(request: Request) -> Response:
         **sampling,
     )
 
-    def render(_: Ticket, results: list[Delta]) -> dict[str, Any]:
+    def render(_: OutputStream, results: list[Delta]) -> dict[str, Any]:
         reply: dict[str, list[Any]] = {"text": [], "tokens": [], "segments": [], "logprobs": []}
         for given, result in zip(prompts, results, strict=True):
-            assert result.opening is not None
-            tokens = result.opening.tokens + result.tokens
+            assert result.prompt is not None
+            tokens = result.prompt.tokens + result.tokens
             reply["text"].append((given if isinstance(given, str) else model.text_of(given)) + result.text)
             reply["tokens"].append(tokens)
             reply["segments"].append(list(map(model.speller.text, tokens)))
-            reply["logprobs"].append(list(map(finite, result.opening.log_probs + result.log_probs)))
+            reply["logprobs"].append(list(map(finite, result.prompt.log_probs + result.log_probs)))
         return reply | ({} if scores else {"logprobs": None})
 
-    return answers.whole(service.core, Order(prompts=prompts, params=params, generates=count > 0), render)
+    return answers.whole(
+        service.dispatcher, GenerationRequest(prompts=prompts, params=params, generates=count > 0), render
+    )

@@ -8,12 +8,13 @@ from typing import Any
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers import structures
 from megaroll.controllers.structures import Structure
+from megaroll.engines.frontend.outputs import Delta, PromptOutput
 from megaroll.server import answers
 from megaroll.server.fields import MAX_LOGPROBS, Fields, sampling_params
-from megaroll.server.messages import Delta, Opening, Order
+from megaroll.server.messages import GenerationRequest
+from megaroll.server.output_stream import OutputStream
 from megaroll.server.service import Service
 from megaroll.server.spelling import as_id, finite
-from megaroll.server.ticket import Ticket
 
 _SAME_NAMES = (
     *("temperature", "top_p", "top_k", "min_p", "n", "seed", "min_tokens", "stop", "stop_token_ids", "ignore_eos"),
@@ -41,7 +42,9 @@ class Exchange:
         fields.only(use_beam_search=False, length_penalty=1, include_stop_str_in_output=False, bad_words=[])
         fields.only(spaces_between_special_tokens=True)
 
-    def order(self, prompts: list[Any], top_logprobs: int, scores_prompt: bool = False, **more: Any) -> Order:
+    def generation_request(
+        self, prompts: list[Any], top_logprobs: int, scores_prompt: bool = False, **more: Any
+    ) -> GenerationRequest:
         salt = self._fields.name("cache_salt")
         self._fields.done()
         params = sampling_params(
@@ -50,22 +53,22 @@ class Exchange:
             prompt_logprobs=scores_prompt or self._prompt_logprobs is not None,
             **self.sampling,
         )
-        return Order(prompts=prompts, params=params, streamed=self.streamed, cache_salt=salt, **more)
+        return GenerationRequest(prompts=prompts, params=params, streamed=self.streamed, cache_salt=salt, **more)
 
     def choice(self, delta: Delta, /, **own: Any) -> dict[str, Any]:
-        choice = {"index": delta.index, "finish_reason": delta.ending and delta.ending.reason, **own}
+        choice = {"index": delta.index, "finish_reason": delta.finish and delta.finish.reason, **own}
         if self._wants_ids:
             choice["token_ids"] = delta.tokens
-        if delta.opening is not None:
+        if delta.prompt is not None:
             if self._wants_ids:
-                choice["prompt_token_ids"] = delta.opening.tokens
+                choice["prompt_token_ids"] = delta.prompt.tokens
             if self._prompt_logprobs is not None:
-                choice["prompt_logprobs"] = self._ranked(delta.opening)
+                choice["prompt_logprobs"] = self._ranked(delta.prompt)
         return choice
 
     def answer(
         self,
-        order: Order,
+        generation: GenerationRequest,
         prefix: str,
         kind: str,
         choices: Callable[[Delta], Iterable[Any]],
@@ -78,20 +81,23 @@ class Exchange:
             shared = {name: choice.pop(name) for name in lifted for choice in some if name in choice}
             return {**head, "choices": some, **shared}
 
-        def whole(ticket: Ticket, results: list[Delta]) -> dict[str, Any]:
-            return holding([choice for result in results for choice in choices(result)]) | {"usage": _usage(ticket)}
+        def whole(stream: OutputStream, results: list[Delta]) -> dict[str, Any]:
+            return holding([choice for result in results for choice in choices(result)]) | {"usage": _usage(stream)}
 
-        def closing(ticket: Ticket) -> list[dict[str, Any]]:
-            return [holding([]) | {"usage": _usage(ticket)}] if self._wants_usage else []
+        def events(_: OutputStream, delta: Delta) -> list[dict[str, Any]]:
+            return [holding([choice]) for choice in choices(delta)]
 
-        if not order.streamed:
-            return answers.whole(self._service.core, order, whole)
-        return answers.events(self._service.core, order, lambda delta: [holding([c]) for c in choices(delta)], closing)
+        def closing(stream: OutputStream) -> list[dict[str, Any]]:
+            return [holding([]) | {"usage": _usage(stream)}] if self._wants_usage else []
 
-    def _ranked(self, opening: Opening) -> list[dict[int, Any] | None]:
+        if not generation.streamed:
+            return answers.whole(self._service.dispatcher, generation, whole)
+        return answers.events(self._service.dispatcher, generation, events, closing)
+
+    def _ranked(self, prompt: PromptOutput) -> list[dict[int, Any] | None]:
         """vLLM's shape. A prompt's token that is not among the likeliest is ranked right after them."""
         rows: list[dict[int, Any] | None] = [None]
-        for token, log_prob, top in positions(opening.tokens[1:], opening.log_probs, opening.top_logprobs):
+        for token, log_prob, top in positions(prompt.tokens[1:], prompt.log_probs, prompt.top_logprobs):
             ranks = {other: rank for rank, other in enumerate(top, 1)}
             shown = dict(likeliest(top, self._prompt_logprobs)) | {token: log_prob}
             rows.append(
@@ -114,12 +120,12 @@ def likeliest(top: dict[int, float], count: int) -> list[tuple[int, float]]:
     return [(token, finite(log_prob)) for token, log_prob in top.items()][:count]
 
 
-def _usage(ticket: Ticket) -> dict[str, Any]:
+def _usage(stream: OutputStream) -> dict[str, Any]:
     return {
-        "prompt_tokens": ticket.prompt_tokens,
-        "completion_tokens": ticket.generated_tokens,
-        "total_tokens": ticket.prompt_tokens + ticket.generated_tokens,
-        "prompt_tokens_details": {"cached_tokens": ticket.cached_tokens},
+        "prompt_tokens": stream.prompt_tokens,
+        "completion_tokens": stream.generated_tokens,
+        "total_tokens": stream.prompt_tokens + stream.generated_tokens,
+        "prompt_tokens_details": {"cached_tokens": stream.cached_tokens},
     }
 
 

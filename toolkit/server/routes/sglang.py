@@ -9,12 +9,13 @@ from fastapi import APIRouter, Request, Response
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers import structures
 from megaroll.controllers.image_prompts import MultimodalPrompt
+from megaroll.engines.frontend.outputs import Delta
 from megaroll.server import answers, images
 from megaroll.server.fields import MAX_LOGPROBS, Fields, prompts_of, sampling_params
-from megaroll.server.messages import Delta, Order
+from megaroll.server.messages import GenerationRequest
+from megaroll.server.output_stream import OutputStream
 from megaroll.server.routes.openai import likeliest, positions
 from megaroll.server.service import Service
-from megaroll.server.ticket import Ticket
 
 router = APIRouter()
 
@@ -65,7 +66,7 @@ class _Generation:
             **fields.some("priority"),
             **sampling,
         )
-        order = Order(
+        generation = GenerationRequest(
             prompts=prompts,
             params=params,
             streamed=fields.take("stream", bool, False),
@@ -78,30 +79,32 @@ class _Generation:
         fields.done()
         self._params = params
         self._is_many = is_batch or params.n > 1
-        if order.streamed:
-            self.response = answers.events(service.core, order, self._event, cumulative=self._logprobs)
+        if generation.streamed:
+            self.response = answers.events(service.dispatcher, generation, self._event, cumulative=self._logprobs)
         else:
-            self.response = answers.whole(service.core, order, self._whole)
+            self.response = answers.whole(service.dispatcher, generation, self._whole)
 
-    def _whole(self, _: Ticket, results: list[Delta]) -> Any:
-        return list(map(self._reply, results)) if self._is_many else self._reply(results[0])
+    def _whole(self, stream: OutputStream, results: list[Delta]) -> Any:
+        replies = [self._reply(stream, result) for result in results]
+        return replies if self._is_many else replies[0]
 
-    def _event(self, delta: Delta) -> list[dict[str, Any]]:
-        """Each has all of its sample so far."""
+    def _event(self, stream: OutputStream, delta: Delta) -> list[dict[str, Any]]:
+        """Each event repeats all of its sample so far."""
         if (sample := self._so_far.setdefault(delta.index, delta)) is not delta:
-            sample.absorb(delta)
-        return [self._reply(sample) | ({"index": delta.index} if self._is_many else {})]
+            sample.merge(delta)
+        return [self._reply(stream, sample) | ({"index": delta.index} if self._is_many else {})]
 
-    def _reply(self, sample: Delta) -> dict[str, Any]:
-        prompt, ending = sample.opening, sample.ending
+    def _reply(self, stream: OutputStream, sample: Delta) -> dict[str, Any]:
+        prompt = sample.prompt
+        finish = sample.finish
         assert prompt is not None
         meta: dict[str, Any] = {
             "id": self._id,
-            "finish_reason": ending and {"type": ending.reason},
+            "finish_reason": finish and {"type": finish.reason},
             "prompt_tokens": len(prompt.tokens),
             "completion_tokens": len(sample.tokens),
             "cached_tokens": prompt.num_cached_tokens,
-            "weight_version": ending and ending.weight_version,
+            "weight_version": finish and stream.weight_versions[sample.index],
         }
         if self._logprobs:
             scored: list[tuple[int, Any, Any]] = [(prompt.tokens[0], None, {})]
@@ -117,7 +120,7 @@ class _Generation:
     def _text(self, sample: Delta) -> str:
         """The engine leaves out a stop string, and keeps an end token's text. Here no_stop_trim decides on both."""
         params, controller = self._params, self._model.controller
-        if sample.ending is None or sample.ending.reason != "stop" or controller.tokenizer is None:
+        if sample.finish is None or sample.finish.reason != "stop" or controller.tokenizer is None:
             return sample.text
         if self._keeps_stop and params.stop:
             whole = controller.detokenize(sample.tokens, params.skip_special_tokens)

@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,15 +14,15 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers.speech.params import SpeechParams
 from megaroll.controllers.speech.writing import FORMATS, Writer
+from megaroll.engines.speech.audio import joined
 from megaroll.engines.speech.intake import SpeechPrompt
-from megaroll.engines.speech.voicing import joined
 from megaroll.models.speech.codec import SAMPLE_RATE, Codec
 from megaroll.server import answers, voices
-from megaroll.server.core import Core
+from megaroll.server.dispatcher import Dispatcher
 from megaroll.server.fields import Fields
-from megaroll.server.messages import Cursor, Delta, Order
+from megaroll.server.messages import GenerationRequest
+from megaroll.server.output_stream import OutputStream
 from megaroll.server.service import Service
-from megaroll.server.ticket import Ticket
 from megaroll.web.bodies import HttpError
 
 router = APIRouter()
@@ -49,53 +48,41 @@ async def speak(request: Request) -> Response:
     writer = Writer(name, SAMPLE_RATE)
     if reference is not None:
         reference = await voices.as_codes(reference, controller, request)
-    order = Order(
-        prompts=[SpeechPrompt(text, reference)], params=params, streamed=streamed, cache_salt=salt, cursor=_Cursor
+    generation = GenerationRequest(
+        prompts=[SpeechPrompt(text, reference)], params=params, streamed=streamed, cache_salt=salt
     )
-    return _Audio(service.core, order, controller.model.codec, writer, FORMATS[name].media_type)
-
-
-@dataclass(slots=True, kw_only=True)
-class _Frames(Delta):
-    frames: list[list[int]] = field(default_factory=list)
-
-    def absorb(self, later: Any) -> None:
-        Delta.absorb(self, later)
-        self.frames += later.frames
-
-
-class _Cursor(Cursor):
-    def advance(self, request: Any) -> Delta:
-        frames = request.frames[self._tokens :]
-        return _Frames(frames=frames, tokens=super().advance(request).tokens)
+    return _Audio(service.dispatcher, generation, controller.model.codec, writer, FORMATS[name].media_type)
 
 
 class _Audio(answers.Answer):
     """Frames that arrive while the codec is busy are decoded together, so a loaded server sends longer pieces."""
 
-    def __init__(self, core: Core, order: Order, codec: Codec, writer: Writer, media_type: str) -> None:
-        super().__init__(core, order, self._pieces, media_type)
+    def __init__(
+        self, dispatcher: Dispatcher, generation: GenerationRequest, codec: Codec, writer: Writer, media_type: str
+    ) -> None:
+        super().__init__(dispatcher, generation, self._pieces, media_type)
         self._codec, self._writer = codec, writer
 
-    async def _pieces(self, ticket: Ticket) -> AsyncGenerator[bytes, None]:
-        loop, held, state = asyncio.get_running_loop(), list[np.ndarray](), dict[object, Any]()
-        delta: Any
-        async for (delta,) in ticket.news():
-            if delta.ending is not None:
-                if delta.ending.reason == "abort":
+    async def _pieces(self, stream: OutputStream) -> AsyncGenerator[bytes, None]:
+        loop = asyncio.get_running_loop()
+        unsent: list[np.ndarray] = []
+        layer_states: dict[object, Any] = {}
+        async for (delta,) in stream.deltas():
+            if delta.finish is not None:
+                if delta.finish.reason == "abort":
                     raise HttpError(503, "The server aborted the request; send it again.")
-                self.late_headers["x-finish-reason"] = delta.ending.reason
-            sound = self._codec.decode(np.array(delta.frames), state)
+                self.late_headers["x-finish-reason"] = delta.finish.reason
+            sound = self._codec.decode(np.array(delta.frames), layer_states)
             while True:
-                await ticket.accepted()  # raises once the client has left, or a step has failed
+                await stream.accepted()  # raises once the client has left, or a step has failed
                 if (samples := await loop.run_in_executor(_codec_thread, next, sound, None)) is None:
                     break
-                if ticket.order.streamed:
+                if stream.generation.streamed:
                     yield self._writer.write(samples, last=False)
                 else:
-                    held.append(samples)
-        await ticket.accepted()
-        yield await asyncio.to_thread(self._writer.write, joined(held), True)
+                    unsent.append(samples)
+        await stream.accepted()
+        yield await asyncio.to_thread(self._writer.write, joined(unsent), True)
 
     async def _stream(self, pieces: AsyncGenerator[bytes, None], send: Send) -> None:
         first = await anext(pieces)  # before the status, so that a request which makes no sound gets its error

@@ -12,7 +12,7 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(request: Request) -> Response:
-    if refusal := Service.of(request).core.refusal:
+    if refusal := Service.of(request).dispatcher.refusal:
         raise HttpError(503, refusal)
     return Response()
 
@@ -20,8 +20,8 @@ async def health(request: Request) -> Response:
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
     service = Service.of(request)
-    core, num_blocks = service.core, service.engine.scheduler.limits.num_blocks
-    series = Series(service.base.name, core.totals, list(core.loads.values()), num_blocks)
+    dispatcher, num_blocks = service.dispatcher, service.engine.scheduler.limits.num_blocks
+    series = Series(service.base.name, dispatcher.totals, list(dispatcher.loads.values()), num_blocks)
     return Response(prometheus_client.generate_latest(series), media_type="text/plain; version=0.0.4")
 
 
@@ -58,15 +58,17 @@ async def server_info(request: Request) -> Response:
         },
         "weight_transfer_config": None,
     }
-    version = service.core.state.weight_version
-    return json_response({"vllm_config": described, "replicas": len(service.core.loads), "weight_version": version})
+    version = service.dispatcher.state.weight_version
+    return json_response(
+        {"vllm_config": described, "replicas": len(service.dispatcher.loads), "weight_version": version}
+    )
 
 
 @router.get("/is_paused")
 async def is_paused(request: Request) -> Response:
-    return json_response({"is_paused": Service.of(request).core.paused})
+    return json_response({"is_paused": Service.of(request).dispatcher.paused})
 
 
 @router.get("/is_sleeping")
 async def is_sleeping(request: Request) -> Response:
-    return json_response({"is_sleeping": Service.of(request).core.state.asleep})
+    return json_response({"is_sleeping": Service.of(request).dispatcher.state.asleep})

@@ -29,8 +29,8 @@ async def tokenize(request: Request) -> Response:
         settings = {"add_special_tokens": fields.take("add_special_tokens", bool, True)}
     else:
         prompt = await conversations.read(service, fields)
-        settings = conversations.template_settings(fields, fields.take("tools", list))
-        settings["max_length"] = service.engine.max_length
+        template_settings = conversations.template_settings(fields, fields.take("tools", list))
+        settings = {**template_settings, "max_length": service.engine.max_length}
     fields.done()
 
     def answer() -> Response:
