@@ -12,7 +12,7 @@ def install_hint(extra: str) -> str:
 
 @contextmanager
 def needing(extra: str) -> Iterator[None]:
-    """Around the imports of what `extra` installs."""
+    """Wrap the imports of what `extra` installs, to turn an ImportError into an error that names the extra."""
     try:
         yield
     except ImportError as error:

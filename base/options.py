@@ -70,7 +70,7 @@ class EngineOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """How one copy of a model is cut. Ranks left over become data-parallel copies."""
+    """How one replica of a model is sharded. Any further ranks form data-parallel replicas."""
 
     tensor_parallel: int = 1
     pipeline_parallel: int = 1

@@ -12,5 +12,5 @@ def round_up(count: int, size: int) -> int:
 
 
 def power_of_two(count: int) -> int:
-    """The smallest that is at least `count`."""
+    """The smallest power of two that is at least `count`."""
     return 1 << max(0, count - 1).bit_length()

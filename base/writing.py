@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, with one error for a disk that refuses."""
+"""Atomic writes, and one clear error for a write that the system refuses."""
 
 import errno
 import os
@@ -20,7 +20,7 @@ class _WriteError(MegarollError):
 
 @contextmanager
 def writing(path: Path, retry: str = _RETRY) -> Iterator[None]:
-    """Blame the system's errors inside on `path`. Where blocks nest, the outermost has the name that the user knows."""
+    """Report an OS error in the block as a failure to write `path`. If blocks nest, the outermost path is named."""
     try:
         yield
     except Exception as error:
@@ -36,7 +36,7 @@ def writing(path: Path, retry: str = _RETRY) -> Iterator[None]:
 
 
 def replace_file(path: Path, pieces: Iterable[bytes], retry: str = _RETRY) -> None:
-    """If the process is killed, the next call takes over the hidden file that this one leaves."""
+    """Replace `path` atomically. A killed process leaves a hidden partial file, which the next call overwrites."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path, retry):
         try:

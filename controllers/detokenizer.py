@@ -1,4 +1,4 @@
-"""A request's text, as its tokens arrive."""
+"""Incremental detokenization: a request's text, as its tokens arrive."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ _MAX_CONTEXT = 8
 
 
 class Detokenizer:
-    """Decodes new tokens behind a few earlier ones, since a token's text can depend on what precedes it."""
+    """Decodes new tokens together with a few earlier ones, since a token's text can depend on what precedes it."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, stop: Sequence[str]) -> None:
         self.text = ""
@@ -21,11 +21,11 @@ class Detokenizer:
     @property
     def settled_text(self) -> str:
         """The text without an ending that may yet become a stop string."""
-        held = (size for stop in self._stop for size in range(1, len(stop)) if self.text.endswith(stop[:size]))
-        return self.text[: len(self.text) - max(held, default=0)]
+        held_back = (size for stop in self._stop for size in range(1, len(stop)) if self.text.endswith(stop[:size]))
+        return self.text[: len(self.text) - max(held_back, default=0)]
 
     def update(self, generated: list[int], *, final: bool = False, may_stop: bool = True) -> bool:
-        """Catch up with `generated`. If that completes a stop string, cut the text there and return True."""
+        """Catch up with `generated`. If that completes a stop string, truncate the text and return True."""
         if self._context is None:
             self._choose_context()
         assert self._context is not None
@@ -47,7 +47,7 @@ class Detokenizer:
         return False
 
     def _choose_context(self) -> None:
-        """The shortest end of the prompt that is whole text."""
+        """Take the shortest suffix of the prompt that decodes to whole characters."""
         self._context = []
         for size in range(1, min(_MAX_CONTEXT, len(self._prompt)) + 1):
             if (text := self._decode(self._prompt[-size:])) and _INCOMPLETE not in text:

@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers.tokenizer import unwrapped
 
-CACHE_SIZE = 128  # grammars, of each kind and for each tokenizer
+CACHE_SIZE = 128  # the most grammars in each LRU cache
 MAX_CHARACTERS = 1 << 20
 _LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -27,14 +27,14 @@ def checked_text(what: str, text: object) -> str:
     return text
 
 
-def complaint(grammar: str) -> str | None:
-    """Why no tokenizer could compile `grammar`."""
+def compile_error(grammar: str) -> str | None:
+    """Why `grammar` cannot compile, whatever the tokenizer; None if it is valid."""
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
     return brief(messages[0]) if failed else None
 
 
 def brief(message: str) -> str:
-    """On one short line, without the excerpts of the grammar that llguidance draws under a message."""
+    """The message on one short line, without the excerpts of the grammar that llguidance prints under it."""
     lines = [line for line in message.splitlines() if not re.match(r"\s*(\d*\s*\||\^+\s*$)|<state>|<non-verbose", line)]
     text = " ".join(" ".join(lines).split()).rstrip(".")
     return text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
@@ -63,7 +63,7 @@ class Compiler:
 
 
 def _compile(tables: LLTokenizer, grammar: str) -> LLMatcher:
-    """A matcher at the start of the text. Users take a copy."""
+    """A matcher at the start of the text. It is cached, so callers must copy it before they advance it."""
     matcher = LLMatcher(tables, grammar, log_level=0, limits=_LIMITS)
     allows_some = any(matcher.compute_bitmask())
     if matcher.is_error() or not allows_some:

@@ -1,4 +1,4 @@
-"""One sample's way through its grammar."""
+"""Structured output for one sample: its state in the grammar, its token bitmasks and its forced tokens."""
 
 from collections.abc import Collection, Sequence
 from itertools import takewhile
@@ -10,18 +10,22 @@ from megaroll.base.rounding import cdiv
 from megaroll.controllers import grammars
 from megaroll.controllers.structures import Structure
 
-_MOST_FORCED = 256  # tokens that are worked out ahead
+_MAX_FORCED_TOKENS = 256  # forced tokens that are computed ahead of the sample
 _SPECIAL_MARKER = b"\xff"  # starts llguidance's bytes of a special token
 
 
 class Guide:
-    """A mask has a bit for each token, in words of 32. The matcher runs ahead, over the tokens that are forced."""
+    """A mask has one bit for each token of the vocabulary, packed into 32-bit words.
+
+    A token is forced if the grammar allows no other. The matcher consumes forced tokens before the sample has them,
+    so that they can be fed as draft tokens (jump-forward decoding).
+    """
 
     def __init__(self, compiler: grammars.Compiler, structure: Structure, stop_tokens: Collection[int]) -> None:
-        compiler.compiled(structure.grammar)  # to fail now; the copy waits until the request runs
+        compiler.compiled(structure.grammar)  # fails now on a bad grammar; `follow` copies the matcher
         self._compiler, self._structure, self._tables = compiler, structure, compiler.tables
         self._num_words = cdiv(self._tables.vocab_size, 32)
-        # A stop token with text of its own is the grammar's to allow.
+        # The stop tokens that end the text. Any other stop token is ordinary text, which the grammar must allow.
         self._ends = [
             token
             for token in stop_tokens
@@ -32,8 +36,9 @@ class Guide:
         self._num_followed = 0
         self._forced: list[int] = []
         self._mask = np.empty(0, np.uint32)  # for the token after the forced ones
-        self._accepting = self._exhausted = False  # after them
-        self._cut_text: str | None = None
+        self._accepting = False  # whether the text may end after the forced tokens
+        self._exhausted = False  # whether it must end there
+        self._truncated_text: str | None = None
 
     def ends_after(self, generated: Sequence[int]) -> bool:
         """Whether no token can follow."""
@@ -41,7 +46,7 @@ class Guide:
         return self._exhausted and not self._forced
 
     def follow(self, generated: Sequence[int]) -> LLMatcher:
-        """Catch up with all that the sample has drawn."""
+        """Advance the matcher over the tokens that were generated since the last call."""
         moved = self._matcher is None
         if self._matcher is None:
             self._matcher = self._compiler.compiled(self._structure.grammar).deep_copy()
@@ -58,19 +63,19 @@ class Guide:
             self._look_ahead(self._matcher)
         return self._matcher
 
-    def draft(self, generated: Sequence[int], guesses: list[int]) -> list[int]:
-        """The tokens to feed after `generated`: the forced ones, or else as many `guesses` as the grammar takes."""
+    def draft(self, generated: Sequence[int], proposed: list[int]) -> list[int]:
+        """The draft tokens to feed after `generated`: the forced ones, or else the valid prefix of `proposed`."""
         matcher = self.follow(generated)
         if self._forced:
             return self._forced[:-1] if self._exhausted else list(self._forced)
-        # A guess comes from the prompt, where an image's placeholder may lie outside the vocabulary.
-        guesses = list(takewhile(lambda token: 0 <= token < self._tables.vocab_size, guesses))
-        if not guesses or self._exhausted or not self._mask[guesses[0] // 32] & _bit(guesses[0]):
+        # Draft tokens are looked up in the prompt, where an image's placeholder may lie outside the vocabulary.
+        proposed = list(takewhile(lambda token: 0 <= token < self._tables.vocab_size, proposed))
+        if not proposed or self._exhausted or not self._mask[proposed[0] // 32] & _bit(proposed[0]):
             return []
-        return guesses[: matcher.validate_tokens(guesses)]
+        return proposed[: matcher.validate_tokens(proposed)]
 
     def masks(self, generated: Sequence[int], draft: list[int]) -> list[np.ndarray]:
-        """For the next token, and for the one after each token of what `draft` gave."""
+        """One mask for the next token, and one for the position after each draft token."""
         matcher = self.follow(generated)
         masks = [self._only(token) for token in self._forced[: len(draft) + 1]] + [self._mask]
         if draft and not self._forced:
@@ -80,29 +85,29 @@ class Guide:
                 masks.append(self._next_mask(matcher)[0])
         return masks[: len(draft) + 1]
 
-    def cut(self, text: str) -> None:
-        """A stop string has ended the sample, and left this text."""
-        self._cut_text = text
+    def stopped_at(self, text: str) -> None:
+        """Record that a stop string ended the sample. `text` is the output, truncated at the stop string."""
+        self._truncated_text = text
 
     def fault(self, generated: list[int]) -> str | None:
-        """Why a sample that has stopped does not have its structure."""
+        """Why a finished sample does not match its structure, or None if it does."""
         matcher = self.follow(generated)
         if matcher.is_error():
             return f"The grammar cannot go on ({grammars.brief(matcher.get_error())}); simplify it."
-        if (text := self._cut_text) is None:
-            whole = self._accepting and not self._forced
+        if (text := self._truncated_text) is None:
+            is_complete = self._accepting and not self._forced
             text = self._tables.decode_str(generated[:-1] if generated[-1] in self._ends else generated)
         else:
             fresh = self._compiler.compiled(self._structure.grammar).deep_copy()
-            whole = fresh.consume_tokens(self._tables.tokenize_str(text)) and fresh.is_accepting()
-        if not whole:
+            is_complete = fresh.consume_tokens(self._tables.tokenize_str(text)) and fresh.is_accepting()
+        if not is_complete:
             return "A stop string or stop token ended the structured output before it was whole; leave it out."
         return self._structure.fault(text)
 
     def _look_ahead(self, matcher: LLMatcher) -> None:
         while True:
             self._mask, self._accepting, self._exhausted = self._next_mask(matcher)
-            if self._accepting or len(self._forced) == _MOST_FORCED or (token := _sole_token(self._mask)) is None:
+            if self._accepting or len(self._forced) == _MAX_FORCED_TOKENS or (token := _sole_token(self._mask)) is None:
                 return
             self._forced.append(token)
             matcher.consume_token(token)
@@ -119,7 +124,7 @@ class Guide:
         for token in self._tables.eos_tokens:
             mask[token // 32] &= ~_bit(token)
         exhausted = not mask.any()
-        # A grammar of the empty text alone still needs a token to draw.
+        # A grammar of the empty text alone still needs a token to sample.
         for token in self._ends or (self._tables.eos_tokens if exhausted else ()):
             mask[token // 32] |= _bit(token)
         return mask, True, exhausted
@@ -140,7 +145,7 @@ class Guide:
 
 
 def _bit(token: int) -> np.uint32:
-    """Within the mask's word `token // 32`."""
+    """The token's bit within word `token // 32` of a mask."""
     return np.uint32(1 << (token % 32))
 
 

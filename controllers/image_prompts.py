@@ -18,7 +18,7 @@ class MultimodalPrompt:
     """A prompt and its images, as one item in a list of prompts."""
 
     prompt: Any
-    images: Any = None  # none, one, a list, or an image dict
+    images: Any = None  # None, one image, a list of images, or an image dict
 
 
 def is_image_dict(value: Any) -> bool:
@@ -33,7 +33,7 @@ def as_images(images: Any) -> list[Any]:
 
 
 def for_each(images: Any, count: int) -> list[Any]:
-    """An entry for each of `count` prompts. A bare image goes with them all."""
+    """The images of each of `count` prompts. A single image, not in a list, goes with every prompt."""
     for item in images[:1] if isinstance(images, list | tuple) else [images]:
         if isinstance(item, SamplingParams) or hasattr(item, "num_tokens_to_generate"):
             raise TypeError("The argument after the prompts is `images`; pass the parameters as sampling_params=...")
@@ -47,7 +47,7 @@ def for_each(images: Any, count: int) -> list[Any]:
 
 
 def multimodal_prompts(prompts: Any, images: Any) -> Iterator[MultimodalPrompt]:
-    """Lazy, so that a mistake is raised where all ranks learn of it."""
+    """Pair each prompt with its images. It is lazy, so errors arise where the engine shares them with all ranks."""
     prompts = prompt_forms.plain(prompts)
     each = prompt_forms.as_list(prompts)
     is_bare = isinstance(prompts, str) or (isinstance(prompts, Sequence) and each == [list(prompts)])
@@ -59,7 +59,7 @@ def multimodal_prompts(prompts: Any, images: Any) -> Iterator[MultimodalPrompt]:
 def from_chat(messages: Sequence[Any], given: list[Any], as_parts: bool) -> tuple[list[Any], list[Any]]:
     """The messages with placeholders only, and all their images in order.
 
-    `given` fills the places that name no image. With no such places, it opens the user's first message.
+    `given` fills the image parts that name no image. If there are none, its images start the first user message.
     Content becomes a list of parts if `as_parts`, and otherwise text.
     """
     contents = [_parts(message) for message in messages]

@@ -32,13 +32,13 @@ class LoRARequest:
 
 @dataclass(eq=False, kw_only=True)
 class Adapter:
-    """One that has passed its checks. Its requests keep it usable after it is removed from its engine."""
+    """An adapter that has passed its checks. Running requests can still use it after `remove_lora`."""
 
     request: LoRARequest
     folder: str
     digest: bytes
     num_added_tokens: int
-    changes_tables: bool  # the embeddings or the output layer
+    changes_tables: bool  # whether it changes the embeddings or the output layer
     fetch: Callable[["Adapter"], "AdapterWeights"]  # from the host's cache, or else from its files
     cached: "AdapterWeights | None" = None
     slot: int | None = None

@@ -167,7 +167,7 @@ def _eight_bits(values: np.ndarray, white: float) -> np.ndarray:
 
 
 def _as_viewed(image: Image.Image) -> Image.Image:
-    """Upright, in sRGB and on white. Of several frames, the present one. `image` stays as it is."""
+    """A copy of the image's current frame: upright, in sRGB, and on a white background."""
     _check_size(*image.size)
     image.load()
     orientation = 1
@@ -197,7 +197,7 @@ def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
 
 
 def _white_level(image: Image.Image, high: float) -> float:
-    """Of an image of wide integers or floats. Where its format does not tell, its brightest value `high` does."""
+    """The value of white in an image of wide integers or floats: from its format, or else from its maximum, `high`."""
     if image.mode == "F":
         if high <= 1.001:
             return 1
@@ -207,7 +207,7 @@ def _white_level(image: Image.Image, high: float) -> float:
 
 
 def _in_srgb(colors: Image.Image, info: Mapping[Any, Any]) -> Image.Image:
-    """Always a new image."""
+    """The colors converted to sRGB, always as a new image."""
     if info.get("icc_profile"):
         with contextlib.suppress(ImageCms.PyCMSError, OSError):  # a viewer passes over a profile that does not fit
             profile = ImageCms.ImageCmsProfile(io.BytesIO(info["icc_profile"]))

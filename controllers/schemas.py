@@ -1,6 +1,6 @@
 """A JSON Schema as a grammar for sampling, and as a check of the finished text.
 
-The check runs when strict too, since a grammar sees only spelling: to it, "a" and "\\u0061" are different keys.
+The check also runs in strict mode, since a grammar sees only the spelling: to it, "a" and "\\u0061" are different keys.
 """
 
 import functools
@@ -18,7 +18,7 @@ from llguidance import LLMatcher
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers import grammars
 
-_PATTERN_SECONDS = 1.0  # for a match that backtracks, while the engine waits
+_PATTERN_SECONDS = 1.0  # the timeout of a regex match, which may backtrack while the engine waits
 _NEWEST = jsonschema.Draft202012Validator
 _DRAFTS = {
     "draft-04": jsonschema.Draft4Validator,
@@ -90,7 +90,7 @@ def _validator(schema: dict[str, Any], strict: bool) -> Any:
             regex.compile(part.get("pattern", ""))
         except regex.error as error:
             raise InvalidInputError(f"The schema's pattern {part['pattern']!r:.80} is invalid ({error}).") from None
-    schema.pop("$schema", None)  # a reference to the root would otherwise switch back to the stock validator
+    schema.pop("$schema", None)  # a reference to the root would otherwise switch back to the default validator
     return jsonschema.validators.extend(draft, {"pattern": _match_in_time})(
         schema,
         registry=referencing.Registry(),  # unlike the default one, it retrieves nothing
@@ -107,20 +107,20 @@ def _grammar(schema: dict[str, Any], strict: bool) -> str:
     schema.pop("x-guidance", None)  # it could switch enforcement off
     schema["$schema"] = _draft(schema).META_SCHEMA["$schema"]
     edits: list[Callable[[dict[str, Any]], None]] = [_drop_idle_keywords]
-    complaints = []
+    errors = []
     for edit in edits if strict else [*edits, _drop_hard_patterns, _drop_combinations]:
         for part, _ in list(_parts(schema)):
             edit(part)
         try:
             grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=_options(strict))
-            complaints.append(grammars.complaint(grammar))
+            errors.append(grammars.compile_error(grammar))
         except ValueError as error:
-            complaints.append(grammars.brief(str(error)))
-        if complaints[-1] is None:
+            errors.append(grammars.brief(str(error)))
+        if errors[-1] is None:
             return grammar
-        if complaints[-1].startswith("Unsatisfiable"):
-            raise InvalidInputError(f"No JSON fits the schema ({complaints[-1]}); correct it.")
-    cause = str(complaints[0]).replace(". Enable 'coerce_one_of' option to approximate oneOf with anyOf", "")
+        if errors[-1].startswith("Unsatisfiable"):
+            raise InvalidInputError(f"No JSON fits the schema ({errors[-1]}); correct it.")
+    cause = str(errors[0]).replace(". Enable 'coerce_one_of' option to approximate oneOf with anyOf", "")
     cause = cause.replace("regex parse error", "pattern").replace("min/maxProperties", "minProperties, maxProperties")
     remedy = "leave that out, or pass strict=False to check it on the finished text" if strict else "simplify it"
     raise InvalidInputError(f"The JSON schema cannot be enforced while sampling ({cause}); {remedy}.")
@@ -144,10 +144,10 @@ def _drop_idle_keywords(part: dict[str, Any]) -> None:
 
 
 def _drop_hard_patterns(part: dict[str, Any]) -> None:
-    """Such as those that look ahead."""
+    """Remove the patterns that llguidance cannot compile, such as those with a lookahead."""
 
     def is_hard(pattern: str) -> bool:
-        return bool(grammars.complaint(LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})))
+        return bool(grammars.compile_error(LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})))
 
     if "pattern" in part and is_hard(part["pattern"]):
         del part["pattern"]
@@ -164,7 +164,7 @@ def _drop_combinations(part: dict[str, Any]) -> None:
 
 
 def _draft(schema: dict[str, Any]) -> Any:
-    """By its number alone, since people spell the address in many ways."""
+    """The schema's draft, found by its number alone, since people spell the `$schema` URL in many ways."""
     return next((draft for name, draft in _DRAFTS.items() if name in str(schema.get("$schema"))), _NEWEST)
 
 

@@ -1,4 +1,4 @@
-"""The shapes that a sample can be held to. Each is checked when it is made, before any model sees it."""
+"""The kinds of structured output. Each is validated on construction, before any model sees it."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ from megaroll.controllers import grammars, schemas
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _LEADING_FLAGS = re.compile(r"(?:\(\?[a-zA-Z]+\))*")
-# An escape or a class, which stays, or else what a verbose pattern ignores.
+# Matches an escape or a character class (group 1, kept), or the whitespace and comments of a verbose pattern.
 _VERBOSE_PART = re.compile(r"(\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?)|[ \t-\r]+|#[^\n]*", re.DOTALL)
 
 
@@ -26,7 +26,7 @@ class Structure:
         self.grammar, self._arguments = grammar, arguments
 
     def fault(self, text: str) -> str | None:
-        """What is wrong with a text that the grammar accepts."""
+        """Why a text that the grammar accepts is still invalid, or None if it is valid."""
         return None
 
     def __repr__(self) -> str:
@@ -144,6 +144,6 @@ def _from_grammar(text: str) -> str:
 
 def _checked(lark: str, what: str) -> str:
     grammar = llguidance.LLMatcher.grammar_from_lark(lark)
-    if complaint := grammars.complaint(grammar):
-        raise InvalidInputError(f"{what} is invalid ({complaint}); correct it.")
+    if compile_error := grammars.compile_error(grammar):
+        raise InvalidInputError(f"{what} is invalid ({compile_error}); correct it.")
     return grammar

@@ -1,4 +1,4 @@
-"""Prompts to requests, and drawn tokens to results."""
+"""Prompts to requests, and sampled tokens to results."""
 
 import copy
 import itertools
@@ -15,8 +15,8 @@ from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.layers.linear import RowLinear
 
-# Text this many times longer than the context cannot fit, and is refused without the wait for tokenizing it.
-MAX_CHARACTERS_A_TOKEN = 128
+# A text with more characters than this for each token of max_length is refused before it is tokenized.
+MAX_CHARACTERS_PER_TOKEN = 128
 
 
 class TextGenerationController:
@@ -35,18 +35,16 @@ class TextGenerationController:
 
     def with_vocabulary(self, tokenizer: Any, vocab_size: int) -> Self:
         """A copy for the requests of an adapter that adds tokens."""
-        inference_model = copy.copy(self)
-        inference_model.tokenizer, inference_model.vocab_size, inference_model._text, inference_model._compiler = (
-            tokenizer,
-            vocab_size,
-            Tokenizer(tokenizer),
-            None,
-        )
-        inference_model._end_tokens = self._end_tokens | inference_model._text.end_tokens
-        return inference_model
+        controller = copy.copy(self)
+        controller.tokenizer = tokenizer
+        controller.vocab_size = vocab_size
+        controller._text = Tokenizer(tokenizer)
+        controller._compiler = None
+        controller._end_tokens = self._end_tokens | controller._text.end_tokens
+        return controller
 
     def tokenize_prompt(self, prompt: Any, add_BOS: bool | None = None, **settings: Any) -> list[int]:
-        """The tokens for `scheduler.add_request`. `add_BOS` is that of `with_bos`."""
+        """The tokens for `scheduler.add_request`. See `with_bos` for `add_BOS`."""
         is_empty = add_BOS and isinstance(prompt, str) and not prompt
         return self.with_bos([] if is_empty else self.tokenize_text(prompt, **settings), add_BOS)
 
@@ -75,7 +73,7 @@ class TextGenerationController:
         if isinstance(prompt, str):
             if not prompt:
                 raise InvalidInputError("The prompt is empty; give it at least one token.")
-            if max_length is not None and len(prompt) > max_length * MAX_CHARACTERS_A_TOKEN:
+            if max_length is not None and len(prompt) > max_length * MAX_CHARACTERS_PER_TOKEN:
                 raise InvalidInputError(
                     f"The prompt has {len(prompt):,} characters but max_length is {max_length:,} tokens; shorten it."
                 )
@@ -83,7 +81,7 @@ class TextGenerationController:
         return prompts.token_ids(prompt, self.vocab_size)
 
     def tokenize_pair(self, prompt: Any, continuation: Any, **settings: Any) -> tuple[list[int], list[int]]:
-        """Two texts are tokenized as one and then split, as lm-eval does, so that their join is the natural one."""
+        """As in lm-eval, two texts are tokenized together and then split, so the boundary gets its usual tokens."""
         is_text = isinstance(continuation, str)
         if is_text and prompts.is_chat(prompt):
             prompt = self._text.render_chat(prompt, **settings.get("chat_settings") or {})
@@ -111,7 +109,7 @@ class TextGenerationController:
     def start(
         self, request: Request, seed: int, max_length: int, streamed: bool, continuation: list[int] | None = None
     ) -> None:
-        """Make `request` ready to run, or raise InvalidInputError. `seed` serves if it has none of its own."""
+        """Make `request` ready to run, or raise InvalidInputError. `seed` is used if the request has no seed."""
         params, length = request.sampling_params, len(request.prompt_tokens)
         self.check_room(length, max_length, continuation)
         prompts.check_in_vocabulary(params.logit_bias or (), self.vocab_size, "logit_bias token")
@@ -142,7 +140,7 @@ class TextGenerationController:
 
     @staticmethod
     def check_room(length: int, max_length: int, continuation: list[int] | None = None) -> None:
-        """For a prompt of `length` tokens, and what follows it."""
+        """Raise unless a prompt of `length` tokens leaves room for one new token, or for its continuation."""
         if length == 0:
             raise InvalidInputError("The prompt is empty; give it at least one token.")
         # The last token of a continuation is only predicted, so it needs no room.
@@ -155,15 +153,15 @@ class TextGenerationController:
             )
 
     def after_token(self, request: Request) -> str | None:
-        """Take note of the request's newest token, and return the reason to finish if there is one."""
+        """Check the stop conditions after the request's newest token. Returns the finish reason, or None."""
         decoding, tokens = request.decoding, request.generated_tokens
         if tokens[-1] in decoding.stop_tokens:
             return "stop"
-        # Otherwise nobody needs the text before the end, when one call decodes it all.
+        # Only streams and stop strings need incremental detokenization. Other requests are decoded once, at the end.
         if decoding.detokenizer is not None and (decoding.streamed or request.sampling_params.stop):
             if decoding.detokenizer.update(tokens, may_stop=len(tokens) > request.sampling_params.min_tokens):
                 if decoding.guide is not None:
-                    decoding.guide.cut(decoding.detokenizer.text)
+                    decoding.guide.stopped_at(decoding.detokenizer.text)
                 return "stop"
             if decoding.streamed:
                 request.generated_text = decoding.detokenizer.settled_text

@@ -18,12 +18,12 @@ from megaroll.controllers.request import MultimodalPlaceholder
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.models.architecture import Architecture, Vision
 
-CACHE_BYTES = 512 << 20  # of processed pixels; an image that drops out is processed again when its turn comes
+CACHE_BYTES = 512 << 20  # of processed pixels; an evicted image is processed again when a step needs it
 _FRAME, _WHOLE = "<fake_token_around_image>", "<global-img>"  # Idefics3's markers
 
 
 class Tiles(NamedTuple):
-    """Those of one image."""
+    """The tiles of one image."""
 
     keys: tuple[bytes, ...]  # a digest of each tile's pixels
     grid: tuple[int, int] | None  # the rows and columns that Idefics3 spells out in the prompt
@@ -33,14 +33,14 @@ class Tiles(NamedTuple):
 class _Processed(NamedTuple):
     pixels: Tensor
     tiles: Tiles
-    num_bytes: int  # with the picture that `tiles` keeps
+    num_bytes: int  # including the picture, which `tiles` keeps alive
 
 
 class ImageDict(dict[str, Any]):
     """`pixel_values` [tiles, 3, height, width] and `num_tiles` [images]. It remembers the images until edited."""
 
     def __init__(self, images: list[Tiles], shape: tuple[int, ...]) -> None:
-        with torch.inference_mode(False):  # whose tensors do not count their edits
+        with torch.inference_mode(False):  # inference tensors have no version counter, which `unedited` reads
             pixels = torch.cat([torch.empty(0, *shape, device="cpu"), *(image.pixels() for image in images)])
             counts = torch.tensor([len(image.keys) for image in images], dtype=torch.int32, device="cpu")
         super().__init__(pixel_values=pixels, num_tiles=counts)
@@ -75,7 +75,7 @@ class TileReader:
     def expand(
         self, tokens: list[int], images: Any, max_length: int | None = None, from_text: bool = False
     ) -> tuple[list[int], list[Tiles]]:
-        """The tokens with a placeholder for each image embedding. They may have those already, or one an image."""
+        """Expand each image's placeholder token to one for each of its embeddings, unless `tokens` are expanded."""
         tokens = [self.token if token in self.aliases else token for token in tokens]
         count = tokens.count(self.token)
         if image_prompts.is_image_dict(images):
@@ -93,7 +93,7 @@ class TileReader:
         return expanded, tiles
 
     def placeholders(self, tokens: list[int], tiles: list[Tiles]) -> list[MultimodalPlaceholder]:
-        """For the results of `expand`."""
+        """One multimodal placeholder for each tile. `tokens` and `tiles` are the results of `expand`."""
         size, found, start = self._vision.tokens_per_tile, [], 0
         for image in tiles:
             for index, key in enumerate(image.keys):

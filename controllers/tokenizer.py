@@ -1,4 +1,4 @@
-"""One face for transformers' tokenizers, Megatron's, and none at all."""
+"""One interface for transformers' tokenizers, Megatron's, and a model without a tokenizer."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from megaroll.base.errors import InvalidInputError
 from megaroll.checkpoints.tokenizers import named_tokens
 
-_MOST_WRAPPERS = 3
+_MAX_WRAPPERS = 3
 
 
 class Tokenizer:
@@ -40,7 +40,7 @@ class Tokenizer:
             raise InvalidInputError(f"The tokenizer cannot read this text ({error}); correct the prompt.") from error
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **settings: Any) -> str:
-        """The conversation as text, open for the assistant's answer."""
+        """The conversation as text, ending with the generation prompt."""
         self._require("a chat")
         for message in messages:
             if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & {*message}:
@@ -55,7 +55,7 @@ class Tokenizer:
 
     def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
         if self._transformers is not None:
-            # The clean-up rewrites earlier text, which a stream cannot take back.
+            # clean_up_tokenization_spaces rewrites earlier text, which a stream cannot take back.
             return str(
                 self._transformers.decode(
                     tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
@@ -70,7 +70,7 @@ class Tokenizer:
 
 def unwrapped(tokenizer: Any) -> Any:
     """The tokenizer of transformers that `tokenizer` is, or that Megatron's classes wrap in it; or else None."""
-    for _ in range(_MOST_WRAPPERS + 1):
+    for _ in range(_MAX_WRAPPERS + 1):
         if hasattr(tokenizer, "convert_ids_to_tokens"):
             return tokenizer
         inner = _attribute(tokenizer, "_tokenizer")

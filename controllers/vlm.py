@@ -32,7 +32,7 @@ class VLMTextGenerationController(TextGenerationController):
     ) -> tuple[list[int], dict[str, Any]]:
         """The tokens, with a placeholder for each image embedding, and the dict to pass as `encoder_prompt`.
 
-        `image` is none, one, a list, or such a dict.
+        `image` is None, one image, a list of images, or a dict like the one returned.
         """
         prompt, images = self.with_images(prompt, image, settings.get("chat_settings"))
         tokens = self.with_bos(self.tokenize_text(prompt, **settings), add_BOS)
@@ -51,7 +51,7 @@ class VLMTextGenerationController(TextGenerationController):
         return image_prompts.from_chat(prompt, list(self.tiles.of_dict(images)), as_parts)[0], images
 
     def tokenize_text(self, prompt: Any, **settings: Any) -> list[int]:
-        """Placeholders come out as the model's image token, which may lie outside the vocabulary."""
+        """Image placeholders become the model's image token, which may lie outside the vocabulary."""
         prompt, token = prompts.plain(prompt), self.tiles.token
         if prompts.is_chat(prompt):
             prompt = self._text.render_chat(prompt, **settings.get("chat_settings") or {})

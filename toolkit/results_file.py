@@ -20,7 +20,7 @@ VERSION = 1
 DAMAGE = (ValueError, LookupError, TypeError, OverflowError, RecursionError)  # What JSON of the wrong shape raises.
 _START_OVER = "pass --overwrite to start over, or choose another --output."
 _RESUME = "repeat the command with --resume"
-# JSON allows these unescaped, but many readers cut lines at them.
+# JSON allows these unescaped, but many readers split lines at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
@@ -32,7 +32,7 @@ class ResultsFile:
     """Construction only checks and reads. Nothing changes on disk before `start`."""
 
     def __init__(self, path: Path, settings: Mapping[str, Any], *, resume: bool = False, overwrite: bool = False):
-        """`settings` is all that shapes the rows, with "num_prompts", and the number of rows a prompt under "n"."""
+        """`settings` is all that the rows depend on. It includes "num_prompts", and "n", the rows for each prompt."""
         self.path = path
         self.done: set[int] = set()  # Prompts that an earlier run completed. Failed ones are tried again.
         self.chosen: dict[str, Any] = {}  # What that run chose for itself: its seed and its iteration.
@@ -61,7 +61,7 @@ class ResultsFile:
 
     def start(self, chosen: Mapping[str, Any]) -> None:
         self._file = self._file or self._open("x+b")
-        # Cut before recording, so that old rows never lie beside new settings.
+        # Truncate before writing the settings, so that old rows never lie beside new settings.
         self._file.truncate(max((offset + size for offset, size in self._spans.values()), default=0))
         record = {"version": VERSION, "settings": self._settings, "chosen": dict(chosen)}
         replace_file(self._record, [json.dumps(record, indent=2).encode(), b"\n"])
@@ -126,7 +126,7 @@ class ResultsFile:
         expected, failed = None, False
         for number, line in enumerate(file, 1):
             if not line.endswith(b"\n"):
-                break  # Torn when the run was killed.
+                break  # A partial line, from a run that was killed.
             try:
                 row = json.loads(line)
                 index = checks.integer("index", row["index"], 0, self._settings["num_prompts"] - 1)

@@ -101,7 +101,7 @@ def _error_row(place: str, value: Any, error: str) -> Row:
 
 
 def read_text(path: Path, encoding: str | None) -> str:
-    """With plain line ends. Bytes that are not UTF-8 come as surrogates."""
+    """The file's text, with its line ends normalized. Bytes that are not UTF-8 become surrogates."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InvalidInputError(f"it is larger than {MAX_FILE_BYTES:,} bytes; split it.")
     if not path.is_file():
@@ -129,7 +129,7 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 
 def _filled_lines(text: str) -> Iterator[tuple[str, str]]:
-    # Not splitlines(): it also cuts at form feeds and Unicode separators, which belong to the text.
+    # Not splitlines(): it also splits at form feeds and Unicode separators, which belong to the text.
     return ((f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 

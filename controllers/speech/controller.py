@@ -45,19 +45,24 @@ class SpeechController(TextGenerationController):
         """The tokens, and the `encoder_prompt`, for `scheduler.add_request`."""
         if not isinstance(reference, VoiceReference | None):
             raise InvalidInputError(f"A reference is a VoiceReference or None, not {reference!r:.60}.")
-        text, tokens = self._said(prompt, settings.get("max_length")), self._pieces(f"{_START}system\n")
+        text, tokens = (
+            self._speaker_tokens(prompt, settings.get("max_length")),
+            self._template_tokens(f"{_START}system\n"),
+        )
         if reference is None:
-            tokens, voice = tokens + self._pieces(_TASK), None
+            tokens, voice = tokens + self._template_tokens(_TASK), None
         else:
-            tokens += self._pieces(f"{_TASK} reference to the following:\n\nText:\n")
-            tokens += self._said(reference.text, settings.get("max_length")) + self._pieces("\n\nSpeech:\n")
+            tokens += self._template_tokens(f"{_TASK} reference to the following:\n\nText:\n")
+            tokens += self._speaker_tokens(reference.text, settings.get("max_length")) + self._template_tokens(
+                "\n\nSpeech:\n"
+            )
             voice = Voice(len(tokens), self.frames_of(reference))
             tokens += (voice.frames[:, 0] + self.model.speech.first_token).tolist()
-        tokens += self._pieces(f"{_END}\n", f"{_START}user\n") + text
-        return tokens + self._pieces(f"{_END}\n", f"{_START}assistant\n{_VOICE}"), voice
+        tokens += self._template_tokens(f"{_END}\n", f"{_START}user\n") + text
+        return tokens + self._template_tokens(f"{_END}\n", f"{_START}assistant\n{_VOICE}"), voice
 
     def check_prompt(self, tokens: Any, voice: Voice | None) -> list[int]:
-        """A caller's own tokens: each semantic one needs its frame."""
+        """Validate token ids from a caller: each semantic token must have its frame in `voice`."""
         tokens, semantic = prompts.token_ids(prompts.plain(tokens), self.vocab_size), self.model.speech.semantic_tokens
         found = [(position, token - semantic.start) for position, token in enumerate(tokens) if token in semantic]
         if found != ([] if voice is None else list(enumerate(voice.frames[:, 0].tolist(), voice.start))):
@@ -65,7 +70,7 @@ class SpeechController(TextGenerationController):
         return tokens
 
     def frames_of(self, reference: VoiceReference, between: Callable[[], None] = lambda: None) -> np.ndarray:
-        """`between` is that of `Codec.encode`."""
+        """The reference's frames [time, codebook]. `between` is passed on to `Codec.encode`."""
         if reference.codes is None:
             return self.encode(reference.audio, between)
         if len(frames := self.as_frames(reference.codes)) > _MAX_REFERENCE_FRAMES:
@@ -93,7 +98,7 @@ class SpeechController(TextGenerationController):
             return self._encoded.get(key)
 
     def as_frames(self, codes: Any) -> np.ndarray:
-        """[codebook, time] as [time, codebook]. Frames are refused: a square array would not show which it is."""
+        """Transpose codes [codebook, time] to frames. Only that order is taken, since a square array is ambiguous."""
         count, size = self.model.speech.num_codebooks, self.model.speech.codebook_size
         try:
             array = np.asarray(codes if isinstance(codes, np.ndarray) else prompts.plain(codes))
@@ -109,7 +114,7 @@ class SpeechController(TextGenerationController):
         return np.array(array.T, np.int32, order="C")
 
     def start_speaking(self, request: SpeechRequest, seed: int, max_length: int, streamed: bool) -> None:
-        """Make `request` ready to run, or raise InvalidInputError. `seed` serves if it has none of its own."""
+        """Make `request` ready to run, or raise InvalidInputError. `seed` is used if the request has no seed."""
         params, length = request.sampling_params, len(request.prompt_tokens)
         self.check_room(length, max_length)
         request.decoding = Decoding(
@@ -117,10 +122,10 @@ class SpeechController(TextGenerationController):
             max_tokens=min(params.max_frames, max_length - length),
             streamed=streamed,
         )
-        if (voice := request.voice) is not None:  # the tokens tell only the first codebook
+        if (voice := request.voice) is not None:  # the prefix cache's key must cover all codebooks, not just the first
             request.decoding.salts.append((voice.start, hashlib.blake2b(voice.frames.tobytes()).digest()))
 
-    def _said(self, text: Any, max_length: int | None) -> list[int]:
+    def _speaker_tokens(self, text: Any, max_length: int | None) -> list[int]:
         if not isinstance(text, str) or not text.strip():
             raise InvalidInputError(f"The text to speak must be a string that is not blank, not {text!r:.60}.")
         tokens = self.tokenize_text(_SPEAKER + text, add_special_tokens=False, max_length=max_length)
@@ -129,5 +134,5 @@ class SpeechController(TextGenerationController):
             raise InvalidInputError(f"The text holds {mark}, which the model's prompt reserves; leave it out.")
         return tokens
 
-    def _pieces(self, *texts: str) -> list[int]:
+    def _template_tokens(self, *texts: str) -> list[int]:
         return [token for text in texts for token in self._text.encode(text, False)]

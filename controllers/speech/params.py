@@ -1,4 +1,4 @@
-"""What a caller says about speech: how it is sampled, and in which voice. It needs no torch."""
+"""The sampling parameters and the voice of a speech request. This file imports no torch."""
 
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar

@@ -18,8 +18,8 @@ MAX_SECONDS = 120
 MAX_FILE_BYTES = 256 << 20
 MIN_RATE, MAX_RATE = 4_000, 384_000
 _MAX_CHANNELS = 64
-_LOUDEST = 16  # floats may pass full scale a little; far more means that they count in a file's integers
-# FFmpeg's names. Left to choose any, it would follow playlists.
+_LOUDEST = 16  # floats may pass full scale a little; far larger ones are unscaled integer samples
+# FFmpeg's names for the allowed containers. Without this list it would also follow playlists.
 _CONTAINERS = "wav,w64,aiff,au,caf,nistsphere,flac,mp3,aac,ogg,mov,matroska"
 
 
@@ -91,7 +91,7 @@ def samples_of(recording: Recording) -> Samples:
 
 
 def _decoded(data: bytes) -> Iterator[tuple[np.ndarray, int]]:
-    """Not by soundfile: it cuts short an MP3 file whose header has no length, and garbles one read in blocks."""
+    """Uses PyAV, since soundfile truncates an MP3 whose header has no length, and garbles one read in blocks."""
     with needing("speech"):
         import av
 
@@ -101,7 +101,7 @@ def _decoded(data: bytes) -> Iterator[tuple[np.ndarray, int]]:
     with av.open(io.BytesIO(data), "r", container_options=options, **lenient) as file:
         as_floats = av.AudioResampler("flt")
         for packet in file.demux(audio=0) if file.streams.audio else ():
-            # As players do, skip what is no sound: a tag amid the packets, or a last one that was cut.
+            # As players do, skip what does not decode: a tag amid the packets, or a truncated last packet.
             with contextlib.suppress(av.InvalidDataError):
                 frames: Any = packet.decode()
                 for block in (each for frame in frames for each in as_floats.resample(frame)):
@@ -109,7 +109,7 @@ def _decoded(data: bytes) -> Iterator[tuple[np.ndarray, int]]:
 
 
 def _joined(blocks: Iterable[tuple[np.ndarray, Any]]) -> Samples:
-    """Blocks of [time, channels] with their rate. They are counted, since a header's length may be false."""
+    """Join blocks of [time, channels] and their rate. Samples are counted, since a header's length may be false."""
     parts, count, rate = [], 0, 0
     for block, given in blocks:
         rate, count = checks.integer("The recording's sample rate", given, MIN_RATE, MAX_RATE), count + len(block)

@@ -19,7 +19,7 @@ class Voice(NamedTuple):
 
 @dataclass(kw_only=True, repr=False)
 class SpeechRequest(Request):
-    """`generated_tokens` has each frame's semantic token, and then the end token if it was drawn."""
+    """`generated_tokens` has each frame's semantic token, and then the end token if it was sampled."""
 
     sampling_params: SpeechParams  # type: ignore[assignment]
     frames: list[list[int]] = field(default_factory=list)  # [time, codebook]

@@ -28,7 +28,7 @@ FORMATS = {
 
 
 class Writer:
-    """Gives a file's bytes as its samples come. A compressed format's all come at the end, when its header is known."""
+    """Encodes samples as they arrive. A compressed format returns its bytes at the end, once its header is known."""
 
     def __init__(self, name: str, rate: int) -> None:
         self._name, self._format = name, FORMATS[name]

@@ -43,7 +43,7 @@ def progress(model: SweepModel, iteration: Iteration, task: str) -> Iterator[Non
 
 
 def print_tables(store: Store, stream: TextIO) -> None:
-    """One for each task. The tasks that a group sums up are left to the files."""
+    """Print a table for each task. Subtasks that a group aggregates appear only in the files."""
     width = None if stream.isatty() else _WIDTH_IN_A_FILE
     console = Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
     tasks = curves.by_task(store.ordered())

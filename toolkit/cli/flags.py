@@ -171,14 +171,14 @@ class ModelFlags:
         return open_checkpoint(self.source, iteration=parse_iteration(self.iteration), config_overrides=overrides)
 
     def choose(self) -> dict[str, Any]:
-        """Fix what would differ if chosen again: the seed, and the newest iteration of a run that is still training."""
+        """Pick the seed and the iteration once, so that all ranks, and a resumed run, use the same ones."""
         iteration = parse_iteration(self.iteration)
         if iteration is None and os.path.isdir(self.source):
             iteration = self.open_checkpoint().iteration
         return {"random_seed": secrets.randbits(53), "iteration": iteration}  # Any JSON reader keeps 53 bits.
 
     def shaping_settings(self) -> dict[str, Any]:
-        """Those, beside the iteration, that results depend on. They do not on the layout, batching or cache."""
+        """The settings that results depend on, besides the iteration. Layout, batching and cache change no result."""
         names = ("device", "dtype", "config_override", "softmax_over_padding", "max_length")
         return {
             "source": _absolute(self.source),

@@ -55,14 +55,14 @@ def named_in(prompt: Any) -> list[str]:
 
 
 def digest(image: str) -> str:
-    """Of the file's bytes. Empty for a URL, and for a file that the engine will report as unreadable."""
+    """A hash of the file's bytes. Empty for a URL, and for a file that the engine will report as unreadable."""
     with contextlib.suppress(OSError, ValueError), open(image, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
     return ""
 
 
 def existing(image: str, place: str) -> str:
-    """For where a missing file should stop the command before the model loads."""
+    """Check that the image exists, where a missing file should stop the command before the model loads."""
     if not _URL.match(image) and not os.path.isfile(os.path.expanduser(image)):
         raise InvalidInputError(f"{place}: there is no image file {image:.200}; check the path.")
     return image

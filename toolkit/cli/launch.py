@@ -1,4 +1,8 @@
-"""A command as several ranks: starting them without torchrun, and failing with one message."""
+"""Running a command as several ranks without torchrun, and reporting a failure once.
+
+torch's elastic launcher does not fit: it imports torch in the launcher, leaves the ranks running if the launcher is
+killed, and sends SIGTERM to all ranks at once, so a server could not drain its requests.
+"""
 
 import json
 import os
@@ -134,7 +138,7 @@ def _free_port() -> int:
 
 
 def _first_failure(ranks: list[subprocess.Popen[bytes]], reports: IO[str]) -> RankFailure:
-    """The cause, rather than the broken connections that followed it."""
+    """The failure that came first, rather than the broken connections that it caused on other ranks."""
     time.sleep(0.2)  # A killed rank's connections close a moment before it can be waited for.
     statuses = [process.poll() or 0 for process in ranks]
     if (status := min(statuses)) < 0:
@@ -190,7 +194,7 @@ def fail(report: str, status: int = 1) -> NoReturn:
 
 
 def _tell_torchrun(report: str) -> None:
-    """torchrun buries our line under a long summary. This makes it the root cause, with which that ends."""
+    """Record the error as the root cause, which torchrun prints at the end of its long summary."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         cause = report.removeprefix("Error: ")
         record = {"message": cause, "extraInfo": {"py_callstack": cause, "timestamp": str(int(time.time()))}}

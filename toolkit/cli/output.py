@@ -78,7 +78,9 @@ class Printer:
     def _print(self, rows: Sequence[Mapping[str, Any]]) -> None:
         text = "".join(map(self._text if self._as_text else json_line, rows))
         if self._is_terminal and stderr.is_terminal:
-            stderr.print(printable(text), end="")  # The same screen: this keeps the progress bar below the text.
+            stderr.print(
+                printable(text), end=""
+            )  # Both streams share a screen. This keeps the progress bar below the text.
         else:
             self._stream.write(printable(text) if self._is_terminal else text)
             self._stream.flush()

@@ -53,7 +53,7 @@ class Changes:
 
 
 def _short(text: str) -> str:
-    """Both ends of a long text. A checksum of the rest keeps different texts different."""
+    """Keep both ends of a long text. A checksum of the rest keeps different texts different."""
     if len(text) <= _ANSWER_CHARACTERS:
         return text
     half = _ANSWER_CHARACTERS // 2
@@ -61,7 +61,7 @@ def _short(text: str) -> str:
 
 
 def _compared(name: str, histories: dict[int, _History], budget: int) -> dict[str, Any]:
-    """Every sample that ever changed has its scores, so the counts are exact; texts go only as far as `budget`."""
+    """Every changed sample keeps its scores, so counts are exact. Texts are included up to `budget` characters."""
     iterations = sorted(next(iter(histories.values())).answers, key=order)
     rows = []
     for index, history in sorted(histories.items(), key=lambda item: not _score_changed(item[1])):

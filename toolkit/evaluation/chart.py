@@ -65,7 +65,7 @@ def lay_out(curve: Curve, iterations: list[Iteration]) -> Chart:
 
 
 def _round_numbers(low: float, high: float) -> list[float]:
-    """About five of them, evenly spaced, that reach from `low` to `high`."""
+    """About five evenly spaced round numbers that span `low` to `high`."""
     if high - low <= 1e-5 * abs(high):
         margin = abs(high) / 10 or 1
         low, high = low - margin * (low != 0), high + margin

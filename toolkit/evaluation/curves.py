@@ -26,7 +26,7 @@ class Curve:
         return self.points[iteration].value * (1 if self.higher_is_better else -1)
 
     def is_best(self, iteration: Iteration) -> bool:
-        """Of equals, the earliest is."""
+        """Whether the iteration has the best value. In a tie, the earliest wins."""
         ranked = self.higher_is_better is not None and len(self.points) > 1
         return ranked and iteration == max(self.points, key=self.merit)
 
@@ -37,7 +37,7 @@ class Curve:
 
 
 def by_task(records: Iterable[Record]) -> dict[str, list[Curve]]:
-    """From records in the order of their iterations."""
+    """Each task's curves. `records` must be in the order of their iterations."""
     tasks: dict[str, dict[str, Curve]] = {}
     for record in records:
         for figure in record.figures:
@@ -53,21 +53,24 @@ def iterations_of(curves: Iterable[Curve]) -> list[Iteration]:
 
 
 def best_iteration(tasks: dict[str, list[Curve]]) -> Iteration:
-    """Of those with every figure, the one with the best mean rank, where each task counts alike. None if no choice."""
+    """The iteration with the best mean rank, among those that have every figure. All tasks have equal weight.
+
+    None if there are fewer than two to choose from.
+    """
     ranked = [
         [curve for curve in curves if curve.group is None and curve.higher_is_better is not None and curve.points]
         for curves in tasks.values()
     ]
     every = [curve for curves in ranked for curve in curves]
-    rivals = [each for each in iterations_of(every) if all(each in curve.points for curve in every)]
+    candidates = [each for each in iterations_of(every) if all(each in curve.points for curve in every)]
 
     def rank(curve: Curve, iteration: Iteration) -> int:
-        return sum(curve.merit(other) > curve.merit(iteration) for other in rivals)
+        return sum(curve.merit(other) > curve.merit(iteration) for other in candidates)
 
     def mean_rank(iteration: Iteration) -> float:
         return sum(statistics.fmean(rank(curve, iteration) for curve in curves) for curves in ranked if curves)
 
-    return min(rivals, key=mean_rank) if len(rivals) > 1 else None
+    return min(candidates, key=mean_rank) if len(candidates) > 1 else None
 
 
 def number(value: float) -> str:

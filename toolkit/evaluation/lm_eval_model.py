@@ -36,7 +36,7 @@ class LMEvalModel(TemplateLM):
     """lm-eval's interface to a checkpoint or an engine, with the conventions of its transformers back end.
 
     `pretrained` is an engine, or a source for `megaroll.load`, which gets `options`. The engine batches by itself,
-    so `batch_size` is ignored. Under torchrun, every rank runs the same evaluation and the engine shares it out.
+    so `batch_size` is ignored. Under torchrun, every rank runs the same evaluation and the engine splits the work.
     """
 
     def __init__(
@@ -113,10 +113,8 @@ class LMEvalModel(TemplateLM):
         end_text = self._text.decode([self.eot_token_id], skip_special_tokens=False) if self.tokenizer else None
         for request in requests:
             context, settings = request.args
-            tokens, params = (
-                self.tok_encode(context) or [self._prefix_token],
-                sampling_params(settings, self.max_gen_toks),
-            )
+            tokens = self.tok_encode(context) or [self._prefix_token]
+            params = sampling_params(settings, self.max_gen_toks)
             assert params.max_tokens is not None
             if (room := self._model.fitting(len(tokens) + params.max_tokens) - params.max_tokens) < 1:
                 raise InvalidInputError(

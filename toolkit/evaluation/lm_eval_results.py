@@ -7,13 +7,13 @@ from megaroll.evaluation.tasks import Figure, Outcome, Sample, finite
 
 
 def outcome(results: Mapping[str, Any], tasks: Mapping[str, Any], groups: Mapping[str, Any]) -> Outcome:
-    summing = {
+    group_of = {
         child: name
         for name, group in groups.items()
         if group.has_aggregation
         for child in (*(task.task_name for task in group.get_all_tasks()), *group.child_names)
     }
-    figures = [figure for name in (*groups, *tasks) for figure in _figures(results, name, summing.get(name))]
+    figures = [figure for name in (*groups, *tasks) for figure in _figures(results, name, group_of.get(name))]
     samples = [sample for name, task in tasks.items() for sample in _samples(task, results["samples"][name])]
     return Outcome(figures, samples)
 
@@ -23,13 +23,13 @@ def _figures(results: Mapping[str, Any], name: str, group: str | None) -> Iterat
     for key, value in values.items():
         metric, comma, filter_name = key.partition(",")
         if comma and not metric.endswith("_stderr"):
-            rising = results["higher_is_better"].get(name, {}).get(metric)
+            higher_is_better = results["higher_is_better"].get(name, {}).get(metric)
             yield Figure(
                 task=name,
                 metric=_label(metric, filter_name),
                 value=finite(value),
                 stderr=finite(values.get(f"{metric}_stderr,{filter_name}")),
-                higher_is_better=None if rising is None else bool(rising),
+                higher_is_better=None if higher_is_better is None else bool(higher_is_better),
                 group=group,
             )
 
@@ -42,11 +42,11 @@ def _samples(task: Any, logged: list[dict[str, Any]]) -> Iterator[Sample]:
     by_row: dict[int, list[dict[str, Any]]] = {}  # lm-eval logs a row once for each filter
     for entry in logged:
         by_row.setdefault(entry["doc_id"], []).append(entry)
-    rising = task.higher_is_better()
+    higher_is_better = task.higher_is_better()
     for index, entries in by_row.items():
         first = entries[0]
         scores = {_label(metric, entry["filter"]): entry[metric] for entry in entries for metric in entry["metrics"]}
-        candidates = (finite(first[metric]) for metric in first["metrics"] if rising.get(metric))
+        candidates = (finite(first[metric]) for metric in first["metrics"] if higher_is_better.get(metric))
         yield Sample(
             task=task.task_name,
             id=index,

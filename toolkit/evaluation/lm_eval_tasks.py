@@ -29,7 +29,7 @@ from megaroll.rows import read_rows
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
-_BOOTSTRAP_DRAWS = 1000  # lm-eval's 100,000 would take longer than many a task
+_BOOTSTRAP_ITERATIONS = 1000  # lm-eval's 100,000 would take longer than many a task
 _LOCAL_FORMATS = ("json", "csv", "parquet")
 _TEMPLATES = ("doc_to_text", "doc_to_target", "doc_to_choice")
 
@@ -86,7 +86,7 @@ class LMEvalTask:
         }
 
     def prepare(self, tokenizer: Any, vocab_size: int) -> None:
-        """Build the requests once, so that every checkpoint gets the same ones, and soon."""
+        """Build the requests once, before any weights load, so that every checkpoint gets the same ones."""
         options = self._options
         _seed_as_lm_eval_does()
         for task in self._tasks.values():
@@ -109,7 +109,7 @@ class LMEvalTask:
             lm=backend,
             task_dict=self._loaded,
             limit=self._options.limit,
-            bootstrap_iters=_BOOTSTRAP_DRAWS,
+            bootstrap_iters=_BOOTSTRAP_ITERATIONS,
             confirm_run_unsafe_code=True,
         )
         return lm_eval_results.outcome(results, self._tasks, self._loaded["groups"])
@@ -145,7 +145,7 @@ def _without_bars() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def _blaming(what: str) -> Iterator[None]:
-    """A task is a user's templates and code, which can raise anything."""
+    """Report any exception as an error in `what`: a task is a user's templates and code, which can raise anything."""
     try:
         yield
     except MegarollError as error:

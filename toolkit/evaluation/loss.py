@@ -14,14 +14,14 @@ from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.evaluation.model import Likelihood, Model
 from megaroll.evaluation.tasks import Figure, Outcome, Sample, digest, finite
 
-_MAX_EXPONENT = 700  # of a float
+_MAX_EXPONENT = 700  # math.exp overflows a little above this
 
 
 class TextLossTask:
     """Each document is scored alone, and its first token too."""
 
     def __init__(self, name: str, documents: dict[str, str]) -> None:
-        """`documents` are texts by their places."""
+        """`documents` maps each text's location in its file to the text."""
         self.name, self.parts, self.needs_tokenizer = name, [name], True
         self.settings = {"kind": "text loss", "data": digest(documents.values())}
         self._documents = documents
@@ -42,7 +42,7 @@ class TextLossTask:
 
 
 class IndexedLossTask:
-    """The documents are joined end to end and cut into full sequences, as training sees them."""
+    """The documents are joined end to end and split into full sequences, as training sees them."""
 
     def __init__(self, name: str, prefix: Path, limit: int | None) -> None:
         self.name, self.parts, self.needs_tokenizer = name, [name], False
@@ -72,7 +72,7 @@ def _indexed_tokens(prefix: Path, limit: int | None) -> np.ndarray:
         if dtype.kind not in "iu" or lengths.min(initial=0) < 0:
             raise ValueError("it does not describe tokens")
         count, needed = int(lengths.sum()), int(index.sequence_lengths.sum()) * dtype.itemsize
-    except Exception as error:  # Megatron's reader asserts, and numpy raises what it will
+    except Exception as error:  # Megatron's reader asserts, and numpy can raise anything
         raise InvalidInputError(f"{index_file} is not Megatron's index ({error}); preprocess the data again.") from None
     if (size := data_file.stat().st_size) != needed:
         raise InvalidInputError(f"{data_file} has {size:,} bytes, but its index describes {needed:,}; copy both again.")
@@ -100,7 +100,7 @@ def _outcome(name: str, model: Model, streams: dict[str, Any], num_bytes: int | 
         raise InvalidInputError(f"The tokenizer makes no tokens of {name}; check the two.")
     loss, stderr, num_tokens = _mean_loss(found)
     perplexity = math.exp(loss) if loss < _MAX_EXPONENT else math.inf
-    values = {"loss": (loss, 1.0), "perplexity": (perplexity, perplexity)}  # each with its slope by the loss
+    values = {"loss": (loss, 1.0), "perplexity": (perplexity, perplexity)}  # each with its derivative by the loss
     if num_bytes is not None:
         scale = num_tokens / num_bytes / math.log(2)
         values["bits_per_byte"] = (loss * scale, scale)
@@ -116,7 +116,7 @@ def _outcome(name: str, model: Model, streams: dict[str, Any], num_bytes: int | 
 
 
 def _mean_loss(windows: Sequence[Likelihood]) -> tuple[float, float, int]:
-    """The loss a token, its standard error and the number of tokens. Windows, not tokens, count as independent."""
+    """The loss per token, its standard error and the number of tokens. Windows, not tokens, count as independent."""
     count, num_tokens = len(windows), sum(window.num_tokens for window in windows)
     loss = -math.fsum(window.log_prob for window in windows) / num_tokens
     squares = math.fsum((window.log_prob + loss * window.num_tokens) ** 2 for window in windows)

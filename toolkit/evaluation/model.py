@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 Pair = tuple[list[int], list[int]]  # a context and its continuation
 
-_TOKENS_A_CALL = 1 << 21  # each costs a few Python objects until its call ends
+_TOKENS_PER_CALL = 1 << 21  # each token costs a few Python objects until its call ends
 
 
 class Likelihood(NamedTuple):
@@ -57,11 +57,11 @@ class Model:
         return self.end_token if begin is None else begin
 
     def fitting(self, num_tokens: int) -> int:
-        """How many of so many tokens the model can take at once."""
+        """`num_tokens`, capped at the engine's max_length."""
         return min(num_tokens, self.engine.max_length)
 
     def windows(self, tokens: Sequence[int]) -> Iterator[Pair]:
-        """Pairs that predict each token but the first once. The last takes as much context as fits."""
+        """Rolling windows that predict every token but the first once. The last gets all the context that fits."""
         size = max(1, self.fitting(len(tokens) - 1))
         for start in range(1, len(tokens), size):
             end = min(start + size, len(tokens))
@@ -69,9 +69,9 @@ class Model:
             yield window[: start - end], window[start - end :]
 
     def likelihoods(self, pairs: Iterable[Pair], count: int) -> list[Likelihood]:
-        """Of `count` pairs. A context that is too long loses its start."""
+        """Score the pairs; `count` is their number, for progress. A context that is too long is left-truncated."""
         found: list[Likelihood] = []
-        for chunk in _chunks(map(self._fitted, pairs)):
+        for chunk in _chunks(map(self._truncated, pairs)):
             found += self._score(chunk, len(found), count)
         return found
 
@@ -91,7 +91,7 @@ class Model:
         _check(sample for samples in ordered for sample in samples)
         return ordered
 
-    def _fitted(self, pair: Pair) -> Pair:
+    def _truncated(self, pair: Pair) -> Pair:
         context, continuation = pair
         room = self.fitting(len(context) + len(continuation) - 1) + 1 - len(continuation)
         if room < 1:
@@ -121,7 +121,9 @@ class Model:
 def _chunks(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
     chunk, size = list[Pair](), 0
     for pair in pairs:
-        if size > _TOKENS_A_CALL and (pair[0] != chunk[-1][0] or len(pair[0]) == 1):  # choices stay together
+        if size > _TOKENS_PER_CALL and (
+            pair[0] != chunk[-1][0] or len(pair[0]) == 1
+        ):  # a question's choices stay together
             yield chunk
             chunk, size = [], 0
         chunk.append(pair)
@@ -136,7 +138,7 @@ def _is_greedy(result: "Request") -> bool:
 
 
 def _check(results: Iterable["Request"]) -> None:
-    """Only once a call has ended, so that every rank raises alike."""
+    """Raise for the first failed request. Call it only after the engine's call ends, so that all ranks raise."""
     for result in results:
         if result.failure is not None and result.failure.kind is FailureKind.NOT_FINITE:
             raise CheckpointError("The logits hold NaN or infinity; the weights are damaged, or training has diverged.")

@@ -12,7 +12,7 @@ _SUFFIX = ".megaroll"
 
 
 class Scalars:
-    """`folder` is a run of its own: beside a newer event file, TensorBoard would stop following training's."""
+    """`folder` must be a separate run: TensorBoard stops reading training's event file if a newer is beside it."""
 
     def __init__(self, folder: Path) -> None:
         with needing("eval"):

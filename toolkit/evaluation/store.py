@@ -72,7 +72,7 @@ class Store:
     def save(self, iteration: Iteration, name: str, stamp: str, outcome: Outcome) -> None:
         self._start()
         for key in [key for key, old in self.records.items() if old.iteration == iteration and old.stamp != stamp]:
-            self._path("figures", *key).unlink()  # of weights that are gone
+            self._path("figures", *key).unlink()  # its checkpoint has been replaced
             self._path("samples", *key).unlink(missing_ok=True)
             del self.records[key]
         record = Record(iteration, name, stamp, outcome.figures)
@@ -86,7 +86,7 @@ class Store:
         return sorted(self.records.values(), key=lambda record: (order(record.iteration), names.index(record.name)))
 
     def samples(self, record: Record) -> Iterator[dict[str, Any]]:
-        """None if the user has deleted them to save space."""
+        """The record's samples. Yields nothing if the user has deleted them to save space."""
         if (path := self._path("samples", record.iteration, record.name)).exists():
             with path.open("rb") as lines, _reading(path):
                 yield from (_fields(Sample, _parse(path, line)) for line in lines)
@@ -205,7 +205,7 @@ def _write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """As strict JSON can hold it. A task's own metrics may be of any type."""
+    """Convert a value to what strict JSON can hold. A task's own metrics may be of any type."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}

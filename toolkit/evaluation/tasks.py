@@ -19,7 +19,7 @@ class Figure:
     value: float | None  # None where it is not finite
     stderr: float | None
     higher_is_better: bool | None
-    group: str | None = None  # whose figures sum this one up
+    group: str | None = None  # the task group that aggregates this figure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +42,11 @@ class Outcome:
 
 
 class Task(Protocol):
-    """Construction reads and checks the data. A task's results at one checkpoint are stored whole or not at all."""
+    """Construction reads and checks the data. A task's results at one checkpoint are stored atomically."""
 
     name: str
     parts: list[str]  # the names that its figures go under
-    settings: dict[str, Any]  # all beside the model that shapes them
+    settings: dict[str, Any]  # all that the figures depend on, apart from the model
     needs_tokenizer: bool
 
     def prepare(self, tokenizer: Any, vocab_size: int) -> None:

@@ -1,4 +1,4 @@
-"""Passing a worker's answer to the client, holding back whatever would rule out a retry or a clean end."""
+"""Passing a worker's response to the client. Headers and partial events are held back, to allow a retry or an error."""
 
 import re
 from collections.abc import AsyncIterator
@@ -31,7 +31,7 @@ class Answer:
         await self._write(bytes(response.body), is_last=True)
 
     async def stream(self, upstream: aiohttp.ClientResponse, url: str) -> None:
-        """The headers wait for the first piece of the body."""
+        """Headers are sent only with the first chunk of the body, so the request can be retried until then."""
         self._has_events = upstream.content_type == "text/event-stream"
         async for piece in _events(upstream) if self._has_events else upstream.content.iter_any():
             if self.status is None:
@@ -44,7 +44,7 @@ class Answer:
         await self._write(b"", is_last=True)
 
     async def break_off(self, message: str) -> None:
-        """Only events have room for an error. Any other body is left unfinished, which HTTP clients raise on."""
+        """End an event stream with an error event. Any other body is left unfinished, which HTTP clients raise on."""
         if self._has_events:
             await self._write(b"data: " + to_json(error_body(502, message)) + b"\n\n", is_last=True)
 
@@ -72,7 +72,7 @@ def _headers(upstream: aiohttp.ClientResponse, url: str) -> Headers:
 
 
 async def _events(upstream: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """Whole events only, so that an error never follows half of one."""
+    """Yields only complete server-sent events, so that an error event never follows half of another."""
     held, last = bytearray(), b""
     async for chunk in upstream.content.iter_any():
         searched = max(0, len(held) - 2)
@@ -81,7 +81,7 @@ async def _events(upstream: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
             last = bytes(held[: found.end()])
             held = held[found.end() :]
             yield last
-    # Where only the closing of the connection ends a body, a death looks the same, but for OpenAI's last event.
+    # If a body ends by closing the connection, only a missing [DONE] event shows that the worker died.
     is_framed = "Content-Length" in upstream.headers or "Transfer-Encoding" in upstream.headers
     if not is_framed and not (last + held).rstrip().endswith(b"[DONE]"):
         raise aiohttp.ClientPayloadError("the stream ended before [DONE]")

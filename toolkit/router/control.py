@@ -15,7 +15,7 @@ _CALL_SECONDS = 1800.0
 _SECONDS_BETWEEN_REPLAYS = 10.0
 _EMPTYING_ROUTES = ("/update_weights_from_disk", "/reset_prefix_cache", "/flush_cache", "/sleep")
 
-Outcome = Reply | str  # or why there was none
+Outcome = Reply | str  # a string says why there was no reply
 
 
 class Control:
@@ -27,7 +27,7 @@ class Control:
         self._changing = asyncio.Lock()  # so that all workers get the changes in one order
 
     async def fan_out(self, call: Call) -> tuple[int, dict[str, Any]]:
-        """The status and body of the answer."""
+        """Send the call to all workers. Returns the status and the body of the combined response."""
         change = journal.change_of(call, parse_object(call.body))
         if change is None:
             return await self._send_to_all(call, None)
@@ -35,7 +35,7 @@ class Control:
             return await self._send_to_all(call, change)
 
     async def catch_up(self, worker: Worker) -> None:
-        """Take a worker that is catching up to ready, or to stale."""
+        """Replay the changes that a worker has missed. It ends up ready, or stale if a replay fails."""
         while True:
             async with self._changing:
                 changes = journal.missing(self._journal, worker.applied)
@@ -52,12 +52,12 @@ class Control:
                 elif not _succeeded(outcome):
                     worker.replay_time = time.monotonic() + _SECONDS_BETWEEN_REPLAYS
                     if change.is_undo:
-                        worker.applied[change.slot] = None  # the other dialect's 404 has shown nothing
+                        worker.applied[change.slot] = None  # unknown: an earlier 404 may have been for the other API
                     return worker.become("stale", f"replaying {change.call.path} failed ({outcome})")
 
     async def _send_to_all(self, call: Call, change: Change | None) -> tuple[int, dict[str, Any]]:
         ready = [worker for worker in self._workers if worker.state == "ready"]
-        # The stale ones too: if their replay's files are gone, only a newer call can mend them.
+        # Stale workers get the call too: if the files of their replay are gone, only a newer call can repair them.
         targets = ready + [worker for worker in self._workers if worker.state == "stale"]
         if not targets:
             raise HttpError(503, "No worker is up to take this call; see GET /workers, and try again.")
@@ -86,7 +86,7 @@ class Control:
         return status, error_body(status, message) | {"success": False, "message": message, "workers": rows}
 
     def _remember(self, change: Change, replies: dict[Worker, Reply]) -> None:
-        """A worker that numbered an update otherwise than the first lacks the change, and so gets it again."""
+        """Journal the change. A worker whose weight version differs from the first reply's will get it replayed."""
         versions = {worker: reply.fields().get("weight_version") for worker, reply in replies.items()}
         first = next(iter(versions.values()))
         change = journal.with_version(change, parse_object(change.call.body), first)

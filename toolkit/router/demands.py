@@ -1,4 +1,4 @@
-"""From a prompt to the tree's keys, by the best source of tokens that works."""
+"""Turning a prompt into the prefix tree's keys, with tokens from the best source that is available."""
 
 import asyncio
 import contextlib
@@ -19,9 +19,9 @@ from megaroll.web.bodies import to_json
 MAX_REMEMBERED_PROMPTS = 1024
 _MAX_TOKENIZED_BYTES = 1 << 19
 _TOKENIZE_SECONDS = 2.0
-_BYTES_A_TOKEN = 4
+_BYTES_PER_TOKEN = 4
 
-_Keys = tuple[Sequence[int], int]  # and the number of tokens
+_Keys = tuple[Sequence[int], int]  # the block keys, and the number of tokens
 
 
 class DemandReader:
@@ -46,7 +46,7 @@ class DemandReader:
                 if found := self._hashed(await tokenize(prompt.value), prompt.scope):
                     self._tokenized.put(prompt.scope + text, found)
                     return source, found
-        packed = memoryview(text)[: len(text) - len(text) % _BYTES_A_TOKEN].cast("i")
+        packed = memoryview(text)[: len(text) - len(text) % _BYTES_PER_TOKEN].cast("i")
         return "characters", self._hashed(packed, b"characters" + prompt.scope) or ((), 0)
 
     def _hashed(self, tokens: Any, scope: bytes) -> _Keys | None:
@@ -57,7 +57,7 @@ class DemandReader:
 
     async def _tokenize_here(self, value: str | Chat) -> Any:
         if self._tokenizer is not None:
-            with contextlib.suppress(Exception):  # a template raises what it likes
+            with contextlib.suppress(Exception):  # a chat template can raise anything
                 job = asyncio.get_running_loop().run_in_executor(self._thread, self._encode, value)
                 return await asyncio.wait_for(job, _TOKENIZE_SECONDS)
         return None
@@ -74,7 +74,7 @@ class DemandReader:
             return None
         fields: dict[str, Any] = {"prompt": value}
         if isinstance(value, Chat):
-            # Without the opening of the answer, which some templates write differently once it is a past turn.
+            # Without the generation prompt, which some templates write differently once it is a past turn.
             fields = {"messages": value.messages, "add_generation_prompt": False}
             fields |= {"tools": value.tools} if value.tools else {}
         worker = min(workers, key=lambda each: each.total)

@@ -76,7 +76,7 @@ class Fleet:
             await asyncio.sleep(self._options.health_interval if is_done else 0.001)
 
     async def _watch(self, worker: Worker) -> None:
-        # The other jobs run beside the checks, so that a slow one does not hide a death.
+        # The other jobs run beside the checks, so that a slow one does not delay noticing a dead worker.
         jobs: dict[str, asyncio.Task[None]] = {}
 
         def start(name: str, job: Coroutine[Any, Any, None]) -> None:
@@ -114,14 +114,14 @@ class Fleet:
                     break
         except LOST as error:
             if isinstance(error, TimeoutError):
-                worker.abandon()  # not so after a refused connection: a worker that drains still answers
+                worker.abandon()  # not after a refused connection: a draining worker still finishes its requests
             return cause_of(error)
         if reply.headers.get(ROUTER_HEADER) == self.identity:
             return "it is this router itself"
         return None if reply.status < 300 or reply.status == 429 else f"GET {path} gave {reply}"
 
     async def _poll(self, worker: Worker) -> None:
-        """Between polls, the load follows our own count. So does that of a worker with no such metrics."""
+        """Read the load from other clients off the worker's metrics. The router counts its own requests itself."""
         others, ours = 0, worker.num_sequences
         with contextlib.suppress(*LOST, ValueError, OverflowError):
             page = (await worker.ask(Call("GET", "/metrics"), self._options.health_timeout)).body.decode()
@@ -133,7 +133,7 @@ class Fleet:
 
 
 async def _try_tokenize(worker: Worker) -> None:
-    """With a request of our own, since a client could make its request fail."""
+    """Probe /tokenize with a request of our own, since a client's request could fail for reasons of its own."""
     with contextlib.suppress(*LOST):
         reply = await worker.ask(Call("POST", "/tokenize", body=b'{"prompt": "1"}'), 1.0)
         if reply.status not in (429, 503):

@@ -48,7 +48,7 @@ def change_of(call: Call, fields: Mapping[str, Any]) -> Change | None:
 
 
 def with_version(change: Change, fields: Mapping[str, Any], version: Any) -> Change:
-    """An update that names the version which a worker gave it, since a late worker has counted fewer updates."""
+    """Add the weight version to an update, since a worker that joins late would otherwise count its own."""
     if change.slot[0] != "weights" or version is None or fields.get("weight_version") not in (None, ""):
         return change
     body = json.dumps({**fields, "weight_version": version}).encode()
@@ -62,7 +62,7 @@ def note(applied: Applied, change: Change) -> None:
 
 
 def missing(journal: Applied, applied: Applied) -> list[Change]:
-    """What takes a worker from `applied` to `journal`, in order."""
+    """The changes, in order, that take a worker from `applied` to `journal`."""
     due = [change for slot, change in journal.items() if change and applied.get(slot) is not change]
     left_over = [slot for slot in applied if slot not in journal]
     # An adapter is unloaded before it is loaded, because a worker refuses a name that it has.
@@ -72,7 +72,7 @@ def missing(journal: Applied, applied: Applied) -> list[Change]:
 
 
 def _undoing(slots: list[Slot]) -> list[Change]:
-    """A worker may speak either dialect, so each is tried."""
+    """The calls that undo each slot. A worker may have vLLM's routes or SGLang's, so both are tried."""
     return [
         Change(Call("POST", path, body=json.dumps({"lora_name": name} if name else {}).encode()), (kind, name), True)
         for kind, name in slots

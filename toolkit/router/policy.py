@@ -18,7 +18,7 @@ MAX_BLOCKS = 2048  # of a prompt, which bounds the work of a decision
 def block_keys(tokens: Sequence[int], block_size: int, scope: bytes = b"") -> Sequence[int]:
     """The tree's keys for a prompt. Prompts of different scopes share none.
 
-    The engine's chain is cryptographic, and takes four times as long. A collision here costs only a miss.
+    The engine's block hash is cryptographic, and takes four times as long. A collision here costs only a cache miss.
     """
     num_blocks, num_bytes = min(len(tokens) // block_size, MAX_BLOCKS), 4 * block_size
     data = struct.pack(f"={num_blocks * block_size}i", *tokens[: num_blocks * block_size])
@@ -41,7 +41,7 @@ class Demand:
 class Load:
     """What the policy knows of a worker."""
 
-    num_sequences: int = 0  # in flight through this router, like the tokens
+    num_sequences: int = 0  # in flight through this router, as is `num_tokens`
     num_tokens: int = 0
     num_other_sequences: int = 0  # what the worker's metrics showed beyond ours
     last_turn: int = 0

@@ -12,7 +12,7 @@ _PROMPT_FIELDS = ("prompt", "input_ids", "text", "prompts")
 _SCOPE_FIELDS = ("model", "lora_path", "cache_salt", "chat_template_kwargs", "image_data", "images")
 _MESSAGE_FIELDS = ("role", "name", "tool_calls", "tool_call_id")
 _MAX_SEQUENCES = 65_536
-_MAX_PARTS = 16_384  # that are read of a chat, since two bytes of a body can become a part's long digest
+_MAX_PARTS = 16_384  # the most parts read from a chat, since a two-byte part can become a long digest
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Prompt:
     num_sequences: int
 
     def characters(self) -> bytes:
-        """A chat's turn is a prefix of its later turns, as it is under a template."""
+        """The prompt as bytes. As under a chat template, a conversation is a prefix of its later turns."""
         if not isinstance(self.value, Chat):
             return self.value.encode() if isinstance(self.value, str) else b""
         return b"".join(map(to_json, [self.value.tools, *self.value.messages]))

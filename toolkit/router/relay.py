@@ -1,4 +1,4 @@
-"""One request's way to a worker, and to another while the client has been sent nothing."""
+"""Forwarding a request to a worker, with retries on other workers as long as the client has been sent nothing."""
 
 import asyncio
 import time
@@ -110,7 +110,7 @@ class Relay:
         return None
 
     def _choose(self, workers: list[Worker], demand: Demand) -> Worker:
-        if not demand.num_sequences:  # a look-up takes no turn, or one before each request would skip a worker
+        if not demand.num_sequences:  # look-ups such as /tokenize must not advance the round robin
             return min(workers, key=lambda worker: worker.total)
         start = time.monotonic()
         decision = self._fleet.policy.choose(workers, demand, start)
@@ -123,7 +123,7 @@ class Relay:
     async def _attempt(
         self, worker: Worker, call: Call, headers: dict[str, str], demand: Demand, answer: Answer
     ) -> Response | None:
-        """Pass the worker's answer on, or return it if it is one that another worker may better."""
+        """Pass the worker's response on and return None. If the worker is busy, return its response for a retry."""
         worker.num_requests += 1
         worker.add(demand)
         try:

@@ -25,7 +25,7 @@ _URL = re.compile(r"https?://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:\d+)?(/[\w.~/-]*)?"
 
 
 def worker_url(text: str) -> str:
-    """The one spelling of a worker's address. OpenAI's base URLs end in /v1, which the routes repeat."""
+    """The canonical form of a worker's URL. OpenAI's base URLs end in /v1, which the routes repeat."""
     with contextlib.suppress(ValueError):
         if len(text) <= 512 and _URL.fullmatch(text := text.strip()):
             url = URL(text)
@@ -79,9 +79,9 @@ class Worker(Load):
     url: str
     session: aiohttp.ClientSession
     state: State = "down"
-    reason: str | None = None  # for which it is not ready
+    reason: str | None = None  # why it is not ready
     applied: Applied = field(default_factory=dict)
-    replay_time: float = 0.0  # before which a stale worker is left alone
+    replay_time: float = 0.0  # the earliest time of a stale worker's next replay
     can_tokenize: bool | None = None  # None until a health check finds out
     num_requests: int = 0
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # once its first check and replay are over

@@ -1,4 +1,8 @@
-"""A request's JSON fields. One that nothing reads is refused by name, since it might have changed the result."""
+"""A request's JSON fields. A field that no route reads is refused by name, since it might have changed the result.
+
+This is not a pydantic model, because `SamplingParams` already validates most values for the Python API, and because
+pydantic reports every error: a large, malformed body would cost seconds, where this stops at the first.
+"""
 
 import asyncio
 from typing import Any
@@ -15,25 +19,25 @@ MAX_PROMPTS = 1024
 MAX_LOGPROBS = 128
 MAX_STOP_CHARACTERS = 4096  # a stream looks for the start of each stop string after every token
 MAX_NAME_CHARACTERS = 1024
-_MOST_BYTES_ON_THE_LOOP = 1 << 16
-_ADAPTER_GUESSES = ("lora", "lora_name", "lora_path", "lora_request", "adapter")
+_MAX_BYTES_ON_EVENT_LOOP = 1 << 16
+_ADAPTER_FIELDS = ("lora", "lora_name", "lora_path", "lora_request", "adapter")
 _KINDS = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
 
 
 class Fields:
-    """null reads as if the field were absent."""
+    """A field whose value is null counts as absent."""
 
     def __init__(self, values: Any, prefix: str = "") -> None:
         if not isinstance(values, dict):
             raise InvalidInputError(f"{prefix.rstrip('.')} must be an object, not {values!r:.60}.")
         self._values = {name: value for name, value in values.items() if value is not None}
         self._prefix, self._nulls = prefix, values.keys() - self._values.keys()
-        self._known: list[str] = []  # to suggest, so without those that do nothing
+        self._known: list[str] = []  # the names to suggest for a typo, which leaves out ignored fields
 
     @classmethod
     async def of(cls, request: Request) -> "Fields":
         body = await request.body()
-        if len(body) < _MOST_BYTES_ON_THE_LOOP:
+        if len(body) < _MAX_BYTES_ON_EVENT_LOOP:
             return cls(parse_object(body))
         return await asyncio.to_thread(lambda: cls(parse_object(body)))
 
@@ -66,24 +70,24 @@ class Fields:
         return Fields(self.take(name, default={}), f"{self._prefix}{name}.")
 
     def some(self, *names: str, **renamed: str) -> dict[str, Any]:
-        """Those that are present, under our names. `renamed` maps ours to the dialect's."""
+        """Take the named fields that are present. `renamed` maps our name for a field to this API's name for it."""
         pairs = {name: name for name in names} | renamed
         return {ours: value for ours, theirs in pairs.items() if (value := self.take(theirs)) is not None}
 
     def ignore(self, *names: str) -> None:
-        """Fields that cannot change the result."""
+        """Accept and discard fields that cannot change the result."""
         for name in names:
             self._values.pop(name, None)
 
-    def only(self, **idle: Any) -> None:
-        """Features that we lack. Clients send them with the value that turns them off."""
-        for name, off in idle.items():
+    def only(self, **off_values: Any) -> None:
+        """Accept each field of an unsupported feature only with the given value, which turns the feature off."""
+        for name, off in off_values.items():
             if self._values.pop(name, off) != off:
                 raise InvalidInputError(f"{self._prefix}{name} is not supported; leave it out.")
 
     def done(self) -> None:
         for name in self._values:
-            if name in _ADAPTER_GUESSES and "model" in self._known:
+            if name in _ADAPTER_FIELDS and "model" in self._known:
                 raise InvalidInputError(f"Unknown field {name!r}; give the adapter's name as the model.")
             checks.known_names("field", [self._prefix + name[:100]], [self._prefix + known for known in self._known])
 
@@ -101,7 +105,7 @@ def prompts_of(name: str, value: Any) -> list[Any]:
 
 
 def sampling_params(model: Model, **given: Any) -> SamplingParams:
-    """With the limits that keep one client from slowing the steps of all."""
+    """Build SamplingParams, within the limits that keep one client from slowing the steps of all."""
     if isinstance(stop := given.get("stop"), str | list):
         given["stop"] = [text for text in ([stop] if isinstance(stop, str) else stop) if text != ""]
     if isinstance(bias := given.get("logit_bias"), dict) and any(len(key) > 18 for key in bias):

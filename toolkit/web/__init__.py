@@ -1,6 +1,6 @@
 """What the server and the router share. Nothing here imports torch, and this file needs no extra."""
 
-# They change what every client gets, so they are off until the operator turns them on.
+# These routes change what every client gets, so they are off until the operator turns them on.
 CONTROL_ROUTES = (
     "/pause",
     "/resume",

@@ -13,8 +13,8 @@ from starlette.types import ASGIApp
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 
-_STALLED_MILLISECONDS = 120_000  # for which a client may take none of its answer
-_LAST_WORDS_SECONDS = 2  # after the drain, for the answers of what was cut short
+_STALLED_MILLISECONDS = 120_000  # a client that reads nothing for this long is disconnected
+_FLUSH_SECONDS = 2  # after the drain, to send the errors of the requests that were aborted
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -50,7 +50,7 @@ class Listener(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=75,  # longer than clients keep theirs, so that none reuses a connection as it closes
-            timeout_graceful_shutdown=round(drain_seconds) + _LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=round(drain_seconds) + _FLUSH_SECONDS,
         )
         super().__init__(config)
         self._bound, self._on_drain = bound, on_drain
