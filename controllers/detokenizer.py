@@ -13,7 +13,9 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, stop: Sequence[str]) -> None:
         self.text = ""
-        self._tokenizer, self._skip, self._stop = tokenizer, skip_special_tokens, stop
+        self._tokenizer = tokenizer
+        self._skip = skip_special_tokens
+        self._stop = stop
         self._prompt = prompt
         self._context: list[int] | None = None
         self._context_length = self._num_decoded = 0
@@ -36,10 +38,12 @@ class Detokenizer:
         if may_stop:
             found = [at for stop in self._stop if (at := text.find(stop, max(0, len(self.text) - len(stop) + 1))) >= 0]
             if found:
-                self.text, self._num_decoded = text[: min(found)], len(generated)
+                self.text = text[: min(found)]
+                self._num_decoded = len(generated)
                 return True
         if final or not added.endswith(_INCOMPLETE):
-            self.text, self._num_decoded = text, len(generated)
+            self.text = text
+            self._num_decoded = len(generated)
             if added and not final:
                 alone = self._decode(new)
                 self._context = new if alone else self._context + new
@@ -51,7 +55,8 @@ class Detokenizer:
         self._context = []
         for size in range(1, min(_MAX_CONTEXT, len(self._prompt)) + 1):
             if (text := self._decode(self._prompt[-size:])) and _INCOMPLETE not in text:
-                self._context, self._context_length = self._prompt[-size:], len(text)
+                self._context = self._prompt[-size:]
+                self._context_length = len(text)
                 return
 
     def _decode(self, tokens: list[int]) -> str:

@@ -23,7 +23,9 @@ class Guide:
 
     def __init__(self, compiler: grammars.Compiler, structure: Structure, stop_tokens: Collection[int]) -> None:
         compiler.compiled(structure.grammar)  # fails now on a bad grammar; `follow` copies the matcher
-        self._compiler, self._structure, self._tables = compiler, structure, compiler.tables
+        self._compiler = compiler
+        self._structure = structure
+        self._tables = compiler.tables
         self._num_words = cdiv(self._tables.vocab_size, 32)
         # The stop tokens that end the text. Any other stop token is ordinary text, which the grammar must allow.
         self._ends = [

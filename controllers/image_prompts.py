@@ -73,7 +73,8 @@ def from_chat(messages: Sequence[Any], given: list[Any], as_parts: bool) -> tupl
     users = [at for at, parts in enumerate(contents) if parts is not None and messages[at].get("role") == "user"]
     if given and not sources and users:
         contents[users[0]] = [{"type": "image"}] * len(given) + (contents[users[0]] or [])
-        sources, open_places = [None] * len(given), len(given)
+        sources = [None] * len(given)
+        open_places = len(given)
     if open_places != len(given):
         raise mismatch(open_places, len(given))
     filling = iter(given)

@@ -99,7 +99,8 @@ class SamplingParams:
 def from_megatron(theirs: Any, prompt_length: int) -> SamplingParams:
     """Megatron's own SamplingParams, with its meanings: `top_p=0` is off, and `termination_id` replaces EOD."""
     max_tokens = megatron_max_tokens(theirs, prompt_length)
-    stop_token_ids, end = list(getattr(theirs, "stop_token_ids", None) or ()), theirs.termination_id
+    stop_token_ids = list(getattr(theirs, "stop_token_ids", None) or ())
+    end = theirs.termination_id
     return SamplingParams(
         temperature=theirs.temperature,
         top_k=theirs.top_k,
@@ -131,7 +132,8 @@ def _logit_bias(bias: object) -> dict[int, float] | None:
     for key, value in bias.items():
         if isinstance(key, str) and re.fullmatch("[0-9]{1,18}", key):  # JSON makes strings of the keys
             key = int(key)
-        token, bans = checks.integer("A logit_bias key", key, 0), isinstance(value, numbers.Real) and value == -math.inf
+        token = checks.integer("A logit_bias key", key, 0)
+        bans = isinstance(value, numbers.Real) and value == -math.inf
         checked[token] = -math.inf if bans else checks.number("A logit_bias value", value)
     return checked
 

@@ -151,7 +151,8 @@ def _from_array(array: Any) -> Image.Image:
         )
     _check_size(array.shape[1], array.shape[0])
     if array.dtype != np.uint8:
-        low, high = array.min(), array.max()
+        low = array.min()
+        high = array.max()
         is_fraction = array.dtype.kind in "bf" and high <= 1.001
         white = 1 if is_fraction else 65535 if array.dtype == np.uint16 else 255
         if not (low >= -0.001 and high <= white + 0.001):
@@ -187,7 +188,8 @@ def _as_viewed(image: Image.Image) -> Image.Image:
 def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     """The colors in 8 bits, and the opacity if there is any."""
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
-        values, key = np.asarray(image), image.info.get("transparency")
+        values = np.asarray(image)
+        key = image.info.get("transparency")
         colors = Image.fromarray(_eight_bits(values, _white_level(image, np.nanmax(values))))
         return colors, None if key is None else Image.fromarray(values != key)
     if not image.has_transparency_data:

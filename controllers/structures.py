@@ -23,7 +23,8 @@ class Structure:
     """Equal structures share their compiled grammar."""
 
     def __init__(self, grammar: str, *arguments: object) -> None:
-        self.grammar, self._arguments = grammar, arguments
+        self.grammar = grammar
+        self._arguments = arguments
 
     def fault(self, text: str) -> str | None:
         """Why a text that the grammar accepts is still invalid, or None if it is valid."""

@@ -27,7 +27,8 @@ class TextGenerationController:
             raise UnsupportedError(f"Cannot run a {type(model).__name__}; use `megaroll.load` or `megaroll.attach`.")
         if any(isinstance(part, RowLinear) and part.matrix is None for part in model.modules()):
             raise UnsupportedError("This model is being trained, so its weights change; use `megaroll.attach(model)`.")
-        self.model, self.tokenizer = model, tokenizer
+        self.model = model
+        self.tokenizer = tokenizer
         self.vocab_size = model.architecture.vocab_size
         self._text = Tokenizer(tokenizer)
         self._end_tokens = self._text.end_tokens | {*model.end_tokens}
@@ -69,7 +70,8 @@ class TextGenerationController:
         """A string gets the tokenizer's special tokens, a chat only its template's, and token ids none."""
         prompt = prompts.plain(prompt)
         if prompts.is_chat(prompt):
-            prompt, add_special_tokens = self._text.render_chat(prompt, **chat_settings or {}), False
+            prompt = self._text.render_chat(prompt, **chat_settings or {})
+            add_special_tokens = False
         if isinstance(prompt, str):
             if not prompt:
                 raise InvalidInputError("The prompt is empty; give it at least one token.")
@@ -110,7 +112,8 @@ class TextGenerationController:
         self, request: Request, seed: int, max_length: int, streamed: bool, continuation: list[int] | None = None
     ) -> None:
         """Make `request` ready to run, or raise InvalidInputError. `seed` is used if the request has no seed."""
-        params, length = request.sampling_params, len(request.prompt_tokens)
+        params = request.sampling_params
+        length = len(request.prompt_tokens)
         self.check_room(length, max_length, continuation)
         prompts.check_in_vocabulary(params.logit_bias or (), self.vocab_size, "logit_bias token")
         prompts.check_in_vocabulary(params.stop_token_ids or (), self.vocab_size, "Stop token")
@@ -154,7 +157,8 @@ class TextGenerationController:
 
     def after_token(self, request: Request) -> str | None:
         """Check the stop conditions after the request's newest token. Returns the finish reason, or None."""
-        decoding, tokens = request.decoding, request.generated_tokens
+        decoding = request.decoding
+        tokens = request.generated_tokens
         if tokens[-1] in decoding.stop_tokens:
             return "stop"
         # Only streams and stop strings need incremental detokenization. Other requests are decoded once, at the end.

@@ -19,7 +19,9 @@ from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.models.architecture import Architecture, Vision
 
 CACHE_BYTES = 512 << 20  # of processed pixels; an evicted image is processed again when a step needs it
-_FRAME, _WHOLE = "<fake_token_around_image>", "<global-img>"  # Idefics3's markers
+# Idefics3's markers.
+_FRAME = "<fake_token_around_image>"
+_WHOLE = "<global-img>"
 
 
 class Tiles(NamedTuple):
@@ -44,7 +46,8 @@ class ImageDict(dict[str, Any]):
             pixels = torch.cat([torch.empty(0, *shape, device="cpu"), *(image.pixels() for image in images)])
             counts = torch.tensor([len(image.keys) for image in images], dtype=torch.int32, device="cpu")
         super().__init__(pixel_values=pixels, num_tiles=counts)
-        self._images, self._originals = images, dict(self)
+        self._images = images
+        self._originals = dict(self)
 
     @property
     def unedited(self) -> list[Tiles] | None:
@@ -64,8 +67,10 @@ class TileReader:
         self.processor = getattr(processor, "image_processor", processor)
         if not callable(self.processor):
             raise InvalidInputError(f"A {type(processor).__name__} is no image processor; pass one of transformers'.")
-        self._vision, self._learned_positions = architecture.vision, architecture.learned_positions
-        self._shape, self._text = (3, self._vision.image_height, self._vision.image_width), Tokenizer(tokenizer)
+        self._vision = architecture.vision
+        self._learned_positions = architecture.learned_positions
+        self._shape = (3, self._vision.image_height, self._vision.image_width)
+        self._text = Tokenizer(tokenizer)
         self.token = self._vision.image_token
         self.spelled_token = placeholder_token(tokenizer)
         self.aliases = {token for token in (self.token, Vision.image_token, self.spelled_token) if token is not None}
@@ -87,14 +92,17 @@ class TileReader:
             return tokens, tiles
         if count != len(tiles):
             raise image_prompts.mismatch(count, len(tiles))
-        expanded, each = list[int](), iter(tiles)
+        expanded = list[int]()
+        each = iter(tiles)
         for token in tokens:
             expanded += self._spelled_out(next(each)) if token == self.token else [token]
         return expanded, tiles
 
     def placeholders(self, tokens: list[int], tiles: list[Tiles]) -> list[MultimodalPlaceholder]:
         """One multimodal placeholder for each tile. `tokens` and `tiles` are the results of `expand`."""
-        size, found, start = self._vision.tokens_per_tile, [], 0
+        size = self._vision.tokens_per_tile
+        found = []
+        start = 0
         for image in tiles:
             for index, key in enumerate(image.keys):
                 start = tokens.index(self.token, start)
@@ -117,10 +125,12 @@ class TileReader:
             self._cache.clear()
 
     def _read_all(self, images: Any, placeholders: int, max_length: int | None) -> list[Tiles]:
-        images, size = image_prompts.as_images(images), self._vision.tokens_per_tile
+        images = image_prompts.as_images(images)
+        size = self._vision.tokens_per_tile
         if placeholders != len(images) and (placeholders % size or placeholders < size * len(images)):
             raise image_prompts.mismatch(placeholders, len(images))
-        tiles, length = [], 0
+        tiles = []
+        length = 0
         for number, image in enumerate(images, 1):
             try:
                 tiles.append(self._processed(pictures.read(image)).tiles)
@@ -184,7 +194,9 @@ class TileReader:
         if image.grid is None:
             return run * len(image.keys)
         # Idefics3 marks each tile with its place, a line for each row, and then the whole image after a blank line.
-        (rows, columns), marks, tokens = image.grid, [], list[int]()
+        (rows, columns) = image.grid
+        marks = []
+        tokens = list[int]()
         for row in range(1, rows + 1):
             for column in range(1, columns + 1):
                 line_break = "\n" if column == 1 and row > 1 else ""

@@ -52,7 +52,8 @@ class VLMTextGenerationController(TextGenerationController):
 
     def tokenize_text(self, prompt: Any, **settings: Any) -> list[int]:
         """Image placeholders become the model's image token, which may lie outside the vocabulary."""
-        prompt, token = prompts.plain(prompt), self.tiles.token
+        prompt = prompts.plain(prompt)
+        token = self.tiles.token
         if prompts.is_chat(prompt):
             prompt = self._text.render_chat(prompt, **settings.get("chat_settings") or {})
             settings["add_special_tokens"] = False

@@ -71,7 +71,8 @@ class ResultsFile:
         assert self._file is not None
         data = "".join(map(json_line, rows)).encode()
         descriptor = self._file.fileno()  # Unbuffered, so that closing has nothing left to fail at.
-        offset, count = os.fstat(descriptor).st_size, 0
+        offset = os.fstat(descriptor).st_size
+        count = 0
         with writing(self.path, _RESUME):
             try:
                 while count < len(data):
@@ -109,7 +110,8 @@ class ResultsFile:
             record = json.loads(self._record.read_bytes())
             checks.format_version(self._record, record["version"], VERSION)
             settings = dict(record["settings"])
-            seed, iteration = record["chosen"]["random_seed"], record["chosen"]["iteration"]
+            seed = record["chosen"]["random_seed"]
+            iteration = record["chosen"]["iteration"]
             if iteration not in (None, "release"):
                 checks.integer("iteration", iteration, 0)
             self.chosen = {"random_seed": checks.integer("random_seed", seed), "iteration": iteration}
@@ -123,18 +125,22 @@ class ResultsFile:
     def _scan(self, file: BinaryIO) -> None:
         """Find the prompts that have all their rows."""
         start = end = 0
-        expected, failed = None, False
+        expected = None
+        failed = False
         for number, line in enumerate(file, 1):
             if not line.endswith(b"\n"):
                 break  # A partial line, from a run that was killed.
             try:
                 row = json.loads(line)
                 index = checks.integer("index", row["index"], 0, self._settings["num_prompts"] - 1)
-                sample, reason = checks.integer("sample", row["sample"]), row["finish_reason"]
+                sample = checks.integer("sample", row["sample"])
+                reason = row["finish_reason"]
             except DAMAGE:
                 raise self._refusal(f"line {number} is not a result; delete that line, {_START_OVER}") from None
             if sample == 0:
-                start, expected, failed = end, (index, 0), False
+                start = end
+                expected = (index, 0)
+                failed = False
             end += len(line)
             failed = failed or reason in ("error", "abort")
             expected = (index, sample + 1) if expected == (index, sample) else None

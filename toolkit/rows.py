@@ -67,7 +67,8 @@ def read_rows(path: Path, fields: Collection[str], encoding: str | None = None) 
 
 def checked_row(place: str, value: Any) -> Row:
     """A row of `value`, or an error row if it is past a limit or is not text."""
-    level, size = [value], 0
+    level = [value]
+    size = 0
     for _ in range(MAX_DEPTH + 1):
         below: list[Any] = []
         for item in level:
@@ -149,7 +150,8 @@ def _json_rows(text: str, fields: Collection[str], one_a_line: bool) -> list[Row
         return isinstance(value, dict) and not wanted.isdisjoint(map(field_key, value))
 
     if isinstance(document, list) and (not one_a_line or "\n" in text.strip() or any(map(is_row, document))):
-        items, places = document, _item_places(text, len(document))
+        items = document
+        places = _item_places(text, len(document))
     elif isinstance(document, dict) and not is_row(document) and len(lists := _lists_in(document)) == 1:
         items = lists[0]  # A wrapper, such as {"data": [...]}.
         places = (f"item {number}" for number in range(1, len(items) + 1))
@@ -166,7 +168,9 @@ def _lists_in(document: dict[str, Any]) -> list[list[Any]]:
 
 def _item_places(text: str, count: int) -> Iterator[str]:
     """Where each item of a valid JSON array starts."""
-    line, start, end = 1, 0, text.index("[") + 1
+    line = 1
+    start = 0
+    end = text.index("[") + 1
     for number in range(1, count + 1):
         gap = _BETWEEN_ITEMS.match(text, end)
         assert gap is not None

@@ -19,7 +19,10 @@ from megaroll.controllers.text import TextGenerationController
 from megaroll.models.speech.codec import FRAME_SAMPLES, SAMPLE_RATE
 from megaroll.models.speech.model import SpeechModel
 
-_START, _END, _VOICE, _SPEAKER = "<|im_start|>", "<|im_end|>", "<|voice|>", "<|speaker:0|>"
+_START = "<|im_start|>"
+_END = "<|im_end|>"
+_VOICE = "<|voice|>"
+_SPEAKER = "<|speaker:0|>"
 _TASK = "convert the provided text to speech"
 _MAX_REFERENCE_FRAMES = cdiv(reading.MAX_SECONDS * SAMPLE_RATE, FRAME_SAMPLES)
 _CACHED_RECORDINGS = 256
@@ -45,12 +48,11 @@ class SpeechController(TextGenerationController):
         """The tokens, and the `encoder_prompt`, for `scheduler.add_request`."""
         if not isinstance(reference, VoiceReference | None):
             raise InvalidInputError(f"A reference is a VoiceReference or None, not {reference!r:.60}.")
-        text, tokens = (
-            self._speaker_tokens(prompt, settings.get("max_length")),
-            self._template_tokens(f"{_START}system\n"),
-        )
+        text = self._speaker_tokens(prompt, settings.get("max_length"))
+        tokens = self._template_tokens(f"{_START}system\n")
         if reference is None:
-            tokens, voice = tokens + self._template_tokens(_TASK), None
+            tokens = tokens + self._template_tokens(_TASK)
+            voice = None
         else:
             tokens += self._template_tokens(f"{_TASK} reference to the following:\n\nText:\n")
             tokens += self._speaker_tokens(reference.text, settings.get("max_length")) + self._template_tokens(
@@ -63,7 +65,8 @@ class SpeechController(TextGenerationController):
 
     def check_prompt(self, tokens: Any, voice: Voice | None) -> list[int]:
         """Validate token ids from a caller: each semantic token must have its frame in `voice`."""
-        tokens, semantic = prompts.token_ids(prompts.plain(tokens), self.vocab_size), self.model.speech.semantic_tokens
+        tokens = prompts.token_ids(prompts.plain(tokens), self.vocab_size)
+        semantic = self.model.speech.semantic_tokens
         found = [(position, token - semantic.start) for position, token in enumerate(tokens) if token in semantic]
         if found != ([] if voice is None else list(enumerate(voice.frames[:, 0].tolist(), voice.start))):
             raise InvalidInputError("The semantic tokens are not the voice's; take both from tokenize_prompt.")
@@ -99,7 +102,8 @@ class SpeechController(TextGenerationController):
 
     def as_frames(self, codes: Any) -> np.ndarray:
         """Transpose codes [codebook, time] to frames. Only that order is taken, since a square array is ambiguous."""
-        count, size = self.model.speech.num_codebooks, self.model.speech.codebook_size
+        count = self.model.speech.num_codebooks
+        size = self.model.speech.codebook_size
         try:
             array = np.asarray(codes if isinstance(codes, np.ndarray) else prompts.plain(codes))
         except ValueError:
@@ -115,7 +119,8 @@ class SpeechController(TextGenerationController):
 
     def start_speaking(self, request: SpeechRequest, seed: int, max_length: int, streamed: bool) -> None:
         """Make `request` ready to run, or raise InvalidInputError. `seed` is used if the request has no seed."""
-        params, length = request.sampling_params, len(request.prompt_tokens)
+        params = request.sampling_params
+        length = len(request.prompt_tokens)
         self.check_room(length, max_length)
         request.decoding = Decoding(
             seed=seed if params.seed is None else params.seed % 2**64,

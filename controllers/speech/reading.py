@@ -16,7 +16,8 @@ from megaroll.base.extras import needing
 
 MAX_SECONDS = 120
 MAX_FILE_BYTES = 256 << 20
-MIN_RATE, MAX_RATE = 4_000, 384_000
+MIN_RATE = 4_000
+MAX_RATE = 384_000
 _MAX_CHANNELS = 64
 _LOUDEST = 16  # floats may pass full scale a little; far larger ones are unscaled integer samples
 # FFmpeg's names for the allowed containers. Without this list it would also follow playlists.
@@ -110,9 +111,12 @@ def _decoded(data: bytes) -> Iterator[tuple[np.ndarray, int]]:
 
 def _joined(blocks: Iterable[tuple[np.ndarray, Any]]) -> Samples:
     """Join blocks of [time, channels] and their rate. Samples are counted, since a header's length may be false."""
-    parts, count, rate = [], 0, 0
+    parts = []
+    count = 0
+    rate = 0
     for block, given in blocks:
-        rate, count = checks.integer("The recording's sample rate", given, MIN_RATE, MAX_RATE), count + len(block)
+        rate = checks.integer("The recording's sample rate", given, MIN_RATE, MAX_RATE)
+        count = count + len(block)
         if count > MAX_SECONDS * rate:
             raise InvalidInputError(f"The recording is longer than {MAX_SECONDS} seconds; shorten it.")
         parts.append(block.mean(axis=1, dtype=np.float32))

@@ -31,10 +31,12 @@ class Writer:
     """Encodes samples as they arrive. A compressed format returns its bytes at the end, once its header is known."""
 
     def __init__(self, name: str, rate: int) -> None:
-        self._name, self._format = name, FORMATS[name]
+        self._name = name
+        self._format = FORMATS[name]
         self._rate = self._format.rate or rate
         self._resampler: Any = None
-        self._started, self._held = False, list[np.ndarray]()
+        self._started = False
+        self._held = list[np.ndarray]()
         if name != "wav":
             with needing("speech"):
                 import soundfile

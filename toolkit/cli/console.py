@@ -37,7 +37,8 @@ def logging_to_stderr(quiet: bool) -> Iterator[None]:
     logger = logging.getLogger("megaroll")
     handler = _Handler(logging.ERROR if quiet else logging.INFO)
     logger.addHandler(handler)
-    propagated, logger.propagate = logger.propagate, False
+    propagated = logger.propagate
+    logger.propagate = False
     level = logger.level
     logger.setLevel(logging.INFO)
     try:

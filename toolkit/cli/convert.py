@@ -19,7 +19,8 @@ def convert(
     config_override: ConfigOverride = None,
 ) -> None:
     """Convert a checkpoint, and check it by reading it back."""
-    number, overrides = parse_iteration(iteration), parse_pairs("--config-override", config_override)
+    number = parse_iteration(iteration)
+    overrides = parse_pairs("--config-override", config_override)
     if launch.world_size() > 1:
         raise LayoutError("convert runs as one process; start it without torchrun.")
     with console.stderr.status("Converting"):

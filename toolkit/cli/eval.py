@@ -182,7 +182,8 @@ def _assemble(model: ModelFlags, tasks: list["Task"], flags: SweepFlags, shared:
     from megaroll.evaluation.sweep import Sweep
 
     store = stack.enter_context(closing(Store(flags.output, _model_settings(model), tasks, flags.overwrite)))
-    report, scalars = Report(store), None
+    report = Report(store)
+    scalars = None
     if flags.tensorboard is not None:
         scalars = stack.enter_context(closing(Scalars(flags.tensorboard / f"eval-{flags.output.resolve().name}")))
 
@@ -226,7 +227,8 @@ def _run(sweep: "Sweep", model: ModelFlags, flags: SweepFlags) -> None:
 
 
 def _conclude(sweep: "Sweep", selection: Selection) -> None:
-    store, names = sweep.store, {task.name for task in sweep.tasks}
+    store = sweep.store
+    names = {task.name for task in sweep.tasks}
     if not any(name in names and iteration in selection for iteration, name in store.records):
         cause = next(iter(store.failures.values()), f"{sweep.source} has no finished iteration among those selected.")
         raise CheckpointError(f"No checkpoint could be evaluated. {cause}")

@@ -49,13 +49,15 @@ def questions(
             rows = prompts.from_file(path, chat=chat, field=prompt_field or "question", encoding=encoding)
         except InvalidInputError:
             raise error from None
-    found, readable = [], set[str]()
+    found = []
+    readable = set[str]()
     for row in rows[:limit]:
         place = f"{path}, {row.place}"
         if row.value is None:
             raise InvalidInputError(f"{place}: {row.error}")
         answers = _answers(place, row.row, (answer_field,) if answer_field else _ANSWER_FIELDS)
-        prompt, inputs = row.value, {}
+        prompt = row.value
+        inputs = {}
         images = [image_fields.existing(image, place) for image in (*row.images, *image_fields.named_in(prompt))]
         for image in images:
             if image not in readable:

@@ -23,8 +23,10 @@ _WIDTH_IN_A_FILE = 1000
 def progress(model: SweepModel, iteration: Iteration, task: str) -> Iterator[None]:
     """A bar on a terminal, a line now and then in a log, and a line at the end."""
     title = printable(task if iteration is None else f"Iteration {iteration}, {task}")
-    bar, start = progress_bar("requests"), time.monotonic()
-    row, last_line = bar.add_task(title, total=None), start
+    bar = progress_bar("requests")
+    start = time.monotonic()
+    row = bar.add_task(title, total=None)
+    last_line = start
 
     def show(num_done: int, count: int) -> None:
         nonlocal last_line

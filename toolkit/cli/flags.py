@@ -194,7 +194,8 @@ class ModelFlags:
                 f"That layout has {self.ranks_to_start} ranks, and one machine starts at most {MAX_LOCAL_RANKS}; "
                 "shrink it, or use torchrun on several."
             )
-        world, replica = launch.world_size(), self._layout.num_ranks
+        world = launch.world_size()
+        replica = self._layout.num_ranks
         if launch.is_rank() and (world != replica * self.dp if self.dp else world % replica):
             needs = f"x DP {self.dp} needs {replica * self.dp}" if self.dp else f"needs a multiple of {replica}"
             raise LayoutError(

@@ -16,7 +16,8 @@ _PART_KEYS = ("image", "image_url", "url", "path")
 
 
 def of_row(record: dict[str, Any], folder: Path) -> tuple[str, ...]:
-    wanted, images = set(map(field_key, FIELDS)), list[str]()
+    wanted = set(map(field_key, FIELDS))
+    images = list[str]()
     for name, cell in record.items():
         if field_key(name) not in wanted or cell is None:
             continue

@@ -24,7 +24,8 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Describe a checkpoint without reading its weights, or this installation."""
-    number, overrides = parse_iteration(iteration), parse_pairs("--config-override", config_override)
+    number = parse_iteration(iteration)
+    overrides = parse_pairs("--config-override", config_override)
     if source is None and (number is not None or overrides):
         raise InvalidInputError(f"{'--config-override' if overrides else '--iteration'} needs a SOURCE.")
     if launch.rank() != 0:

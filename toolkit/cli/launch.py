@@ -33,7 +33,8 @@ class RankFailure(RankError):
 
     def __init__(self, report: str, status: int) -> None:
         super().__init__(report)
-        self.report, self.status = report, status
+        self.report = report
+        self.status = status
 
 
 def is_rank() -> bool:

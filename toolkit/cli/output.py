@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from megaroll.cli.console import printable, stderr
 from megaroll.cli.prompts import Prompt
 from megaroll.results_file import json_line
+
+if TYPE_CHECKING:
+    from megaroll.controllers.request import Request
 
 _ON_REQUEST = {
     "top_logprobs": "generated_top_logprobs",
@@ -15,7 +18,7 @@ _ON_REQUEST = {
 }
 
 
-def result_row(prompt: Prompt, result: Any) -> dict[str, Any]:
+def result_row(prompt: Prompt, result: "Request") -> dict[str, Any]:
     row = {
         "index": result.prompt_index,
         "sample": result.sample_index,
@@ -59,7 +62,9 @@ class Printer:
     """Prints each prompt's rows as soon as those of all earlier prompts are out."""
 
     def __init__(self, stream: TextIO, *, as_text: bool, labelled: bool) -> None:
-        self._stream, self._as_text, self._labelled = stream, as_text, labelled
+        self._stream = stream
+        self._as_text = as_text
+        self._labelled = labelled
         self._waiting: dict[int, Sequence[Mapping[str, Any]]] = {}
         self._next = 0
         self._is_terminal = stream.isatty()

@@ -46,7 +46,8 @@ def _prompt(row: Row, fields: tuple[str, ...], chat: bool, folder: Path) -> Prom
         return Prompt(row.place, row.value, None, row.error)
     record = row.value if isinstance(row.value, dict) else {fields[0]: row.value}
     try:
-        value, images = image_fields.located(_value(record, fields), folder), image_fields.of_row(record, folder)
+        value = image_fields.located(_value(record, fields), folder)
+        images = image_fields.of_row(record, folder)
     except InvalidInputError as error:
         return Prompt(row.place, record, None, str(error))
     if chat and isinstance(value, str):
@@ -65,7 +66,8 @@ def _value(record: dict[str, Any], fields: tuple[str, ...]) -> str | list[Any]:
     if len(filled) > 1:
         raise InvalidInputError(f"the row has both {filled[0]} and {filled[1]}; choose one with --prompt-field.")
 
-    name, value = filled[0], record[filled[0]]
+    name = filled[0]
+    value = record[filled[0]]
     if field_key(name) == "prompttokens":
         if isinstance(value, str):  # A CSV cell or a flag: "1,2,3", "1 2 3" or "[1, 2, 3]".
             value = value.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()

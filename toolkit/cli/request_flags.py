@@ -68,7 +68,8 @@ class RowParams:
 
     def settings(self) -> dict[str, str | None]:
         """What a resumed run must repeat."""
-        structure, lora = self.shared.structured_output, self.shared.lora
+        structure = self.shared.structured_output
+        lora = self.shared.lora
         digest = hashlib.sha256(repr(structure).encode()).hexdigest()
         return {"structured_output": digest if structure else None, "lora": os.fspath(lora.path) if lora else None}
 
@@ -82,7 +83,9 @@ class RowParams:
         return prompt
 
     def of(self, prompt: Prompt) -> "SamplingParams":
-        structure, path, shared = self._structure_of(prompt), self._path_of(prompt), self.shared
+        structure = self._structure_of(prompt)
+        path = self._path_of(prompt)
+        shared = self.shared
         if structure is None and path is None:
             return shared
         lora = self._adapter(path) if path else shared.lora

@@ -67,7 +67,8 @@ def route(
     tokenizer: Annotated[str | None, _prefixes("Tokenize prompts here, with this folder, file or hub name.")] = None,
 ) -> None:
     """Spread requests over OpenAI-compatible servers, by the prefixes that each has cached."""
-    options, urls = flags.options(), [*(worker or ()), *(more_workers or ())]
+    options = flags.options()
+    urls = [*(worker or ()), *(more_workers or ())]
     if not urls and not http.enable_control:
         raise InvalidInputError("Name a worker with --worker URL, or pass --enable-control to add them later.")
     with needing("serve"):

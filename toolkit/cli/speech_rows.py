@@ -4,12 +4,15 @@ import functools
 import io
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megaroll.base.errors import InvalidInputError
 from megaroll.cli import image_fields
 from megaroll.controllers.speech.params import VoiceReference
 from megaroll.rows import Row, field_key, read_rows, read_text
+
+if TYPE_CHECKING:
+    from megaroll.controllers.speech.request import SpeechRequest
 
 VoiceFile = tuple[str, str]  # a path, and the transcript
 
@@ -86,8 +89,10 @@ def from_file(path: Path, encoding: str | None, voice: VoiceFile | None) -> list
     return lines
 
 
-def result_row(index: int, line: Line, result: Any = None, audio: str | None = None) -> dict[str, Any]:
-    """Without a result, that of a line which never reached the engine."""
+def result_row(
+    index: int, line: Line, result: "SpeechRequest | None" = None, audio: str | None = None
+) -> dict[str, Any]:
+    """A row of results.jsonl. `result` is None for a line that never reached the engine."""
     error = line.error if result is None else result.error
     return {
         "index": index,
@@ -102,7 +107,8 @@ def result_row(index: int, line: Line, result: Any = None, audio: str | None = N
 
 
 def _fields(record: dict[str, Any], folder: Path) -> tuple[str, VoiceFile | None]:
-    cells, found = {field_key(name): value for name, value in record.items()}, []
+    cells = {field_key(name): value for name, value in record.items()}
+    found = []
     for name in ("text", "reference", "reference_text"):
         if not isinstance(value := cells.get(field_key(name)), str | None):
             raise InvalidInputError(f"{name} must be a string, not {value!r:.60}.")

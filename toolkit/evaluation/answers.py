@@ -33,7 +33,9 @@ class AnswersTask:
         self, name: str, questions: list[Question], sampling: Mapping[str, Any], match: str | None = None
     ) -> None:
         """`sampling` has fields of SamplingParams. `match` is exact, numeric, or None for numeric where it can be."""
-        self.name, self.parts, self._questions = name, [name], questions
+        self.name = name
+        self.parts = [name]
+        self._questions = questions
         self._params = SamplingParams(**sampling)
         self._numeric = match != "exact" and _are_numbers(questions, required=match == "numeric")
         self.needs_tokenizer = True
@@ -73,7 +75,8 @@ class AnswersTask:
         return Outcome([mean_figure(self.name, name, [each[name] for each in scores]) for name in scores[0]], samples)
 
     def _graded(self, index: int, question: Question, texts: list[str]) -> Sample:
-        count, right = len(texts), {}
+        count = len(texts)
+        right = {}
         if self._numeric:
             numbers = set(map(matching.as_number, question.answers))
             right["numeric_match"] = sum(matching.last_number(text) in numbers for text in texts)

@@ -8,7 +8,8 @@ from megaroll.evaluation.iterations import Iteration, label, order
 from megaroll.evaluation.store import Record, Store
 
 _MAX_CHARACTERS = 8_000_000  # of all the samples' texts in a report
-_PROMPT_CHARACTERS, _ANSWER_CHARACTERS = 500, 800
+_PROMPT_CHARACTERS = 500
+_ANSWER_CHARACTERS = 800
 
 _Answer = tuple[str, float | None]  # with its score
 
@@ -31,7 +32,8 @@ class Changes:
     def tasks(self) -> list[dict[str, Any]]:
         stamps = {key: record.stamp for key, record in self._store.records.items()}
         if not self._stamps.items() <= stamps.items():  # a checkpoint was replaced
-            self._stamps, self._tasks = {}, {}
+            self._stamps = {}
+            self._tasks = {}
         for record in self._store.ordered():
             if (record.iteration, record.name) not in self._stamps:
                 self._read(record)

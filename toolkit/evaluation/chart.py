@@ -7,7 +7,8 @@ from typing import NamedTuple
 from megaroll.evaluation.curves import Curve
 from megaroll.evaluation.iterations import Iteration, label
 
-WIDTH, HEIGHT = 480, 250
+WIDTH = 480
+HEIGHT = 250
 LEFT, RIGHT, TOP, BOTTOM = 58, 462, 12, 208  # of the plotted area
 _INSET = 12
 _MAX_X_TICKS = 7
@@ -32,7 +33,8 @@ class Chart:
 def lay_out(curve: Curve, iterations: list[Iteration]) -> Chart:
     """All charts of a report have the same `iterations`, and so the same horizontal axis."""
     steps = [each for each in iterations if isinstance(each, int)]
-    first, last = min(steps, default=0), max(steps, default=0)
+    first = min(steps, default=0)
+    last = max(steps, default=0)
     before = first - max(1, last - first) / min(len(steps) or 1, _MAX_X_TICKS - 1)  # where `release` goes
     low_x = first if len(steps) == len(iterations) or not steps else before
 
@@ -68,7 +70,8 @@ def _round_numbers(low: float, high: float) -> list[float]:
     """About five evenly spaced round numbers that span `low` to `high`."""
     if high - low <= 1e-5 * abs(high):
         margin = abs(high) / 10 or 1
-        low, high = low - margin * (low != 0), high + margin
+        low = low - margin * (low != 0)
+        high = high + margin
     unit = 10.0 ** math.floor(math.log10((high - low) / 5))
     step = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 5.001)
     return [index * step for index in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]

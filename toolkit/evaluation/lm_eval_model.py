@@ -52,7 +52,8 @@ class LMEvalModel(TemplateLM):
         **options: Any,
     ) -> None:
         super().__init__()
-        self.seed, self.max_gen_toks = checks.integer("seed", seed), checks.integer("max_gen_toks", max_gen_toks, 1)
+        self.seed = checks.integer("seed", seed)
+        self.max_gen_toks = checks.integer("max_gen_toks", max_gen_toks, 1)
         if isinstance(pretrained, TextEngine | Model) and options:
             raise InvalidInputError(f"The engine is loaded already; pass {min(options)} to megaroll.load.")
         if not isinstance(pretrained, TextEngine | Model):
@@ -64,7 +65,8 @@ class LMEvalModel(TemplateLM):
         self.tokenizer = self._text.wrapped if hasattr(self._text.wrapped, "chat_template") else None
         self._prefix_token = self._model.first_token if prefix_token_id is None else prefix_token_id
         self._prefix_text = self._text.decode([self._prefix_token], skip_special_tokens=False)
-        self._add_bos_token, self._chat_settings = add_bos_token, dict(chat_template_args or {})
+        self._add_bos_token = add_bos_token
+        self._chat_settings = dict(chat_template_args or {})
         self._encode = functools.lru_cache(maxsize=4)(self._text.encode)  # a context comes once for each choice
 
     @property
@@ -109,7 +111,9 @@ class LMEvalModel(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
-        prompts, each, repeats = [], [], Counter[str]()
+        prompts = []
+        each = []
+        repeats = Counter[str]()
         end_text = self._text.decode([self.eot_token_id], skip_special_tokens=False) if self.tokenizer else None
         for request in requests:
             context, settings = request.args

@@ -58,13 +58,16 @@ def _samples(task: Any, logged: list[dict[str, Any]]) -> Iterator[Sample]:
 
 def _texts(task: Any, entry: Mapping[str, Any]) -> dict[str, Any]:
     """The prompt, the expected answer and the model's."""
-    prompt, target, responses = entry["arguments"][0][0], entry["target"], entry["resps"]
+    prompt = entry["arguments"][0][0]
+    target = entry["target"]
+    responses = entry["resps"]
     if task.OUTPUT_TYPE == "loglikelihood_rolling":
         return {}
     if task.OUTPUT_TYPE == "multiple_choice":
         choices = task.doc_to_choice(entry["doc"])
         if task.multiple_input:  # the choices are contexts, and the continuation is the same
-            prompt, target = f"...{entry['arguments'][0][1]}", task.doc_to_text(entry["doc"])
+            prompt = f"...{entry['arguments'][0][1]}"
+            target = task.doc_to_text(entry["doc"])
         target = choices[target] if isinstance(target, int) and 0 <= target < len(choices) else target
         answer = max(zip(choices, responses, strict=False), key=lambda pair: pair[1][0][0])[0]
     elif isinstance(responses[0][0], str):

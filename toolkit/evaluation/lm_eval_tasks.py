@@ -60,7 +60,8 @@ def find_tasks(
 
 class LMEvalTask:
     def __init__(self, manager: Any, name: str, options: TaskOptions, allow_unsafe_code: bool) -> None:
-        self._options, self.needs_tokenizer = options, True
+        self._options = options
+        self.needs_tokenizer = True
         _seed_as_lm_eval_does()
         try:
             # `datasets` logs a file that it cannot read, and then raises. We report it once, with its line.
@@ -130,7 +131,8 @@ class LMEvalTask:
 
 def _forget_responses(task: Any, **_: Any) -> None:
     for instance in task.instances:
-        instance.resps, instance.filtered_resps = [], {}
+        instance.resps = []
+        instance.filtered_resps = {}
 
 
 def _seed_as_lm_eval_does() -> None:

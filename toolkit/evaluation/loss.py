@@ -22,7 +22,9 @@ class TextLossTask:
 
     def __init__(self, name: str, documents: dict[str, str]) -> None:
         """`documents` maps each text's location in its file to the text."""
-        self.name, self.parts, self.needs_tokenizer = name, [name], True
+        self.name = name
+        self.parts = [name]
+        self.needs_tokenizer = True
         self.settings = {"kind": "text loss", "data": digest(documents.values())}
         self._documents = documents
         self._tokens: dict[str, np.ndarray] = {}
@@ -45,8 +47,11 @@ class IndexedLossTask:
     """The documents are joined end to end and split into full sequences, as training sees them."""
 
     def __init__(self, name: str, prefix: Path, limit: int | None) -> None:
-        self.name, self.parts, self.needs_tokenizer = name, [name], False
-        self._place, self._tokens = f"{prefix}.bin", _indexed_tokens(prefix, limit)
+        self.name = name
+        self.parts = [name]
+        self.needs_tokenizer = False
+        self._place = f"{prefix}.bin"
+        self._tokens = _indexed_tokens(prefix, limit)
         data = f"{self._tokens.dtype}:{xxhash.xxh3_128_hexdigest(self._tokens.data)}"
         self.settings = {"kind": "indexed loss", "data": data}
 
@@ -61,17 +66,20 @@ def _indexed_tokens(prefix: Path, limit: int | None) -> np.ndarray:
     """The tokens of the first `limit` documents, mapped from the file."""
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
-    index_file, data_file = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+    index_file = Path(f"{prefix}.idx")
+    data_file = Path(f"{prefix}.bin")
     for file in (index_file, data_file):
         if not file.is_file():
             raise InvalidInputError(f"{file} is missing; an indexed data set is a .bin and an .idx file.")
     try:
         index = IndexedDataset(str(prefix.absolute()), mmap=False).index
-        dtype, documents = np.dtype(index.dtype), index.document_indices
+        dtype = np.dtype(index.dtype)
+        documents = index.document_indices
         lengths = index.sequence_lengths[: documents[limit] if limit and limit < len(documents) else None]
         if dtype.kind not in "iu" or lengths.min(initial=0) < 0:
             raise ValueError("it does not describe tokens")
-        count, needed = int(lengths.sum()), int(index.sequence_lengths.sum()) * dtype.itemsize
+        count = int(lengths.sum())
+        needed = int(index.sequence_lengths.sum()) * dtype.itemsize
     except Exception as error:  # Megatron's reader asserts, and numpy can raise anything
         raise InvalidInputError(f"{index_file} is not Megatron's index ({error}); preprocess the data again.") from None
     if (size := data_file.stat().st_size) != needed:
@@ -117,7 +125,8 @@ def _outcome(name: str, model: Model, streams: dict[str, Any], num_bytes: int | 
 
 def _mean_loss(windows: Sequence[Likelihood]) -> tuple[float, float, int]:
     """The loss per token, its standard error and the number of tokens. Windows, not tokens, count as independent."""
-    count, num_tokens = len(windows), sum(window.num_tokens for window in windows)
+    count = len(windows)
+    num_tokens = sum(window.num_tokens for window in windows)
     loss = -math.fsum(window.log_prob for window in windows) / num_tokens
     squares = math.fsum((window.log_prob + loss * window.num_tokens) ** 2 for window in windows)
     return loss, math.sqrt(squares * count / (count - 1)) / num_tokens if count > 1 else math.nan, num_tokens

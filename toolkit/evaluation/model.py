@@ -119,13 +119,15 @@ class Model:
 
 
 def _chunks(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
-    chunk, size = list[Pair](), 0
+    chunk = list[Pair]()
+    size = 0
     for pair in pairs:
         if size > _TOKENS_PER_CALL and (
             pair[0] != chunk[-1][0] or len(pair[0]) == 1
         ):  # a question's choices stay together
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
         chunk.append(pair)
         size += len(pair[0]) + len(pair[1])
     if chunk:

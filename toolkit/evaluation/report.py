@@ -15,7 +15,8 @@ from megaroll.evaluation.store import VERSION, Store
 
 class Report:
     def __init__(self, store: Store) -> None:
-        self._store, self._changes = store, Changes(store)
+        self._store = store
+        self._changes = Changes(store)
         files = resources.files("megaroll.evaluation")
         self._script = files.joinpath("report.js").read_text(encoding="utf-8")
         environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)

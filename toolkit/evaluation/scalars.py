@@ -18,7 +18,8 @@ class Scalars:
         with needing("eval"):
             from torch.utils.tensorboard import SummaryWriter
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._new_writer = folder, SummaryWriter
+        self._folder = folder
+        self._new_writer = SummaryWriter
         self._writer: Any = None
         self._written: list[Record] = []
 
@@ -29,7 +30,8 @@ class Scalars:
             self.close()
             for old in self._folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
                 old.unlink()
-            self._writer, self._written = self._new_writer(str(self._folder), filename_suffix=_SUFFIX), []
+            self._writer = self._new_writer(str(self._folder), filename_suffix=_SUFFIX)
+            self._written = []
         for record in records[len(self._written) :]:
             for figure in record.figures:
                 if figure.value is not None:

@@ -47,7 +47,8 @@ class Store:
         self.failures: dict[Iteration, str] = {}
         mine = {task.name: {**task.settings, "parts": task.parts} for task in tasks}
         self.settings = json.loads(json.dumps({"version": VERSION, "model": model, "tasks": mine}))
-        self._started, self._overwrite = False, overwrite
+        self._started = False
+        self._overwrite = overwrite
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._lock = (folder / ".lock").open("w")
@@ -140,7 +141,8 @@ class Store:
             self.records[record.iteration, record.name] = record
         finished = {name for _, name in self.records}
         with _reading(settings, _START_OVER):
-            model, tasks = dict(before["model"]), {name: dict(before["tasks"][name]) for name in finished}
+            model = dict(before["model"])
+            tasks = {name: dict(before["tasks"][name]) for name in finished}
             tasks = {name: tasks[name] | {"parts": list(map(str, tasks[name]["parts"]))} for name in finished}
             tasks = {name: tasks[name] for name in before["tasks"] if name in tasks}
         if finished:
@@ -189,7 +191,8 @@ def _fields(kind: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
     """The values of a dataclass, if each has its field's type."""
     values = {field.name: stored[field.name] for field in fields(kind)}
     for field in fields(kind):
-        value, origin = values[field.name], get_origin(field.type)
+        value = values[field.name]
+        origin = get_origin(field.type)
         expected: Any = origin if origin in (dict, list) else field.type
         if type(value) is int and isinstance(0.0, expected):  # JSON has one kind of number
             value = float(value)

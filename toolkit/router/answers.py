@@ -23,7 +23,8 @@ class Answer:
     """The client's side of one request."""
 
     def __init__(self, send: Send) -> None:
-        self._send, self._has_events = send, False
+        self._send = send
+        self._has_events = False
         self.status: int | None = None  # once the headers are out
 
     async def whole(self, response: Response) -> None:
@@ -73,7 +74,8 @@ def _headers(upstream: aiohttp.ClientResponse, url: str) -> Headers:
 
 async def _events(upstream: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     """Yields only complete server-sent events, so that an error event never follows half of another."""
-    held, last = bytearray(), b""
+    held = bytearray()
+    last = b""
     async for chunk in upstream.content.iter_any():
         searched = max(0, len(held) - 2)
         held += chunk

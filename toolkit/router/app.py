@@ -46,7 +46,9 @@ class Router:
         check_count(set(self._urls))
         if worker_api_key and not worker_api_key.strip().isprintable():
             raise InvalidInputError("The workers' API key has a control character in it; remove that.")
-        self._options, self._tokenizer, self._worker_api_key = options, tokenizer, worker_api_key
+        self._options = options
+        self._tokenizer = tokenizer
+        self._worker_api_key = worker_api_key
         self.app = new_app(control_routes=CONTROL_ROUTES + WORKER_ROUTES, lifespan=self._running, **guards)
 
     def stop_in(self, seconds: float) -> None:

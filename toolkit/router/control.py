@@ -22,7 +22,8 @@ class Control:
     """A worker is ready only while it has every change in the journal."""
 
     def __init__(self, workers: Collection[Worker], tree: PrefixTree) -> None:
-        self._workers, self._tree = workers, tree
+        self._workers = workers
+        self._tree = tree
         self._journal: Applied = {}
         self._changing = asyncio.Lock()  # so that all workers get the changes in one order
 

@@ -26,7 +26,9 @@ _Keys = tuple[Sequence[int], int]  # the block keys, and the number of tokens
 
 class DemandReader:
     def __init__(self, options: RouterOptions, fleet: Fleet, tokenizer: Any) -> None:
-        self._options, self._fleet, self._tokenizer = options, fleet, tokenizer
+        self._options = options
+        self._fleet = fleet
+        self._tokenizer = tokenizer
         self._thread = ThreadPoolExecutor(1)
         self._tokenized: Recent[_Keys] = Recent(MAX_REMEMBERED_PROMPTS)  # a group's samples often come one by one
 

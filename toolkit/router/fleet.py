@@ -32,7 +32,8 @@ def check_count(urls: Collection[str]) -> None:
 
 class Fleet:
     def __init__(self, options: RouterOptions, session: aiohttp.ClientSession) -> None:
-        self._options, self._session = options, session
+        self._options = options
+        self._session = session
         self.identity = secrets.token_hex(8)  # in our /health, so that we never become our own worker
         self.policy = Policy(options)
         self._by_url: dict[str, Worker] = {}
@@ -122,7 +123,8 @@ class Fleet:
 
     async def _poll(self, worker: Worker) -> None:
         """Read the load from other clients off the worker's metrics. The router counts its own requests itself."""
-        others, ours = 0, worker.num_sequences
+        others = 0
+        ours = worker.num_sequences
         with contextlib.suppress(*LOST, ValueError, OverflowError):
             page = (await worker.ask(Call("GET", "/metrics"), self._options.health_timeout)).body.decode()
             lines = "\n".join(line for line in page.splitlines() if line.startswith(_LOAD_SERIES))

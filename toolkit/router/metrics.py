@@ -14,7 +14,8 @@ _PREFIX = "megaroll_router_"
 
 class Metrics:
     def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._registry = fleet, CollectorRegistry()
+        self._fleet = fleet
+        self._registry = CollectorRegistry()
         self._sessions: Recent[str] = Recent(MAX_SESSIONS)
         self.requests = self._counter("requests", "Forwarded requests that ended.", "route", "status")
         self.decisions = self._counter("decisions", "Workers chosen, by the rule that decided.", "rule")

@@ -20,9 +20,11 @@ def block_keys(tokens: Sequence[int], block_size: int, scope: bytes = b"") -> Se
 
     The engine's block hash is cryptographic, and takes four times as long. A collision here costs only a cache miss.
     """
-    num_blocks, num_bytes = min(len(tokens) // block_size, MAX_BLOCKS), 4 * block_size
+    num_blocks = min(len(tokens) // block_size, MAX_BLOCKS)
+    num_bytes = 4 * block_size
     data = struct.pack(f"={num_blocks * block_size}i", *tokens[: num_blocks * block_size])
-    keys, key = array("Q"), xxh3_64_intdigest(scope)
+    keys = array("Q")
+    key = xxh3_64_intdigest(scope)
     for start in range(0, len(data), num_bytes):
         keys.append(key := xxh3_64_intdigest(data[start : start + num_bytes], key))
     return keys
@@ -72,7 +74,8 @@ class Decision(Generic[W]):
 
 class Policy:
     def __init__(self, options: RouterOptions) -> None:
-        self._options, self._turn = options, 0
+        self._options = options
+        self._turn = 0
         self.tree = PrefixTree(options.tree_size, options.tree_ttl)
 
     def choose(self, workers: Sequence[W], demand: Demand, now: float) -> Decision[W]:
@@ -88,7 +91,8 @@ class Policy:
         return decision
 
     def _by_cache(self, workers: Sequence[W], keys: Sequence[int], now: float) -> Decision[W]:
-        options, loads = self._options, [worker.total for worker in workers]
+        options = self._options
+        loads = [worker.total for worker in workers]
         max_load = max(loads)
         gap = max_load - min(loads)
         if gap > options.absolute_threshold and gap / max_load > options.relative_threshold:
@@ -97,7 +101,8 @@ class Policy:
         # In this order a worker can win only with more hits than all before it, which takes one look-up to rule out.
         load_costs = [load / (max_load or 1) * options.load_weight for load in loads]
         ranked = sorted(zip(load_costs, map(_tie_break, workers), range(len(workers)), strict=True))
-        contenders, hits = [], -1
+        contenders = []
+        hits = -1
         for load_cost, tie_break, index in ranked:
             tag = workers[index].tag
             if hits < 0 or (hits < len(keys) and self.tree.holds(keys[hits], tag, now)):

@@ -19,14 +19,17 @@ class PrefixTree:
     """
 
     def __init__(self, max_size: int, ttl_seconds: float) -> None:
-        self.max_size, self._ttl_seconds = max_size, ttl_seconds
+        self.max_size = max_size
+        self._ttl_seconds = ttl_seconds
         self.clear()
 
     def clear(self) -> None:
         self._shards: list[dict[int, int]] = [{} for _ in range(1 << 64 - _SHARD_SHIFT)]  # entry -> slot
         # By slot. Slot 0 closes the ring: the oldest entry is next after it, and the youngest comes before it.
-        self._entries, self._times = array("Q", [0]), array("d", [0])
-        self._previous, self._next = array("i", [0]), array("i", [0])
+        self._entries = array("Q", [0])
+        self._times = array("d", [0])
+        self._previous = array("i", [0])
+        self._next = array("i", [0])
         self._free_slots = array("i")
 
     def __len__(self) -> int:
@@ -44,8 +47,11 @@ class PrefixTree:
 
     def insert(self, keys: Sequence[int], tag: int, now: float) -> None:
         """`now` must never go back."""
-        shards, entries, times = self._shards, self._entries, self._times
-        previous, following = self._previous, self._next
+        shards = self._shards
+        entries = self._entries
+        times = self._times
+        previous = self._previous
+        following = self._next
         for key in reversed(keys[: self.max_size]):
             entry = key ^ tag
             shard = shards[entry >> _SHARD_SHIFT]
@@ -55,7 +61,8 @@ class PrefixTree:
                 slot = shard[entry] = self._take_slot()
                 entries[slot] = entry
             times[slot] = now
-            previous[slot], following[slot] = previous[0], 0
+            previous[slot] = previous[0]
+            following[slot] = 0
             following[previous[0]] = slot
             previous[0] = slot
 
@@ -84,5 +91,7 @@ class PrefixTree:
         return slot
 
     def _unlink(self, slot: int) -> None:
-        before, after = self._previous[slot], self._next[slot]
-        self._next[before], self._previous[after] = after, before
+        before = self._previous[slot]
+        after = self._next[slot]
+        self._next[before] = after
+        self._previous[after] = before

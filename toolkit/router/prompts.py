@@ -43,7 +43,8 @@ def read_prompt(fields: Mapping[str, Any]) -> Prompt:
     else:
         value = next(filter(None, map(fields.get, _PROMPT_FIELDS)), "")
         if isinstance(value, list) and isinstance(value[0], str | list):
-            value, num_prompts = value[0], len(value)
+            num_prompts = len(value)
+            value = value[0]
     sampling = fields.get("sampling_params")
     n = (sampling if isinstance(sampling, dict) else fields).get("n")
     return Prompt(

@@ -36,7 +36,9 @@ class Relay:
     """An ASGI application for the routes that one worker answers."""
 
     def __init__(self, options: RouterOptions, fleet: Fleet, metrics: Metrics, tokenizer: Any) -> None:
-        self._options, self._fleet, self._metrics = options, fleet, metrics
+        self._options = options
+        self._fleet = fleet
+        self._metrics = metrics
         self._reader = DemandReader(options, fleet, tokenizer)
         self._num_open = 0
 
@@ -83,7 +85,8 @@ class Relay:
         """Answers the client, and returns the worker that gave the answer."""
         failure = error_response(503, "No worker is ready; see GET /workers, and try again.")
         tried: dict[Worker, str] = {}  # and how each failed
-        num_retries_left, cause = self._options.max_retries, None
+        num_retries_left = self._options.max_retries
+        cause = None
         while num_retries_left >= 0:
             ready = self._fleet.ready()
             # A broken connection may be no fault of the worker's, so that one is asked again if no other is left.
@@ -96,13 +99,15 @@ class Relay:
             try:
                 if (refusal := await self._attempt(worker, call, headers, demand, answer)) is None:
                     return worker
-                failure, cause = refusal, "busy"
+                failure = refusal
+                cause = "busy"
             except LOST as error:
                 message = f"The worker {worker.url} was lost ({cause_of(error)}); send the request again."
                 if answer.status is not None:
                     await answer.break_off(message)
                     return worker
-                failure, cause = error_response(502, message), "lost"
+                failure = error_response(502, message)
+                cause = "lost"
             # Finding a worker down costs no retry, so that a request outlives the death of many at once.
             num_retries_left -= worker.state != "down" or worker in tried or not self._options.max_retries
             tried[worker] = cause

@@ -93,7 +93,8 @@ class Worker(Load):
         elif state == "ready" and self.reason:
             logger.info("%s is ready", self.url)
         if state == "down":
-            self.can_tokenize, self.num_other_sequences = None, 0
+            self.can_tokenize = None
+            self.num_other_sequences = 0
         elif self.state == "down":  # it may be a new process
             self.applied = dict.fromkeys(self.applied)
             self.forget_prefixes()

@@ -31,7 +31,8 @@ class Fields:
         if not isinstance(values, dict):
             raise InvalidInputError(f"{prefix.rstrip('.')} must be an object, not {values!r:.60}.")
         self._values = {name: value for name, value in values.items() if value is not None}
-        self._prefix, self._nulls = prefix, values.keys() - self._values.keys()
+        self._prefix = prefix
+        self._nulls = values.keys() - self._values.keys()
         self._known: list[str] = []  # the names to suggest for a typo, which leaves out ignored fields
 
     @classmethod

@@ -53,7 +53,8 @@ class Listener(uvicorn.Server):
             timeout_graceful_shutdown=round(drain_seconds) + _FLUSH_SECONDS,
         )
         super().__init__(config)
-        self._bound, self._on_drain = bound, on_drain
+        self._bound = bound
+        self._on_drain = on_drain
 
     @contextlib.contextmanager
     def draining_on_signals(self) -> Iterator[None]:
