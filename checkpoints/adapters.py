@@ -18,6 +18,7 @@ from megaroll.models.architecture import Architecture
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.lora.slots import EMBEDDING, HEAD, AdapterWeights, output_parts
 from megaroll.models.parallel import collectives
+from megaroll.models.shapes import tensor_shapes
 from megaroll.ops.adapters import LowRank, Part
 
 _WRONG_BASE = "It is for another base model; load the model that it was trained on."
@@ -78,7 +79,7 @@ def _added_rows(saved: SavedAdapter, architecture: Architecture, most: int) -> d
 
 
 def _by_module(saved: SavedAdapter, architecture: Architecture, num_added: int) -> dict[str, list[Pair]]:
-    shapes, modules = architecture.tensor_shapes(), dict[str, list[Pair]]()
+    shapes, modules = tensor_shapes(architecture), dict[str, list[Pair]]()
     for pair in saved.pairs:
         found = pair.b.shape[0], pair.a.shape[1]
         if pair.module in (EMBEDDING, HEAD):

@@ -15,7 +15,7 @@ from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedErro
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.tokenizers import TokenizerSource, listed_end_tokens
 from megaroll.models.architecture import Architecture, Vision
-from megaroll.models.shapes import Shapes
+from megaroll.models.shapes import Shapes, tensor_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ MAX_LAYERS, MAX_EXPERTS = 1024, 4096  # far above any model, and low enough that
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Checkpoint:
-    """Names and layouts are those of `Architecture.tensor_shapes()`. No file is kept open."""
+    """Names and layouts are those of `tensor_shapes`. No file is kept open."""
 
     path: Path
     format: str  # huggingface, torch_dist, legacy, megatron_bridge or nemo2
@@ -43,7 +43,7 @@ class Checkpoint:
 
     def __post_init__(self) -> None:
         check_architecture(self.architecture)
-        check_tensors(self.tensors, self.architecture.tensor_shapes(), self.path)
+        check_tensors(self.tensors, tensor_shapes(self.architecture), self.path)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -13,6 +13,7 @@ from megaroll.checkpoints.huggingface import reader as hf_reader
 from megaroll.checkpoints.megatron import runs
 from megaroll.checkpoints.source import Source, open_checkpoint, refuse_iteration
 from megaroll.models.architecture import Architecture
+from megaroll.models.shapes import check_layout, tensor_shapes
 
 
 def describe(
@@ -66,7 +67,7 @@ def _describe_architecture(architecture: Architecture) -> dict[str, Any]:
         "expert_parallel": architecture.experts.num_experts if architecture.experts else 1,
     }
     return {
-        "parameters": sum(map(math.prod, architecture.tensor_shapes().values())),
+        "parameters": sum(map(math.prod, tensor_shapes(architecture).values())),
         "architecture": json.loads(json.dumps(asdict(architecture))),
         "layouts": {
             kind: [size for size in range(1, limit + 1) if _runs_on(architecture, Layout(**{kind: size}))]
@@ -77,7 +78,7 @@ def _describe_architecture(architecture: Architecture) -> dict[str, Any]:
 
 def _runs_on(architecture: Architecture, layout: Layout) -> bool:
     try:
-        architecture.check_layout(layout)
+        check_layout(architecture, layout)
     except LayoutError:
         return False
     return True

@@ -30,8 +30,8 @@ def defaults(model: LanguageModel) -> Defaults:
 
 
 def draft_rows(options: EngineOptions, model: LanguageModel) -> int:
-    """How many rows a step may be filled up to with guessed tokens; 0 for no speculation."""
-    if uses_triton(model.device):  # a guess needs the last token on the host, so the GPU would wait for it
+    """How many rows a step may be filled up to with draft tokens; 0 for no speculation."""
+    if uses_triton(model.device):  # a draft needs the last token on the host, so the GPU would wait for it
         return _GPU_DRAFT_ROWS if options.speculation else 0
     # With experts, a draft's rows would each read weights of their own, so they are not free.
     speculates = model.architecture.experts is None if options.speculation is None else options.speculation
@@ -48,7 +48,7 @@ def num_threads(options: EngineOptions) -> int:
 
 
 def num_blocks(options: EngineOptions, model: LanguageModel) -> int:
-    token_bytes = model.kernels.kv_bytes_per_token(*model.kv_shape, model.activation_dtype)
+    token_bytes = max(1, model.cache_bytes_per_token)  # a stage may have no layer with a cache
     fitting = _spare_memory(options, model) // token_bytes
     if options.kv_cache_tokens is None:
         fraction = options.kv_cache_memory_fraction or defaults(model).memory_fraction

@@ -2,12 +2,9 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from megaroll.base.errors import LayoutError, UnsupportedError
-from megaroll.base.options import Layout
-from megaroll.models import shapes
-from megaroll.models.shapes import Shapes
+from megaroll.base.errors import UnsupportedError
 
 ActivationName = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu"]
 
@@ -83,6 +80,13 @@ class Experts:
         }
 
 
+class LayerBlocks(NamedTuple):
+    """The two blocks of a layer, by their names in `layers.registry.BLOCKS`. None leaves one out, with its norm."""
+
+    mixer: str | None
+    mlp: str | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     """All that decides a model's outputs, apart from its weights. It knows of no layout."""
@@ -119,17 +123,15 @@ class Architecture:
     window_layers: tuple[int, ...] = ()
 
     experts: Experts | None = None
+    blocks: tuple[LayerBlocks, ...] = ()  # of each layer, where they are not attention and then an MLP or `experts`
     vision: "Vision | None" = None
     speech: "Speech | None" = None
 
-    def tensor_shapes(self) -> Shapes:
-        """Every stored tensor, unsharded, under the names of Megatron's local spec.
-
-        Layers and experts carry their global numbers. `linear_qkv` holds, for each query group,
-        its query heads, then its key, then its value. A gated `linear_fc1` holds all gate rows,
-        then all up rows. A tied model has no `output_layer.weight`.
-        """
-        return shapes.of_model(self)
+    def blocks_of(self, layer: int) -> LayerBlocks:
+        if self.blocks:
+            return self.blocks[layer]
+        has_experts = self.experts is not None and layer in self.experts.layers
+        return LayerBlocks("attention", "experts" if has_experts else "mlp")
 
     def require_text(self, user: str) -> None:
         """Refuse a model that makes no text."""
@@ -138,49 +140,6 @@ class Architecture:
                 f"This is a speech model, which {user} does not take; use `megaroll speak`, `megaroll serve` "
                 "or the engine of `megaroll.load`."
             )
-
-    def check_layout(self, layout: Layout) -> None:
-        """Raise LayoutError unless `layout` divides this model. Stages may be uneven."""
-        tp, ep = layout.tensor_parallel, layout.expert_parallel
-        sizes = {"attention heads": self.num_attention_heads}
-        if tp % self.num_query_groups:
-            sizes["query groups"] = self.num_query_groups
-        else:  # several ranks share a query group, and Megatron cuts the fused rows evenly
-            sizes["query, key and value channels"] = self.qkv_size
-        if self.experts is None or len(self.experts.layers) < self.num_layers:
-            sizes["MLP channels"] = self.ffn_hidden_size
-        if self.experts is not None:
-            sizes["expert channels"] = self.experts.ffn_hidden_size
-            sizes["shared expert channels"] = self.experts.shared_ffn_hidden_size or 0
-        if self.vision is not None:
-            sizes["projector channels"] = self.vision.projector.ffn_hidden_size or self.hidden_size
-            self.vision.tower._check_as_part("vision tower", tp)
-        if self.speech is not None:
-            self.speech.fast._check_as_part("fast transformer", tp)
-        for what, size in sizes.items():
-            if size % tp:
-                raise LayoutError(f"TP {tp} does not divide the model's {size} {what}; choose one that does.")
-        if layout.pipeline_parallel > self.num_layers:
-            raise LayoutError(
-                f"PP {layout.pipeline_parallel} is more than the model's {self.num_layers} layers; lower it."
-            )
-        if self.experts is None and ep > 1:
-            raise LayoutError(f"EP {ep} needs a mixture of experts, but this model is dense; use EP 1.")
-        if self.experts is not None and self.experts.num_experts % ep:
-            raise LayoutError(
-                f"EP {ep} does not divide the model's {self.experts.num_experts} experts; choose one that does."
-            )
-
-    def _check_as_part(self, name: str, tp: int) -> None:
-        try:
-            self.check_layout(Layout(tensor_parallel=tp))
-        except LayoutError as error:
-            raise LayoutError(str(error).replace("model's", f"{name}'s")) from None
-
-    @property
-    def qkv_size(self) -> int:
-        """The rows of `linear_qkv`."""
-        return (self.num_attention_heads + 2 * self.num_query_groups) * self.kv_channels
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -65,12 +65,13 @@ with quietly(), _keeping_signals():
     from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
     from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
     from megatron.core.transformer.enums import AttnMaskType
+    from megatron.core.transformer.identity_op import IdentityOp
     from megatron.core.transformer.mlp import MLP, MLPSubmodules
     from megatron.core.transformer.moe.experts import SequentialMLP
     from megatron.core.transformer.moe.moe_layer import BaseMoELayer, MoELayer
     from megatron.core.transformer.moe.router import Router
     from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
-    from megatron.core.transformer.spec_utils import ModuleSpec
+    from megatron.core.transformer.spec_utils import ModuleSpec, build_module
     from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
     from megatron.core.transformer.transformer_config import TransformerConfig
     from megatron.core.transformer.transformer_layer import (
@@ -89,6 +90,7 @@ __all__ = [
     "CLIPViTModel",
     "ColumnParallelLinear",
     "GPTModel",
+    "IdentityOp",
     "InferenceRequest",
     "MLPSubmodules",
     "MoELayer",
@@ -108,6 +110,7 @@ __all__ = [
     "TransformerLayer",
     "TransformerLayerSubmodules",
     "VocabParallelEmbedding",
+    "build_module",
     "get_bias_dropout_add",
     "get_num_layers_to_build",
     "get_transformer_layer_offset",

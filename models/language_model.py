@@ -1,6 +1,5 @@
 """Megatron's GPTModel, built over our parts."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,19 +8,18 @@ import torch
 from torch import Tensor
 
 from megaroll.base.rounding import round_up
-from megaroll.models import compat
+from megaroll.models import compat, state
 from megaroll.models.architecture import Architecture
-from megaroll.models.layers import rope
-from megaroll.models.layers.attention import AttentionContext
+from megaroll.models.executors.autograd import AutogradExecutor
+from megaroll.models.layers.core_attention import AttentionBackend, CoreAttention
+from megaroll.models.layers.decoder_layer import DecoderLayer, states_of
 from megaroll.models.layers.linear import ColumnLinear, Embedding
-from megaroll.models.layers.spec import block_spec
+from megaroll.models.layers.norm import Norm
+from megaroll.models.layers.rope import RotaryEmbedding
+from megaroll.models.layers.spec import decoder_spec
 from megaroll.models.parallel import collectives, mappings
 from megaroll.models.parallel.ranks import Ranks
-from megaroll.models.training.sequences import WholeSequences
 from megaroll.ops.backends import kernels_for
-from megaroll.ops.interface import CosSin
-
-_rotations = functools.lru_cache(4)(rope.rotations)
 
 
 class LanguageModel(compat.GPTModel):
@@ -34,25 +32,25 @@ class LanguageModel(compat.GPTModel):
     tokenizer: Any = None  # the checkpoint's, for a model in training
     image_settings: Any = None  # the checkpoint's, of its image processor
     chosen_dtype: torch.dtype | None = None  # None keeps the precision that weights come in
-    placeholder_tokens: tuple[int, ...] = ()  # tokens that only mark the place of other embeddings, and are never drawn
+    placeholder_tokens: tuple[int, ...] = ()  # they only mark the place of other embeddings, and are never sampled
 
     def __init__(
         self,
         architecture: Architecture,
-        config: Any,
-        groups: Any,
+        config: compat.TransformerConfig,
+        groups: compat.ProcessGroupCollection,
         ranks: Ranks,
         device: torch.device,
         end_tokens: tuple[int, ...] = (),
         chunks: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        stage, shards = collectives.rank_in(groups.pp), collectives.size_of(groups.tp)
-        rows = round_up(architecture.padded_vocab_size, shards)
+        stage = collectives.rank_in(groups.pp)
+        rows = round_up(architecture.padded_vocab_size, collectives.size_of(groups.tp))
         layers = None if chunks is None else [layer for chunk in chunks for layer in chunk]
         with compat.quietly(), torch.device("meta"):
             super().__init__(
                 config,
-                block_spec(config, architecture.activation, stage, layers=layers),
+                decoder_spec(config, architecture, stage, layers),
                 vocab_size=rows,
                 max_sequence_length=architecture.max_positions,
                 pre_process=stage == 0,
@@ -73,61 +71,72 @@ class LanguageModel(compat.GPTModel):
                 self.output_layer.wide = True
                 if tied:
                     self.embedding.word_embeddings.tied = True
-        self.architecture, self.ranks, self.device, self.end_tokens = architecture, ranks, device, end_tokens
+        self.architecture = architecture
+        self.ranks = ranks
+        self.device = device
+        self.end_tokens = end_tokens
         self.kernels = kernels_for(device)
         self.activation_dtype = self.kernels.activation_dtype(config.params_dtype)
-        self.first_layer: int = self.decoder.layers[0].layer_number - 1 if self.decoder.layers else 0
         # Before each of these layers (or after the last) the hidden states go round the other ranks.
-        self.relays = list(itertools.accumulate(map(len, chunks[:-1]))) if chunks else []
-        for index, layer in enumerate(self.decoder.layers):
-            layer.self_attention.core_attention.skipped_layers = layer.layer_number - 1 - self.first_layer - index
+        self.virtual_stage_starts = list(itertools.accumulate(map(len, chunks[:-1]))) if chunks else []
         self.eval()
 
     def setup_embeddings_and_output_layer(self) -> None:
         """Nothing to copy between stages: each reads a tied table for itself."""
 
     @property
-    def kv_shape(self) -> tuple[int, int, int]:
-        """The layers, query groups and head size of this rank's KV cache."""
-        groups = max(1, self.config.num_query_groups // collectives.size_of(self.pg_collection.tp))
-        return len(self.decoder.layers), groups, self.config.kv_channels
+    def states(self) -> list[state.State]:
+        return states_of(self.decoder.layers)
 
-    def rotations(self, length: int) -> CosSin | None:
-        """For whole sequences of up to `length` tokens."""
-        if (settings := self.architecture.rope) is None:
-            return None
-        return _rotations(settings, self.config.kv_channels, 1 << length.bit_length(), self.device)
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """On this rank."""
+        return state.bytes_per_token(self.states, self.kernels, self.activation_dtype)
+
+    @property
+    def attention_cores(self) -> list[CoreAttention]:
+        return [module for module in self.decoder.modules() if isinstance(module, CoreAttention)]
+
+    @property
+    def ropes(self) -> list[RotaryEmbedding]:
+        return [core.rope for core in self.attention_cores if core.rope is not None]
+
+    @property
+    def final_norm(self) -> Norm | None:
+        """Only the last stage has it."""
+        return self.decoder.final_layernorm if self.post_process else None
+
+    def check_submodules(self) -> None:
+        """Refuse a layer with a submodule that our executors would not run."""
+        for module in self.modules():
+            if isinstance(module, DecoderLayer):
+                module.check_submodules()
 
     def forward(self, input_ids: Any, position_ids: Any, attention_mask: Any = None, **more: Any) -> Tensor:
-        """Megatron's own, on [batch, length] tokens. Our attention applies RoPE, so it gets the table too."""
-        length, count = input_ids.shape[::-1] if self.pre_process else self.decoder.input_tensor.shape[:2]
-        sequences = WholeSequences.of_megatron(
-            length, count, attention_mask, more.get("packed_seq_params"), self.rotations(length), self.device
-        )
-        if more.pop("runtime_gather_output", None) and self.post_process:
-            return mappings.gather_from_region(
-                super().forward(input_ids, position_ids, sequences, **more), self.pg_collection.tp, -1
-            )
-        return super().forward(input_ids, position_ids, sequences, **more)
+        """Megatron's own, on [batch, length] tokens. Our output layer leaves gathering the logits to us."""
+        gathers = more.pop("runtime_gather_output", None) and self.post_process
+        out = super().forward(input_ids, position_ids, attention_mask, **more)
+        return mappings.gather_from_region(out, self.pg_collection.tp, -1) if gathers else out
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, position_ids: Tensor) -> Tensor:
         """[tokens] to [tokens, hidden]."""
-        return self.embedding(tokens[None], positions[None])[:, 0]
+        return self.embedding(tokens[None], position_ids[None])[:, 0]
 
     def encode(self, sources: Sequence[Tensor]) -> list[Tensor]:
         """The embeddings [length, hidden] for each source that a request brings. Here, they are the sources."""
         return [source.to(self.device, self.activation_dtype) for source in sources]
 
-    def run_layers(self, hidden: Tensor, context: AttentionContext | WholeSequences) -> Tensor:
-        """The general path: Megatron's own decoder, with the final norm on the last stage."""
-        hidden = hidden[:, None]
-        if self.relays:
-            return self._run_chunks(hidden, context)[:, 0]
-        self.set_input_tensor(hidden)
-        try:
-            return self.decoder(hidden, attention_mask=context)[:, 0]
-        finally:
-            self.set_input_tensor(None)
+    def run_layers(self, hidden: Tensor, backend: AttentionBackend) -> Tensor:
+        """This rank's layers on [tokens, hidden size], with the final norm on the last stage. Differentiable."""
+        executor = AutogradExecutor(backend)
+        layers = self.decoder.layers
+        stages = self.pg_collection.pp
+        for chunk, (start, end) in enumerate(itertools.pairwise([0, *self.virtual_stage_starts, len(layers)])):
+            if chunk:
+                hidden = mappings.receive(mappings.send_on(hidden, stages), hidden.shape, hidden.dtype, stages)
+            for layer in layers[start:end]:
+                hidden, _ = layer(hidden, executor=executor)
+        return hidden if self.final_norm is None else self.final_norm(hidden)
 
     def serve_experts(self) -> None:
         """Take part in a step of the replicas that share our experts, with no tokens of our own."""
@@ -139,12 +148,3 @@ class LanguageModel(compat.GPTModel):
         """Over the whole vocabulary, so that a softmax never depends on how it is sharded."""
         tied = self.embedding.word_embeddings.weight if self.output_layer.weight is None else None
         return mappings.gather_from_region(self.output_layer(hidden, tied)[0], self.pg_collection.tp, -1)
-
-    def _run_chunks(self, hidden: Tensor, context: AttentionContext | WholeSequences) -> Tensor:
-        stages, layers = self.pg_collection.pp, self.decoder.layers
-        for chunk, (start, end) in enumerate(itertools.pairwise([0, *self.relays, len(layers)])):
-            if chunk:
-                hidden = mappings.receive(mappings.send_on(hidden, stages), hidden.shape, hidden.dtype, stages)
-            for layer in layers[start:end]:
-                hidden, _ = layer(hidden, attention_mask=context)
-        return self.decoder.final_layernorm(hidden) if self.post_process else hidden

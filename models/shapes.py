@@ -1,114 +1,123 @@
-"""The name and the unsharded shape of every tensor of an architecture. See `Architecture.tensor_shapes`."""
+"""The stored tensors of an architecture, and how they are sharded. The blocks say it for the layers."""
 
-from __future__ import annotations
+from megaroll.base.errors import LayoutError
+from megaroll.base.options import Layout
+from megaroll.models.architecture import Architecture, Projector, Speech, Vision
+from megaroll.models.layers.block import Shapes, linear_shapes, norm_shapes, under
+from megaroll.models.layers.decoder_layer import layer_shapes
+from megaroll.models.layers.registry import BLOCKS
 
-from typing import TYPE_CHECKING
+__all__ = ["Shapes", "check_layout", "tensor_shapes", "tp_axis", "vision_shapes"]
 
-if TYPE_CHECKING:
-    from megaroll.models.architecture import Architecture, Experts, Projector, Speech, Vision
+# As `Block.tp_axes`, outside the layers. `encoder` is an affine projector; another has the names of an MLP.
+_TP_AXES = {
+    "word_embeddings.weight": 0,
+    "codebook_embeddings.weight": 0,
+    "output_layer.weight": 0,
+    "encoder.weight": 0,
+    "encoder.bias": 0,
+}
 
-Shapes = dict[str, tuple[int, ...]]
 
+def tensor_shapes(architecture: Architecture) -> Shapes:
+    """Every stored tensor, unsharded, under the names of Megatron's local spec.
 
-def of_model(model: Architecture) -> Shapes:
-    hidden = model.hidden_size
-    table = (model.padded_vocab_size, hidden)
+    Layers and experts carry their global numbers. A tied model has no `output_layer.weight`.
+    """
+    hidden_size = architecture.hidden_size
+    table = (architecture.padded_vocab_size, hidden_size)
     shapes: Shapes = {"embedding.word_embeddings.weight": table}
-    if model.learned_positions:
-        shapes["embedding.position_embeddings.weight"] = (model.max_positions, hidden)
-    shapes |= _layers(model) | _under("decoder.final_layernorm", _norm(model.normalization, hidden))
-    if not model.tied_embeddings:
+    if architecture.learned_positions:
+        shapes["embedding.position_embeddings.weight"] = (architecture.max_positions, hidden_size)
+    shapes |= _layers(architecture)
+    shapes |= under("decoder.final_layernorm", norm_shapes(architecture.normalization, hidden_size))
+    if not architecture.tied_embeddings:
         shapes["output_layer.weight"] = table
-    if model.vision is not None:
-        shapes |= of_vision(model.vision, hidden)
-    if model.speech is not None:
-        shapes |= _speech(model.speech, hidden)
+    if architecture.vision is not None:
+        shapes |= vision_shapes(architecture.vision, hidden_size)
+    if architecture.speech is not None:
+        shapes |= _speech(architecture.speech, hidden_size)
     return shapes
 
 
-def of_vision(vision: Vision, outputs: int) -> Shapes:
+def vision_shapes(vision: Vision, outputs: int) -> Shapes:
     """Under the names of Megatron's LLaVAModel, for a language model of width `outputs`."""
-    tower, hidden = vision.tower, vision.tower.hidden_size
-    norm = _norm(tower.normalization, hidden)
-    shapes: Shapes = {"conv1.weight": (hidden, 3, vision.patch_size, vision.patch_size)}
-    shapes |= _under("ln_pre", norm) if vision.kind == "clip" else {"conv1.bias": (hidden,)}
-    shapes["position_embeddings.weight"] = (vision.num_positions, hidden)
+    hidden_size = vision.tower.hidden_size
+    norm = norm_shapes(vision.tower.normalization, hidden_size)
+    shapes: Shapes = {"conv1.weight": (hidden_size, 3, vision.patch_size, vision.patch_size)}
+    shapes |= under("ln_pre", norm) if vision.kind == "clip" else {"conv1.bias": (hidden_size,)}
+    shapes["position_embeddings.weight"] = (vision.num_positions, hidden_size)
     if vision.class_tokens:
-        shapes["class_token"] = (1, vision.class_tokens, hidden)
-    shapes |= _layers(tower)
+        shapes["class_token"] = (1, vision.class_tokens, hidden_size)
+    shapes |= _layers(vision.tower)
     if vision.final_norm:
-        shapes |= _under("ln_post", norm)
+        shapes |= under("ln_post", norm)
     projector = _projector(vision.projector, vision.feature_size, outputs)
-    return _under("vision_model", shapes) | _under("vision_projection.encoder", projector)
+    return under("vision_model", shapes) | under("vision_projection.encoder", projector)
 
 
-def _speech(speech: Speech, hidden: int) -> Shapes:
-    shapes: Shapes = {"codebook_embeddings.weight": (speech.num_codebooks * speech.codebook_size, hidden)}
-    return shapes | _under("audio_decoder", of_model(speech.fast))
+def tp_axis(name: str) -> int | None:
+    """The axis along which tensor parallelism shards the tensor `name`; None if every rank has it whole."""
+    key = ".".join(name.split(".")[-2:])
+    tables = _TP_AXES, *(block.tp_axes for block in BLOCKS.values())
+    return next((axes[key] for axes in tables if key in axes), None)
+
+
+def check_layout(architecture: Architecture, layout: Layout) -> None:
+    """Raise LayoutError unless `layout` divides the model. Pipeline stages may be uneven."""
+    tp = layout.tensor_parallel
+    ep = layout.expert_parallel
+    sizes = _sharded_sizes(architecture, tp)
+    if architecture.vision is not None:
+        sizes["projector channels"] = architecture.vision.projector.ffn_hidden_size or architecture.hidden_size
+        _check_tp(_sharded_sizes(architecture.vision.tower, tp), tp, "vision tower")
+    if architecture.speech is not None:
+        _check_tp(_sharded_sizes(architecture.speech.fast, tp), tp, "fast transformer")
+    _check_tp(sizes, tp, "model")
+    if layout.pipeline_parallel > architecture.num_layers:
+        raise LayoutError(
+            f"PP {layout.pipeline_parallel} is more than the model's {architecture.num_layers} layers; lower it."
+        )
+    experts = architecture.experts
+    if experts is None and ep > 1:
+        raise LayoutError(f"EP {ep} needs a mixture of experts, but this model is dense; use EP 1.")
+    if experts is not None and experts.num_experts % ep:
+        raise LayoutError(f"EP {ep} does not divide the model's {experts.num_experts} experts; choose one that does.")
+
+
+def _sharded_sizes(architecture: Architecture, tp: int) -> dict[str, int]:
+    used = {name for layer in range(architecture.num_layers) for name in architecture.blocks_of(layer)}
+    sizes: dict[str, int] = {}
+    for name, block in BLOCKS.items():
+        if name in used:
+            sizes |= block.sharded_sizes(architecture, tp)
+    return sizes
+
+
+def _check_tp(sizes: dict[str, int], tp: int, owner: str) -> None:
+    for what, size in sizes.items():
+        if size % tp:
+            raise LayoutError(f"TP {tp} does not divide the {owner}'s {size} {what}; choose one that does.")
+
+
+def _layers(architecture: Architecture) -> Shapes:
+    shapes: Shapes = {}
+    for layer in range(architecture.num_layers):
+        shapes |= under(f"decoder.layers.{layer}", layer_shapes(architecture, architecture.blocks_of(layer)))
+    return shapes
+
+
+def _speech(speech: Speech, hidden_size: int) -> Shapes:
+    shapes: Shapes = {"codebook_embeddings.weight": (speech.num_codebooks * speech.codebook_size, hidden_size)}
+    return shapes | under("audio_decoder", tensor_shapes(speech.fast))
 
 
 def _projector(projector: Projector, inputs: int, outputs: int) -> Shapes:
-    width, bias = projector.ffn_hidden_size, projector.add_bias_linear
-    first = _linear(outputs if width is None else width * (2 if projector.gated_linear_unit else 1), inputs, bias)
+    width = projector.ffn_hidden_size
+    bias = projector.add_bias_linear
+    first = linear_shapes(outputs if width is None else width * (2 if projector.gated_linear_unit else 1), inputs, bias)
     if projector.normalization is not None:
-        first |= _under("layer_norm", _norm(projector.normalization, inputs))
+        first |= under("layer_norm", norm_shapes(projector.normalization, inputs))
     if width is None:
         return first
-    return _under("linear_fc1", first) | _under("linear_fc2", _linear(outputs, width, bias))
-
-
-def _layers(model: Architecture) -> Shapes:
-    shapes: Shapes = {}
-    norm, attention = _norm(model.normalization, model.hidden_size), _attention(model)
-    for layer in range(model.num_layers):
-        if model.experts is not None and layer in model.experts.layers:
-            mlp = _experts(model, model.experts)
-        else:
-            mlp = _mlp(model, model.ffn_hidden_size)
-        parts = {"input_layernorm": norm, "self_attention": attention, "pre_mlp_layernorm": norm, "mlp": mlp}
-        for name, part in parts.items():
-            shapes |= _under(f"decoder.layers.{layer}.{name}", part)
-    return shapes
-
-
-def _attention(model: Architecture) -> Shapes:
-    hidden, heads, bias = model.hidden_size, model.num_attention_heads, model.add_bias_linear
-    shapes = _under("linear_qkv", _linear(model.qkv_size, hidden, bias or model.add_qkv_bias))
-    shapes |= _under("linear_proj", _linear(hidden, heads * model.kv_channels, bias))
-    if model.qk_layernorm and not model.qk_l2_norm:
-        norm = _norm(model.normalization, model.kv_channels)
-        shapes |= _under("q_layernorm", norm) | _under("k_layernorm", norm)
-    if model.softmax_type == "learnable":
-        shapes["core_attention.softmax_offset"] = (heads,)
-    return shapes
-
-
-def _experts(model: Architecture, experts: Experts) -> Shapes:
-    shapes = _under("router", _linear(experts.num_experts, model.hidden_size, model.add_bias_linear))
-    if experts.expert_bias:
-        shapes["router.expert_bias"] = (experts.num_experts,)
-    for expert in range(experts.num_experts):
-        shapes |= _under(f"experts.local_experts.{expert}", _mlp(model, experts.ffn_hidden_size))
-    if experts.shared_ffn_hidden_size:
-        shapes |= _under("shared_experts", _mlp(model, experts.shared_ffn_hidden_size))
-        if experts.shared_gate:
-            shapes["shared_experts.gate_weight"] = (1, model.hidden_size)
-    return shapes
-
-
-def _mlp(model: Architecture, width: int) -> Shapes:
-    fc1 = _linear(width * (2 if model.gated_linear_unit else 1), model.hidden_size, model.add_bias_linear)
-    fc2 = _linear(model.hidden_size, width, model.add_bias_linear)
-    return _under("linear_fc1", fc1) | _under("linear_fc2", fc2)
-
-
-def _norm(kind: str, size: int) -> Shapes:
-    return {"weight": (size,), "bias": (size,)} if kind == "LayerNorm" else {"weight": (size,)}
-
-
-def _linear(outputs: int, inputs: int, bias: bool) -> Shapes:
-    return {"weight": (outputs, inputs), "bias": (outputs,)} if bias else {"weight": (outputs, inputs)}
-
-
-def _under(prefix: str, shapes: Shapes) -> Shapes:
-    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+    return under("linear_fc1", first) | under("linear_fc2", linear_shapes(outputs, width, bias))

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from megaroll.base import machine
+from megaroll.base.errors import UnsupportedError
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.layers.attention import PagedAttention
 from megaroll.models.layers.experts import ExactRouter
-from megaroll.models.layers.linear import ColumnLinear, Embedding, HasMatrix, RowLinear
+from megaroll.models.layers.linear import HasMatrix
 from megaroll.models.parallel import collectives
+from megaroll.models.shapes import tensor_shapes, tp_axis
 from megaroll.models.training import live_matrices
 
-# (name, rows, columns) to that part of the tensor, under the names of `Architecture.tensor_shapes`.
+# (name, rows, columns) to that part of the tensor, under the names of `tensor_shapes`.
 Read = Callable[[str, slice, slice], Tensor]
 
 _EMBEDDING = "embedding.word_embeddings.weight"
@@ -73,23 +74,34 @@ class Shard:
 
 
 def shards(model: LanguageModel) -> Iterator[Shard]:
-    shapes = model.architecture.tensor_shapes()
+    shapes = tensor_shapes(model.architecture)
     for prefix, module in model.named_modules():
         for attribute, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if attribute in module._non_persistent_buffers_set:
                 continue
-            name = _unsharded_name(model, f"{prefix}.{attribute}")
-            total, local = shapes[name][0], tensor.shape[0]
+            path = f"{prefix}.{attribute}"
+            name = _unsharded_name(model, path)
+            axis = tp_axis(name)
+            if name not in shapes or (axis is None and tensor.shape != shapes[name]):
+                raise UnsupportedError(
+                    f"The model has a tensor {path} of shape {list(tensor.shape)}, which its architecture does not "
+                    "describe; remove it."
+                )
             rank = collectives.rank_in(getattr(module, "tp_group", model.pg_collection.tp))
-            part = Part.whole(shapes[name])
-            if isinstance(module, ColumnLinear | Embedding | PagedAttention):
-                # A gated layer has its share of the gate rows, and then of the up rows.
-                runs = 2 if getattr(module, "gated", False) else 1
-                starts = [(run * total + rank * local) // runs for run in range(runs)]
-                part = part._replace(rows=tuple(range(start, min(start + local // runs, total)) for start in starts))
-            elif isinstance(module, RowLinear) and attribute == "weight":
-                part = part._replace(columns=range(rank * tensor.shape[1], (rank + 1) * tensor.shape[1]))
-            yield Shard(module, f"{prefix}.{attribute}", name, part)
+            yield Shard(
+                module, path, name, _own_part(shapes[name], tensor.shape, axis, rank, getattr(module, "gated", False))
+            )
+
+
+def _own_part(whole: tuple[int, ...], local: tuple[int, ...], axis: int | None, rank: int, gated: bool) -> Part:
+    part = Part.whole(whole)
+    if axis is None:
+        return part
+    if axis == 1:
+        return part._replace(columns=range(rank * local[1], (rank + 1) * local[1]))
+    num_runs = 2 if gated else 1  # a gated layer has its share of the gate rows, and then of the up rows
+    starts = [(run * whole[0] + rank * local[0]) // num_runs for run in range(num_runs)]
+    return part._replace(rows=tuple(range(start, min(start + local[0] // num_runs, whole[0])) for start in starts))
 
 
 @torch.inference_mode(False)  # so that an update can overwrite them
@@ -113,7 +125,7 @@ def load(model: LanguageModel, read: Read, dtype: torch.dtype | None) -> None:
 
 def load_for_training(model: LanguageModel, read: Read, dtype: torch.dtype) -> None:
     """Give `model` ordinary Parameters, with the marks by which Megatron's optimizers count each of them once."""
-    shapes = model.architecture.tensor_shapes()
+    shapes = tensor_shapes(model.architecture)
     for shard in shards(model):
         blank = shard.tensor
         is_parameter = isinstance(blank, torch.nn.Parameter)

@@ -45,7 +45,7 @@ Store = _struct(
     (Heads, "queries keys values"),
     (_int, "heads_per_group"),
     (Norm, "query_norm key_norm"),
-    (_pointer, "rotations"),
+    (_pointer, "cos_sin"),
     (_int, "pairs interleaved"),
     (Cache, "cache"),
     (Tokens, "tokens"),
@@ -63,7 +63,7 @@ Attend = _struct(
 )
 Sample = _struct(
     "Sample",
-    (_pointer, "rows draws logits edited"),
+    (_pointer, "rows metadata logits edited"),
     (_int, "logits_stride vocab_size softmax_size max_top"),
     (_pointer, "tokens top_tokens log_probs top_log_probs masks"),
     (_int, "masks_stride"),
@@ -71,10 +71,11 @@ Sample = _struct(
 Shrink = _struct("Shrink", (_pointer, "rows groups slots x"), (_int, "inputs leaves width"), _out)
 Expand = _struct("Expand", (_pointer, "rows groups slots x tiles"), (_int, "width num_tiles outputs"), _out)
 Add = _struct("Add", (_pointer, "rows x bias residual"), (_int, "width"), _out)
+Scale = _struct("Scale", (_pointer, "rows x"), (_int, "width"), (_real, "factor"), _out)
 
 KINDS = {
     struct: kind
     for kind, struct in enumerate(
-        [Pack, Embed, Linear, Normalize, Activate, Gather, Store, Attend, Sample, Shrink, Expand, Add]
+        [Pack, Embed, Linear, Normalize, Activate, Gather, Store, Attend, Sample, Shrink, Expand, Add, Scale]
     )
 }

@@ -92,16 +92,16 @@ def attend(
 
 def sample(
     logits: Tensor,
-    draws: np.ndarray,
+    metadata: np.ndarray,
     vocab_size: int,
     softmax_size: int,
     edited: Tensor | None = None,
     masks: np.ndarray | None = None,
 ) -> SamplerOutput:
-    program, drawn = Program(), SamplerOutput.empty(draws)
-    program.sample(logits, draws, vocab_size, softmax_size, edited, drawn, masks=masks)
+    program, output = Program(), SamplerOutput.empty(metadata)
+    program.sample(logits, metadata, vocab_size, softmax_size, edited, output, masks=masks)
     program.run()
-    return drawn
+    return output
 
 
 def _rows(x: Tensor) -> Rows:

@@ -15,27 +15,27 @@ from megaroll.ops.program import Program, Rows
 from megaroll.ops.sampler_types import SAMPLING_METADATA, SamplerOutput
 from megaroll.ops.storage import PackedMatrix
 
-MAX_DRAWS = 16
+MAX_ENTRIES = 16
 
 
 class RecordedHead:
     """`hidden` is a buffer that each step fills, and `rows` says how far."""
 
     def __init__(self, rows: Rows, hidden: Tensor, matrix: PackedMatrix, vocab_size: int, softmax_size: int) -> None:
-        self._num_draws, draws = Rows(), np.zeros(MAX_DRAWS, SAMPLING_METADATA)
-        self._address, self._drawn = draws.ctypes.data, SamplerOutput.empty(draws)
-        logits = memory.zeros(MAX_DRAWS * matrix.outputs, torch.float32).view(MAX_DRAWS, -1)
+        self._num_entries, metadata = Rows(), np.zeros(MAX_ENTRIES, SAMPLING_METADATA)
+        self._address, self._output = metadata.ctypes.data, SamplerOutput.empty(metadata)
+        logits = memory.zeros(MAX_ENTRIES * matrix.outputs, torch.float32).view(MAX_ENTRIES, -1)
         self._program = Program(matrix.instruction_set)
         self._program.linear(rows, hidden, matrix, logits)
-        self._program.sample(logits, draws, vocab_size, softmax_size, None, self._drawn, rows=self._num_draws)
+        self._program.sample(logits, metadata, vocab_size, softmax_size, None, self._output, rows=self._num_entries)
 
     @staticmethod
-    def takes(draws: np.ndarray) -> bool:
-        return len(draws) <= MAX_DRAWS and not any(draws["num_top"].tolist())
+    def takes(metadata: np.ndarray) -> bool:
+        return len(metadata) <= MAX_ENTRIES and not any(metadata["num_top"].tolist())
 
-    def draw(self, draws: np.ndarray) -> SamplerOutput:
-        """Every row must have a draw."""
-        count = self._num_draws.value = len(draws)
-        ctypes.memmove(self._address, draws.tobytes(), draws.nbytes)
+    def sample(self, metadata: np.ndarray) -> SamplerOutput:
+        """`metadata` has an entry for every row."""
+        count = self._num_entries.value = len(metadata)
+        ctypes.memmove(self._address, metadata.tobytes(), metadata.nbytes)
         self._program.run()
-        return SamplerOutput(*(part[:count].copy() for part in self._drawn))
+        return SamplerOutput(*(part[:count].copy() for part in self._output))

@@ -33,16 +33,16 @@ class Norm(NamedTuple):
 
 
 class CosSin(NamedTuple):
-    """RoPE. `table` is float32 [position, (cosines, sines), pair]; channels past the pairs stay as they are."""
+    """RoPE's rotation of each token. A head's channels past the pairs stay as they are."""
 
-    table: Tensor
+    rows: Tensor  # float32 [tokens, (cosines, sines), pairs]
     interleaved: bool = False
 
 
 class AttentionMetadata(NamedTuple):
-    """Where a step's tokens stand. All are int32; tokens of one sequence are adjacent."""
+    """Where a step's tokens lie in the paged KV cache. All are int32; tokens of one sequence are adjacent."""
 
-    positions: Tensor  # [tokens]
+    positions: Tensor  # [tokens]: the index in the sequence, which gives the slot and the causal mask, but not RoPE
     table_starts: Tensor  # [tokens]: where the block table of the token's sequence starts in `tables`
     tables: Tensor  # all block tables, end to end
 
@@ -66,7 +66,13 @@ class Matrix(Protocol):
 
 
 class KVCache(Protocol):
-    """The keys and values of a stage's layers, in blocks. Memory is committed as blocks are first written."""
+    """The keys and values of layers of one shape, in blocks. Memory is committed as blocks are first written."""
+
+    def release(self) -> None:
+        """Give back the memory."""
+
+    def allocate(self) -> None:
+        """Take new memory after `release`; otherwise do nothing."""
 
     def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Copy each (source, destination) block in all layers."""
@@ -130,13 +136,13 @@ class Kernels(Protocol):
     def sample(
         self,
         logits: Tensor,
-        draws: np.ndarray,
+        metadata: np.ndarray,
         vocab_size: int,
         softmax_size: int,
         edited: Tensor | None = None,
         masks: np.ndarray | None = None,
     ) -> SamplerOutput:
-        """Make each draw (see `draws.DRAW`). Only the first `vocab_size` columns can be drawn.
+        """Sample a token for each row of `metadata` (see `SAMPLING_METADATA`), from the first `vocab_size` columns.
 
         The first `softmax_size` count in reported log-probabilities. `edited` is [rows, vocab_size].
         `masks` is uint32 [rows, words] on the host, with token t at bit `t % 32` of word `t // 32`.

@@ -78,6 +78,10 @@ class Program:
         terms = self._floats(x, width), self._weight(bias, width), self._floats(residual, width)
         self._add(abi.Add, rows, *terms, width, self._floats(out, width))
 
+    def scale(self, rows: Rows, x: Tensor, factor: float, out: Tensor) -> None:
+        width = x.shape[-1]
+        self._add(abi.Scale, rows, self._floats(x, width), width, factor, self._floats(out, width))
+
     def normalize(self, rows: Rows, x: Tensor, norm: Norm, out: Tensor) -> None:
         width = x.shape[-1]
         self._add(abi.Normalize, rows, self._norm(norm, width), self._floats(x, width), width, self._floats(out, width))
@@ -107,9 +111,9 @@ class Program:
         parts = [self._heads(qkv, cache, first) for first in (0, heads, heads + 1)]
         rope: tuple[int | None, int, bool] = (None, 0, False)
         if cos_sin is not None:
-            pairs = cos_sin.table.shape[-1]
+            pairs = cos_sin.rows.shape[-1]
             assert 2 * pairs <= size
-            rope = self._floats(cos_sin.table, pairs), pairs, cos_sin.interleaved
+            rope = self._floats(cos_sin.rows, pairs), pairs, cos_sin.interleaved
         norms = self._norm(query_norm, size), self._norm(key_norm, size)
         self._add(abi.Store, rows, *parts, heads, *norms, *rope, *self._cache(cache, layer, metadata))
 
@@ -146,7 +150,7 @@ class Program:
     def sample(
         self,
         logits: Tensor,
-        draws: np.ndarray,
+        metadata: np.ndarray,
         vocab_size: int,
         softmax_size: int,
         edited: Tensor | None,
@@ -156,15 +160,17 @@ class Program:
         masks: np.ndarray | None = None,
     ) -> None:
         stride = logits.shape[-1]
-        assert draws.dtype == SAMPLING_METADATA and draws.flags.c_contiguous and vocab_size <= softmax_size <= stride
-        self._kept += [draws, out, masks]
-        inputs = draws.ctypes.data, self._floats(logits, stride), self._floats(edited, vocab_size)
+        assert (
+            metadata.dtype == SAMPLING_METADATA and metadata.flags.c_contiguous and vocab_size <= softmax_size <= stride
+        )
+        self._kept += [metadata, out, masks]
+        inputs = metadata.ctypes.data, self._floats(logits, stride), self._floats(edited, vocab_size)
         outputs = [part.ctypes.data for part in (out.tokens, out.top_tokens, out.log_probs, out.top_log_probs)]
         sizes = stride, vocab_size, softmax_size, out.top_tokens.shape[1]
-        if masks is not None and draws["mask_row"].max(initial=-1) >= 0:
+        if masks is not None and metadata["mask_row"].max(initial=-1) >= 0:
             assert masks.dtype == np.uint32 and masks.flags.c_contiguous and 32 * masks.shape[1] >= vocab_size
             outputs += [masks.ctypes.data, masks.shape[1]]
-        self._add(abi.Sample, Rows(len(draws)) if rows is None else rows, *inputs, *sizes, *outputs)
+        self._add(abi.Sample, Rows(len(metadata)) if rows is None else rows, *inputs, *sizes, *outputs)
 
     def _add(self, struct: Any, rows: Rows, *fields: Any) -> None:
         op = struct(ctypes.addressof(rows), *fields)

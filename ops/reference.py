@@ -118,11 +118,11 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     return function(gate) * (up + activation.linear_offset)
 
 
-def rotate(heads: Tensor, cos_sin: CosSin | None, positions: Tensor) -> Tensor:
+def rotate(heads: Tensor, cos_sin: CosSin | None) -> Tensor:
     """RoPE on [tokens, heads, size]."""
     if cos_sin is None:
         return heads
-    cosines, sines = cos_sin.table[positions.long(), :, None].unbind(1)
+    cosines, sines = cos_sin.rows[:, :, None].unbind(1)
     pairs = cosines.shape[-1]
     turned, rest = heads[..., : 2 * pairs], heads[..., 2 * pairs :]
     a, b = (turned[..., 0::2], turned[..., 1::2]) if cos_sin.interleaved else turned.chunk(2, dim=-1)
@@ -146,7 +146,7 @@ def attend(
     def slots_of(starts: Tensor, positions: Tensor) -> Tensor:
         return metadata.tables[starts + positions // block_size].long() * block_size + positions % block_size
 
-    queries, keys = rotate(queries, cos_sin, metadata.positions), rotate(keys, cos_sin, metadata.positions)
+    queries, keys = rotate(queries, cos_sin), rotate(keys, cos_sin)
     slots[:, slots_of(metadata.table_starts, metadata.positions)] = torch.stack([keys, values]).to(slots.dtype)
     out = torch.empty_like(queries)
     for token, position in enumerate(metadata.positions.tolist()):
@@ -174,43 +174,43 @@ def uniform(seed: int, sample: int, position: int) -> float:
 
 def sample(
     logits: Tensor,
-    draws: np.ndarray,
+    metadata: np.ndarray,
     vocab_size: int,
     softmax_size: int,
     edited: Tensor | None = None,
     masks: np.ndarray | None = None,
 ) -> SamplerOutput:
-    drawn = SamplerOutput.empty(draws)
-    for index, draw in enumerate(draws):
-        row, token, mode = logits[draw["row"]].double(), int(draw["target"]), LOGPROBS_MODES[draw["mode"]]
-        reported = (row[:softmax_size] / (1 if mode == "raw" else draw["temperature"] or 1)).log_softmax(-1)
+    output = SamplerOutput.empty(metadata)
+    for index, entry in enumerate(metadata):
+        row, token, mode = logits[entry["row"]].double(), int(entry["target"]), LOGPROBS_MODES[entry["mode"]]
+        reported = (row[:softmax_size] / (1 if mode == "raw" else entry["temperature"] or 1)).log_softmax(-1)
         if token == NONE:
-            source = row[:vocab_size] if edited is None or draw["edited_row"] == NONE else edited[draw["edited_row"]]
-            if masks is not None and draw["mask_row"] != NONE:
-                allowed = np.unpackbits(masks[draw["mask_row"]].view(np.uint8), count=vocab_size, bitorder="little")
+            source = row[:vocab_size] if edited is None or entry["edited_row"] == NONE else edited[entry["edited_row"]]
+            if masks is not None and entry["mask_row"] != NONE:
+                allowed = np.unpackbits(masks[entry["mask_row"]].view(np.uint8), count=vocab_size, bitorder="little")
                 source = source.masked_fill(torch.from_numpy(allowed) == 0, -torch.inf)
-            token, distribution = _choose(source.double(), draw)
+            token, distribution = _choose(source.double(), entry)
             reported = distribution if mode == "sampled" else reported
-        drawn.tokens[index] = NOT_FINITE if token >= 0 and reported.isnan().any() else token
-        drawn.log_probs[index] = reported[token]
+        output.tokens[index] = NOT_FINITE if token >= 0 and reported.isnan().any() else token
+        output.log_probs[index] = reported[token]
         top, top_tokens = reported[:vocab_size].sort(descending=True, stable=True)
-        count = min(draw["num_top"], int(top.isfinite().sum()))
-        drawn.top_tokens[index, :count], drawn.top_log_probs[index, :count] = top_tokens[:count], top[:count]
-    return drawn
+        count = min(entry["num_top"], int(top.isfinite().sum()))
+        output.top_tokens[index, :count], output.top_log_probs[index, :count] = top_tokens[:count], top[:count]
+    return output
 
 
-def _choose(logits: Tensor, draw: np.void) -> tuple[int, Tensor]:
-    """A token, and the log-probabilities that it was drawn from."""
-    probs = (logits / (draw["temperature"] or 1)).softmax(-1)
+def _choose(logits: Tensor, entry: np.void) -> tuple[int, Tensor]:
+    """A token, and the log-probabilities that it was sampled from."""
+    probs = (logits / (entry["temperature"] or 1)).softmax(-1)
     if probs.isnan().any():
         return NOTHING_ALLOWED if logits.isneginf().all() else NOT_FINITE, probs
     order = logits.argsort(descending=True, stable=True)
-    top_k = 1 if draw["temperature"] == 0 else int(draw["top_k"])
+    top_k = 1 if entry["temperature"] == 0 else int(entry["top_k"])
     ranked = probs[order[: top_k or None]]
-    kept = (ranked.cumsum(0) - ranked < draw["top_p"] * ranked.sum()) & (ranked >= draw["min_p"] * ranked[0])
+    kept = (ranked.cumsum(0) - ranked < entry["top_p"] * ranked.sum()) & (ranked >= entry["min_p"] * ranked[0])
     filtered = torch.zeros_like(probs).index_put((order[: len(kept)],), ranked * kept)
     filtered /= filtered.sum()
     # After top-k the candidates are walked by rank; otherwise by id, which needs no sort.
     walk = order if 0 < top_k < len(logits) else torch.arange(len(logits))
-    quantile = uniform(int(draw["seed"]), int(draw["sample"]), int(draw["position"]))
+    quantile = uniform(int(entry["seed"]), int(entry["sample"]), int(entry["position"]))
     return int(walk[(filtered[walk].cumsum(0) <= quantile).sum()]), filtered.log()

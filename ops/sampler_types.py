@@ -1,6 +1,6 @@
-"""What the sampling kernels are asked, and what they answer."""
+"""The sampling metadata that the kernels take, an entry for each token to sample or score, and their output."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,15 +13,15 @@ SAMPLING_METADATA = np.dtype(
         ("temperature", np.float64),  # 0 is greedy
         ("top_p", np.float64),
         ("min_p", np.float64),
-        ("row", np.int32),  # of the logits; several draws may share one
-        ("edited_row", np.int32),  # draw from this row of the edited logits instead
+        ("row", np.int32),  # of the logits; several entries may share one
+        ("edited_row", np.int32),  # sample from this row of the edited logits instead
         ("sample", np.int32),
         ("position", np.int32),
         ("top_k", np.int32),
         ("mode", np.int32),  # an index of LOGPROBS_MODES
-        ("target", np.int32),  # score this token instead of drawing one
+        ("target", np.int32),  # score this token instead of sampling one
         ("num_top", np.int32),
-        ("mask_row", np.int64),  # draw only tokens whose bits are set in this row of the masks, if there are any
+        ("mask_row", np.int64),  # sample only tokens whose bits are set in this row of the masks, if there are any
     ]
 )
 
@@ -31,22 +31,32 @@ NOTHING_ALLOWED = -2
 
 
 class SamplerOutput(NamedTuple):
-    tokens: np.ndarray  # [draws]
+    tokens: np.ndarray  # [entries]
     log_probs: np.ndarray
-    top_tokens: np.ndarray  # [draws, most top], likeliest first, padded with -1
+    top_tokens: np.ndarray  # [entries, most top], likeliest first, padded with -1
     top_log_probs: np.ndarray
 
     @classmethod
-    def empty(cls, draws: np.ndarray) -> "SamplerOutput":
-        shape = (len(draws), int(draws["num_top"].max(initial=0)))
+    def empty(cls, metadata: np.ndarray) -> "SamplerOutput":
+        shape = (len(metadata), int(metadata["num_top"].max(initial=0)))
         return cls(
-            np.empty(len(draws), np.int32),
-            np.empty(len(draws), np.float32),
+            np.empty(len(metadata), np.int32),
+            np.empty(len(metadata), np.float32),
             np.full(shape, -1, np.int32),
             np.zeros(shape, np.float32),
         )
+
+    def wait(self) -> "SamplerOutput":
+        """Itself, as a `SamplerFuture` that is ready."""
+        return self
 
     def put(self, indexes: np.ndarray | list[int], part: "SamplerOutput") -> None:
         width = part.top_tokens.shape[1]
         self.tokens[indexes], self.log_probs[indexes] = part.tokens, part.log_probs
         self.top_tokens[indexes, :width], self.top_log_probs[indexes, :width] = part.top_tokens, part.top_log_probs
+
+
+class SamplerFuture(Protocol):
+    """A sampler's output that the device may still be computing."""
+
+    def wait(self) -> SamplerOutput: ...

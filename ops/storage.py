@@ -1,6 +1,7 @@
 """Weights and the KV cache, laid out for the CPU kernels."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,9 +48,18 @@ class PagedCache:
 
     def __init__(self, layers: int, groups: int, head_size: int, blocks: int, block_size: int) -> None:
         self.layers, self.groups, self.head_size, self.block_size = layers, groups, head_size, block_size
-        pages, stride = cdiv(blocks * block_size, abi.PAGE), self.page_floats(layers, groups, head_size)
-        self.pages = memory.zeros(pages * stride, torch.float32).view(pages, stride)
+        self._shape = cdiv(blocks * block_size, abi.PAGE), self.page_floats(layers, groups, head_size)
         self._padded = _padded(head_size)
+        self.release()
+        self.allocate()
+
+    def release(self) -> None:
+        """Programs that were recorded over the cache hold its address, and must not run again."""
+        self.pages = torch.empty(0, device="cpu")
+
+    def allocate(self) -> None:
+        if not len(self.pages):
+            self.pages = memory.zeros(math.prod(self._shape), torch.float32).view(self._shape)
 
     @staticmethod
     def page_floats(layers: int, groups: int, head_size: int) -> int:
@@ -57,7 +67,7 @@ class PagedCache:
         return (layers * groups | 1) * 2 * abi.PAGE * _padded(head_size)
 
     def struct(self, layer: int) -> Any:
-        assert 0 <= layer < self.layers
+        assert 0 <= layer < self.layers and len(self.pages)
         start = self.pages.data_ptr() + layer * self.groups * 2 * abi.PAGE * self._padded * 4
         return abi.Cache(start, self.pages.stride(0), self.groups, self.head_size, self.block_size)
 

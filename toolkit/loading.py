@@ -20,6 +20,7 @@ from megaroll.models.config import transformer_config
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.parallel.groups import check_world, new_groups
 from megaroll.models.parallel.ranks import Ranks, join_world
+from megaroll.models.shapes import check_layout
 from megaroll.models.speech.model import SpeechModel
 from megaroll.models.vision.model import model_class
 from megaroll.ops.backends import choose_device
@@ -69,7 +70,7 @@ def open_for(
     checkpoint = open_together(ranks, source, iteration, overrides)
     unknown_settings.warn(checkpoint.unknown_settings)
     with ranks.together(ranks.world):
-        checkpoint.architecture.check_layout(layout)
+        check_layout(checkpoint.architecture, layout)
         check_world(layout)
         tokenizer = checkpoint.load_tokenizer(tokenizer)
     return checkpoint.with_tokenizer(tokenizer), tokenizer

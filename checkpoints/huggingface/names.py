@@ -9,7 +9,7 @@ from megaroll.checkpoints.huggingface import vision_names
 from megaroll.checkpoints.huggingface.families import EXPERT, FAMILIES, Family
 from megaroll.checkpoints.lazy import LazyTensor, concatenate
 from megaroll.models.architecture import Architecture, Vision
-from megaroll.models.shapes import Shapes, of_vision
+from megaroll.models.shapes import Shapes, tensor_shapes, vision_shapes
 
 _BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)$")  # older versions saved these constants
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer or an expert
@@ -57,8 +57,8 @@ class Rule:
 
 
 def name_table(architecture: Architecture, model_type: str) -> list[Rule]:
-    """A rule for each tensor of `architecture.tensor_shapes()`. The first is that of the embeddings."""
-    shapes = replace(architecture, vision=None).tensor_shapes()
+    """A rule for each tensor of `tensor_shapes`. The first is that of the embeddings."""
+    shapes = tensor_shapes(replace(architecture, vision=None))
     rules = rules_for(shapes, _modules(FAMILIES[model_type]), architecture, FAMILIES[model_type].transposed)
     return rules + (vision_rules(architecture.vision, architecture.hidden_size) if architecture.vision else [])
 
@@ -69,7 +69,7 @@ def without_numbers(module: str) -> tuple[str, list[str]]:
 
 
 def vision_rules(vision: Vision, outputs: int) -> list[Rule]:
-    return rules_for(of_vision(vision, outputs), vision_names.MODULES, vision.tower, False)
+    return rules_for(vision_shapes(vision, outputs), vision_names.MODULES, vision.tower, False)
 
 
 def rules_for(

@@ -12,6 +12,7 @@ from megaroll.checkpoints.checkpoint import check_tensors
 from megaroll.checkpoints.huggingface.names import Rule, rules_for
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.models.architecture import Architecture, Rope, Speech
+from megaroll.models.shapes import tensor_shapes
 
 _SLOW, _FAST = "text_config", "audio_decoder_config"
 SLOW_PREFIX, _FAST_PREFIX = "text_model.model.", "audio_decoder."
@@ -76,7 +77,7 @@ def without_buffers(stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
 def _name_table(architecture: Architecture) -> list[Rule]:
     assert architecture.speech is not None
     name = "codebook_embeddings.weight"
-    shape = architecture.tensor_shapes()[name]
+    shape = tensor_shapes(architecture)[name]
     rules = [Rule(name, shape, (_FAST_PREFIX + name,), shape[:1], 1, False)]
     parts = (
         ("", SLOW_PREFIX, replace(architecture, speech=None)),
@@ -85,7 +86,7 @@ def _name_table(architecture: Architecture) -> list[Rule]:
     for ours, theirs, part in parts:
         rules += [
             replace(rule, name=ours + rule.name, sources=tuple(theirs + source for source in rule.sources))
-            for rule in rules_for(part.tensor_shapes(), _MODULES, part, False)
+            for rule in rules_for(tensor_shapes(part), _MODULES, part, False)
         ]
     return rules
 

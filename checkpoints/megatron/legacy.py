@@ -12,15 +12,12 @@ from megaroll.checkpoints.megatron import args as megatron_args
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron.names import EXPERT, LAYER, normalize, renumbered
 from megaroll.checkpoints.pickles import load_archive, refuse_tensor_object
+from megaroll.models.shapes import tp_axis
 
 Tensors = dict[str, LazyTensor]
 
 _FILE = "model_optim_rng.pt"
 _PARAMETER = re.compile(r"(weight|bias)\d*$")
-_CUT_ROWS = re.compile(
-    r"(word_embeddings|output_layer|linear_qkv|linear_fc1|projection\.encoder)\.(weight|bias)$|softmax_offset$"
-)
-_CUT_COLUMNS = re.compile(r"(linear_proj|linear_fc2)\.weight$")
 
 
 def is_legacy(folder: Path) -> bool:
@@ -96,10 +93,11 @@ class _Ranks:
         if any(name not in shard for shard in shards):
             raise CheckpointError(f"Only some ranks of {self._folder} hold {name}; copy the checkpoint again.")
         parts = [shard[name] for shard in shards]
-        if _CUT_COLUMNS.search(name):
-            return concatenate(parts, axis=1)
-        if not _CUT_ROWS.search(name):
+        axis = tp_axis(name)
+        if axis is None:
             return parts[0]
+        if axis == 1:
+            return concatenate(parts, axis=1)
         fc2 = shards[0].get(name.rpartition("linear_fc1.")[0] + "linear_fc2.weight")
         if fc2 is not None and parts[0].shape[0] == 2 * fc2.shape[1]:  # each rank has its gate, then its up
             parts = [half for halves in zip(*(part.split(2) for part in parts), strict=True) for half in halves]

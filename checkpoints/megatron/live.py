@@ -1,6 +1,6 @@
-"""A Megatron model in the middle of training, read like a checkpoint, and its twin.
+"""A Megatron model in the middle of training, read like a checkpoint.
 
-A twin is our own model over the trainer's very Parameters and process groups.
+Its inference model is our own model over the trainer's very Parameters and process groups: they share weights.
 """
 
 import copy
@@ -26,7 +26,9 @@ from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.models import compat, weights
 from megaroll.models.architecture import Vision
 from megaroll.models.config import transformer_config
+from megaroll.models.executors.tracing import is_identity, unknown_submodule
 from megaroll.models.language_model import LanguageModel
+from megaroll.models.layers.block import Block
 from megaroll.models.layers.linear import HasMatrix
 from megaroll.models.parallel import collectives
 from megaroll.models.parallel.ranks import Ranks
@@ -183,6 +185,7 @@ class LiveModel:
                 f"The model is not the plain GPT that its config describes ({'; '.join(faults[:3])}). "
                 "Build it with Megatron's local or Transformer Engine spec, or with rl.layer_spec."
             )
+        self._check_submodules(inference_model)
         for shard in shards:
             if (tensor := tensors[shard.path]).device != inference_model.device:
                 raise InvalidInputError(
@@ -190,6 +193,20 @@ class LiveModel:
                 )
             if tensor is not shard.tensor:
                 setattr(shard.module, shard.attribute, tensor)
+
+    def _check_submodules(self, inference_model: LanguageModel) -> None:
+        """Refuse a submodule of the trainer's layers that ours lack. One with parameters has been refused by those."""
+        if self.own:
+            self.own.check_submodules()
+            return
+        layers = (layer for chunk in self.chunks for layer in chunk.decoder.layers)
+        for theirs, ours in zip(layers, inference_model.decoder.layers, strict=True):
+            _check_layer(theirs, ours, f"decoder.layers.{ours.layer_number - 1}")
+        if (tower := getattr(self._llava, "vision_model", None)) is not None:
+            # Ours leaves out the layers after the one that gives the features.
+            pairs = zip(tower.decoder.layers, inference_model.vision_model.decoder.layers, strict=False)
+            for index, (theirs, ours) in enumerate(pairs):
+                _check_layer(theirs, ours, f"vision_model.decoder.layers.{index}")
 
     def differentiable(self) -> LanguageModel:
         """A model that reads the trainer's Parameters at each call. All ranks must call, the first time."""
@@ -220,6 +237,18 @@ def _path(name: str, first_layer: int) -> str | None:
         raise UnsupportedError("The legacy GroupedMLP is not supported; use Transformer Engine's grouped experts.")
     path = next(iter(megatron_names.normalize({name: zeros((1,), torch.float32)})), None)
     return path and megatron_names.renumbered(path, megatron_names.LAYER, first_layer)
+
+
+def _check_layer(theirs: torch.nn.Module, ours: torch.nn.Module, path: str) -> None:
+    """Looks into the layer and its blocks. What lies inside a linear layer or a norm differs between specs."""
+    for name, child in theirs.named_children():
+        if is_identity(child) or name == "cudagraph_manager":
+            continue
+        counterpart = getattr(ours, name, None)
+        if counterpart is None or is_identity(counterpart):
+            raise unknown_submodule(f"{path}.{name}", child)
+        if isinstance(counterpart, Block):
+            _check_layer(child, getattr(ours, name), f"{path}.{name}")
 
 
 def _check_readable(name: str, tensor: Tensor) -> None:

@@ -112,5 +112,5 @@ def _scalings(architecture: Architecture, theirs: Tensor) -> Iterator[Architectu
 def _frequencies(architecture: Architecture) -> Tensor:
     assert architecture.rope is not None
     settings = replace(architecture.rope, interpolation_factor=None)
-    cosines, sines = rope.rotations(settings, architecture.kv_channels, 2, torch.device("cpu")).table[1].double()
+    cosines, sines = rope.RotaryEmbedding(settings, architecture.kv_channels).table(2, torch.device("cpu"))[1].double()
     return torch.atan2(sines, cosines)

@@ -1,4 +1,4 @@
-"""The many spellings of Megatron's tensors, brought to those of `Architecture.tensor_shapes()`."""
+"""The many spellings of Megatron's tensors, brought to those of `tensor_shapes`."""
 
 import re
 from collections.abc import Iterator, Mapping

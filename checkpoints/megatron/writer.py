@@ -20,6 +20,7 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from megaroll.base.errors import UnsupportedError
 from megaroll.base.writing import replace_file
 from megaroll.checkpoints import image_processors
 from megaroll.checkpoints.lazy import Index, row_blocks
@@ -30,6 +31,7 @@ from megaroll.checkpoints.megatron.reader import NOTES_VERSION
 from megaroll.checkpoints.staging import staged
 from megaroll.checkpoints.tokenizers import NullTokenizer
 from megaroll.models.architecture import Architecture
+from megaroll.models.shapes import tensor_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -60,9 +62,11 @@ def save_iteration(
 ) -> Path:
     """Add an iteration to a run folder, mark it as the latest, and return its folder.
 
-    `read(name, rows)` gives rows of a tensor of `architecture.tensor_shapes()`. It is asked for the
+    `read(name, rows)` gives rows of a tensor of `tensor_shapes`. It is asked for the
     tensors in that order, each from its first row to its last. An existing iteration is an error.
     """
+    if architecture.blocks:
+        raise UnsupportedError("Megatron-LM's arguments cannot name this model's blocks; save it from its trainer.")
     iteration = runs.parse_iteration(iteration)
     run = Path(run_folder).expanduser()
     folder = run / runs.folder_name(iteration)
@@ -108,7 +112,7 @@ def _write_tensors(file: IO[bytes], architecture: Architecture, read: Read) -> t
         return _StorageInfo(_DATA_FILE, file.tell(), file.write(_archive(value)))
 
     no_state = write([None])
-    for name, shape in architecture.tensor_shapes().items():
+    for name, shape in tensor_shapes(architecture).items():
         keys, position, stack = _stored_as(name, architecture)
         for rows in row_blocks(shape[0], math.prod(shape) * 4):
             block = read(name, rows).detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -1,7 +1,8 @@
-"""A step of speech on the leader: the frames that it feeds and draws, and their way into the requests."""
+"""A step of speech on the leader: the frames that it feeds and samples, and their way into the requests."""
 
 from array import array
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 
@@ -9,20 +10,19 @@ from megaroll.base.errors import Failure, FailureKind
 from megaroll.controllers.speech import sampling
 from megaroll.controllers.speech.request import SpeechRequest
 from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
-from megaroll.engines.step.model_input import SampleSlot, StepPlan
+from megaroll.engines.step.model_input import ModelInput, SampleSlot, StepPlan
 from megaroll.engines.step.output_processor import OutputProcessor, wants_tokens
-from megaroll.engines.step.runner import ModelOutput
+from megaroll.engines.step.sampler import ModelOutput
 
 _NOT_FINITE = Failure(FailureKind.NOT_FINITE, "The logits hold NaN or infinity; check the weights.")
 _SILENT = Failure(FailureKind.NO_AUDIO, "The model ended before its first frame; change the text or the seed.")
 
 
-class SpeechWork(NamedTuple):
-    """What the ranks are told beside the tokens and the draws."""
-
-    rows: list[int]  # of the batch, which are audio positions
-    frames: np.ndarray  # [row, codebook]
-    penalties: list[sampling.Penalty]  # by draw
+@dataclass(kw_only=True)
+class SpeechInput(ModelInput):
+    audio_rows: list[int]  # the batch's tokens that stand for frames
+    frames: np.ndarray  # [audio row, codebook]
+    penalties: list[sampling.Penalty]  # for each entry of the sampling metadata
 
 
 class SpeechPlan(StepPlan):
@@ -33,8 +33,12 @@ class SpeechPlan(StepPlan):
         self._frames: list[Any] = []
         self._penalties: list[sampling.Penalty] = []
         super().__post_init__()
-        model_input = SpeechWork(self._rows, np.array(self._frames, np.int32), self._penalties)
-        self.model_input = self.model_input._replace(modality=model_input)
+        self.model_input = SpeechInput(
+            **vars(self.model_input),
+            audio_rows=self._rows,
+            frames=np.array(self._frames, np.int32),
+            penalties=self._penalties,
+        )
 
     def _add_tokens(self, chunk: ScheduledChunk) -> int:
         offset = super()._add_tokens(chunk)
@@ -44,9 +48,9 @@ class SpeechPlan(StepPlan):
         return offset
 
     def _add_sample_slots(self, chunk: ScheduledChunk, offset: int) -> None:
-        draw, penalty = sampling.metadata_to_sample(_request(chunk.sequence), len(self._draws), chunk.end)
-        self.sample_slots.append(SampleSlot(chunk.sequence, len(self._draws), []))
-        self._draws.append(draw)
+        entry, penalty = sampling.metadata_to_sample(_request(chunk.sequence), len(self._entries), chunk.end)
+        self.sample_slots.append(SampleSlot(chunk.sequence, len(self._entries), []))
+        self._entries.append(entry)
         self._penalties.append(penalty)
         self._batch.outputs.append(chunk.end - 1 + offset)
 

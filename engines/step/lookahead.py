@@ -27,7 +27,7 @@ class Lookahead:
         scheduler, chunks = self._scheduler, plan.step.chunks
         if (
             plan.model_input.needs_processing
-            or plan.model_input.placeholders
+            or plan.model_input.multimodal
             or plan.scorings
             or plan.model_input.routes is not None
         ):
@@ -52,7 +52,7 @@ class Lookahead:
         finally:
             for sequence in sequences:
                 sequence.tokens.pop()
-        ahead.model_input.batch.feed = array("i", [slot.first_draw for slot in sample_slots])
+        ahead.model_input.batch.feed = array("i", [slot.first_entry for slot in sample_slots])
         return ahead
 
     def adopt(self, ahead: StepPlan) -> bool:

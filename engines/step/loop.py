@@ -21,7 +21,7 @@ class StepLoop:
         self.output_processor, self._plan_class = output_processor, plan_class
         self._in_flight: deque[StepPlan] = deque()
         self._ep_leaders = self._ranks.ep_leaders
-        self._lookahead = Lookahead(scheduler, runner.logits_rows) if runner.can_run_ahead else None
+        self._lookahead = Lookahead(scheduler, runner.sampler.max_rows) if runner.can_run_ahead else None
         self._ahead: StepPlan | None = None  # launched, and unknown to the scheduler
 
     def step(self) -> None:

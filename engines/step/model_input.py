@@ -1,44 +1,47 @@
-"""A scheduled step as the work that every rank is told, and the notes by which its answers are read."""
+"""A scheduled step as the model input that every rank gets, and the leader's notes for reading its output."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from megaroll.controllers import sampling
 from megaroll.engines.scheduling.scheduler import Step
 from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
+from megaroll.engines.step import multimodal
 from megaroll.engines.step.multimodal import MultimodalInput
 from megaroll.models.lora.slots import AdapterWeights
-from megaroll.models.stages.stage import Batch
+from megaroll.models.stages.batch import Batch
 from megaroll.ops.adapters import NO_SLOT
 from megaroll.ops.sampler_types import NONE
 
 
-class ModelInput(NamedTuple):
+@dataclass(kw_only=True)
+class ModelInput:
     """All that a rank needs to run a step. With no tokens, it only serves the experts of other replicas."""
 
     batch: Batch
-    draws: np.ndarray
-    needs_processing: list[int]  # draws that the leader makes, from logits that it first edits
-    routes: dict[int, np.ndarray] | None = None  # by layer; filled in if a request wants its routing
-    placeholders: MultimodalInput | None = None
-    masks: np.ndarray | None = None  # of the tokens that guided draws allow
-    adapters: dict[int, AdapterWeights] | None = None  # by slot; the leader sends only those yet to be loaded
-    modality: Any = None  # from a subclass of Plan, for its subclass of Runner
+    sampling_metadata: np.ndarray  # an entry for each token to sample or score; the output has the same order
+    needs_processing: list[int]  # the entries that the leader samples itself, after processing their logits
+    masks: np.ndarray | None  # of the tokens that a grammar allows
+    multimodal: MultimodalInput | None
+    adapters: dict[int, AdapterWeights]  # by slot; the leader sends only those yet to be loaded
+    routes: dict[int, np.ndarray] | None  # by layer; filled in if a request wants its routed experts
 
 
 class Scoring(NamedTuple):
+    """The tokens after a sequence's `positions` are scored by the sampler's entries from `first_entry` on."""
+
     sequence: Sequence
     positions: range
-    first_draw: int
+    first_entry: int
 
 
 class SampleSlot(NamedTuple):
-    """A sequence's next token is draw `first_draw`; each later draw stands if the draft was right so far."""
+    """A sequence's next token is the sampler's entry `first_entry`. Each later one stands while the draft matches."""
 
     sequence: Sequence
-    first_draw: int
+    first_entry: int
     draft: list[int]
 
 
@@ -51,9 +54,9 @@ class StepPlan:
 
     def __post_init__(self) -> None:
         self._batch = Batch(block_copies=self.step.block_copies)
-        self._draws: list[sampling.SamplingMetadata] = []
+        self._entries: list[sampling.SamplingMetadata] = []
         self._needs_processing: list[int] = []
-        self._placeholders = MultimodalInput()
+        self._multimodal = MultimodalInput()
         self._masks: list[np.ndarray] = []
         self._adapters: dict[int, AdapterWeights] = {}
         for chunk in self.step.chunks:
@@ -62,58 +65,73 @@ class StepPlan:
                 self._add_scores(chunk, offset)
             if chunk.sequence.generates and chunk.end == len(chunk.sequence.tokens):
                 self._add_sample_slots(chunk, offset)
-        routed = any(chunk.sequence.request.routed_experts is not None for chunk in self.step.chunks)
-        draws = sampling.as_array(self._draws)
-        extras = self._placeholders or None, _stacked(self._masks) if self._masks else None, self._adapters
-        self.model_input = ModelInput(self._batch, draws, self._needs_processing, {} if routed else None, *extras)
+        wants_routes = any(chunk.sequence.request.routed_experts is not None for chunk in self.step.chunks)
+        self.model_input = ModelInput(
+            batch=self._batch,
+            sampling_metadata=sampling.as_array(self._entries),
+            needs_processing=self._needs_processing,
+            masks=_stacked(self._masks) if self._masks else None,
+            multimodal=self._multimodal or None,
+            adapters=self._adapters,
+            routes={} if wants_routes else None,
+        )
 
     def _add_tokens(self, chunk: ScheduledChunk) -> int:
-        """Returns what to add to one of the piece's positions to get its place in the batch."""
-        batch, (sequence, start, end, draft) = self._batch, chunk
-        offset, stop = len(batch.tokens) - start, end + len(draft)
+        """Returns what to add to one of the chunk's positions to get its index in the batch."""
+        batch = self._batch
+        sequence, start, end, draft = chunk
+        decoding = sequence.request.decoding
+        num_earlier = len(batch.tokens)
+        positions = range(start, end + len(draft))
         batch.tokens.fromlist(sequence.tokens[start:end] + draft)
-        batch.positions.extend(range(start, stop))
-        batch.table_starts.fromlist([len(batch.tables)] * (stop - start))
+        batch.positions.extend(positions)
+        batch.table_starts.fromlist([len(batch.tables)] * len(positions))
         batch.tables.fromlist(sequence.blocks)
-        batch.length = max(batch.length, stop)
-        if placeholders := sequence.request.decoding.placeholders:
-            self._placeholders.add(placeholders, range(start, stop), offset)
-        if (adapter := sequence.request.decoding.adapter) is not None:
+        batch.length = max(batch.length, positions.stop)
+        if decoding.placeholders:
+            batch.position_ids.fromlist(multimodal.position_ids(decoding.placeholders, positions))
+            self._multimodal.add(decoding.placeholders, positions, num_earlier - start)
+        else:
+            batch.position_ids.extend(positions)
+        if (adapter := decoding.adapter) is not None:
             assert adapter.slot is not None and adapter.active is not None
             self._adapters[adapter.slot] = adapter.active
-            batch.slots.fromlist([NO_SLOT] * (start + offset - len(batch.slots)) + [adapter.slot] * (stop - start))
+            batch.slots.fromlist([NO_SLOT] * (num_earlier - len(batch.slots)) + [adapter.slot] * len(positions))
         elif batch.slots:
-            batch.slots.fromlist([NO_SLOT] * (stop - start))
-        return offset
+            batch.slots.fromlist([NO_SLOT] * len(positions))
+        return num_earlier - start
 
     def _add_scores(self, chunk: ScheduledChunk, offset: int) -> None:
-        scored, outputs = list(chunk.sequence.scored(chunk.start, chunk.end)), self._batch.outputs
+        outputs = self._batch.outputs
+        scored = list(chunk.sequence.scored(chunk.start, chunk.end))
         wanted = sorted({position for _, positions in scored for position in positions})
         rows = {position: row for row, position in enumerate(wanted, len(outputs))}
         outputs.fromlist([position + offset for position in wanted])
         for sequence, positions in scored:
             request = sequence.request
             targets = request.prompt_tokens + (request.decoding.continuation or [])
-            self.scorings.append(Scoring(sequence, positions, len(self._draws)))
-            self._draws += [
+            self.scorings.append(Scoring(sequence, positions, len(self._entries)))
+            self._entries += [
                 sampling.metadata_to_score(request, rows[position], targets[position + 1]) for position in positions
             ]
 
     def _add_sample_slots(self, chunk: ScheduledChunk, offset: int) -> None:
-        outputs, count = self._batch.outputs, 1 + len(chunk.draft)
-        for sequence in (chunk.sequence, *chunk.sequence.forks):  # the samples of a prompt draw from one row
-            first = len(self._draws)
-            self.sample_slots.append(SampleSlot(sequence, first, chunk.draft))
-            request, first_mask = sequence.request, len(self._masks)
+        outputs = self._batch.outputs
+        count = 1 + len(chunk.draft)
+        for sequence in (chunk.sequence, *chunk.sequence.forks):  # the samples of a prompt share one row of logits
+            request = sequence.request
+            first_entry = len(self._entries)
+            first_mask = len(self._masks)
+            self.sample_slots.append(SampleSlot(sequence, first_entry, chunk.draft))
             if (guide := request.decoding.guide) is not None:
                 self._masks += guide.masks(request.generated_tokens, chunk.draft)
             for index in range(count):
                 mask_row = NONE if guide is None else first_mask + index
-                self._draws.append(
+                self._entries.append(
                     sampling.metadata_to_sample(request, len(outputs) + index, chunk.end + index, mask_row)
                 )
-            if sampling.needs_logits_processing(sequence.request):
-                self._needs_processing += range(first, first + count)
+            if sampling.needs_logits_processing(request):
+                self._needs_processing += range(first_entry, first_entry + count)
         outputs.extend(range(chunk.end - 1 + offset, chunk.end - 1 + offset + count))
 
 

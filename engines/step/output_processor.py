@@ -11,7 +11,8 @@ from megaroll.engines.scheduling.scheduler import Scheduler
 from megaroll.engines.scheduling.sequence import Sequence
 from megaroll.engines.step import routed_experts
 from megaroll.engines.step.model_input import SampleSlot, Scoring, StepPlan
-from megaroll.engines.step.runner import ModelOutput, Runner
+from megaroll.engines.step.runner import Runner
+from megaroll.engines.step.sampler import ModelOutput
 from megaroll.ops.sampler_types import SamplerOutput
 
 
@@ -69,18 +70,18 @@ class OutputProcessor:
         needs_processing = set(plan.model_input.needs_processing)
         by_added: dict[int, list[SampleSlot]] = {}  # only logits of one vocabulary can be stacked
         for slot in sample_slots:
-            if slot.first_draw in needs_processing:
+            if slot.first_entry in needs_processing:
                 by_added.setdefault(slot.sequence.request.decoding.num_added_tokens, []).append(slot)
         for added, some in by_added.items():
-            most = self._runner.logits_rows  # at a time, as each sample of a prompt gets a copy of its logits
+            most = self._runner.sampler.max_rows  # at a time, as each sample of a prompt gets a copy of its logits
             for first in range(0, len(some), most):
                 self._draw_edited(plan, output, some[first : first + most], depth, added)
 
     def _draw_edited(
         self, plan: StepPlan, output: ModelOutput, sample_slots: list[SampleSlot], depth: int, added: int
     ) -> None:
-        indexes = [slot.first_draw + depth for slot in sample_slots]
-        draws = plan.model_input.draws[indexes]
+        indexes = [slot.first_entry + depth for slot in sample_slots]
+        draws = plan.model_input.sampling_metadata[indexes]
         logits = torch.from_numpy(np.stack([output.raw_logits[row] for row in draws["row"].tolist()]))
         logits = logits.to(self._runner.model.device)
         edited = logits[:, : self._controller.vocab_size + added].clone(memory_format=torch.contiguous_format)
@@ -92,11 +93,13 @@ class OutputProcessor:
                 failure = Failure(FailureKind.LOGITS_PROCESSOR, f"The logits processor raised {error!r}.")
                 self._scheduler.finish(slot.sequence, "error", failure)
         draws["row"] = draws["edited_row"] = np.arange(len(sample_slots))
-        output.sampler_output.put(indexes, self._runner.sample(logits, draws, edited, plan.model_input.masks, added))
+        output.sampler_output.put(
+            indexes, self._runner.sampler.sample_processed(logits, draws, edited, plan.model_input.masks, added)
+        )
 
     def _emit(self, slot: SampleSlot, depth: int, sampler_output: SamplerOutput) -> bool:
         """Give the sequence one token. Returns whether the draft had it too, so that the next draw stands."""
-        sequence, index = slot.sequence, slot.first_draw + depth
+        sequence, index = slot.sequence, slot.first_entry + depth
         if (token := sampler_output.tokens.item(index)) < 0:
             self._scheduler.finish(sequence, "error", sampling.FAILURES[token])
             return False

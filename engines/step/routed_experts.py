@@ -45,4 +45,4 @@ def collect(model: LanguageModel, model_input: ModelInput) -> np.ndarray:
     if model.ranks.num_stages > 1:
         for rank in dist.get_process_group_ranks(model.pg_collection.pp)[1:]:
             routes |= model.ranks.receive(rank, ROUTES)
-    return np.stack([routes[layer] for layer in sorted(routes)], axis=1)[model_input.draws["row"]]
+    return np.stack([routes[layer] for layer in sorted(routes)], axis=1)[model_input.sampling_metadata["row"]]

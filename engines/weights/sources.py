@@ -22,7 +22,7 @@ from megaroll.models.architecture import Architecture
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.parallel import resharding
 from megaroll.models.parallel.ranks import Ranks
-from megaroll.models.shapes import Shapes
+from megaroll.models.shapes import Shapes, tensor_shapes
 from megaroll.models.weights import Shard
 
 Values = Iterable[tuple[Shard, Tensor]]
@@ -65,7 +65,7 @@ def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architectu
         found = vision_names.used(found, architecture.vision)
         if architecture.tied_embeddings:
             _drop_tied_head(found, _HEAD, _EMBEDDING)
-        _check_tensors(found, architecture.tensor_shapes(), {_EMBEDDING, _HEAD}, architecture.vocab_size)
+        _check_tensors(found, tensor_shapes(architecture), {_EMBEDDING, _HEAD}, architecture.vocab_size)
         return found
     model_type = families.spelled_like(tensors)
     try:

@@ -1,4 +1,4 @@
-"""`deterministic=False`: the fast path over vendor kernels, whose bits may depend on the batch.
+"""`deterministic=False`: the GPU's executor over vendor kernels, which are not batch-invariant.
 
 Products go to cuBLAS, or to Transformer Engine's layers, and norms to Transformer Engine or Apex. Megatron's spec
 providers name those layers, and they read the model's own weights. Attention, experts and sampling stay ours.
@@ -6,6 +6,7 @@ providers name those layers, and they read the model's own weights. Attention, e
 
 import copy
 import importlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +15,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megaroll.models import compat
-from megaroll.models.executors.cuda import Branch, FusedLayers
-from megaroll.models.language_model import LanguageModel
-from megaroll.models.layers.norm import activation_of
+from megaroll.models.executors.cuda import CudaExecutor, CudaValue, PartialSums, finished
+from megaroll.models.layers.decoder_layer import DecoderLayer
+from megaroll.models.layers.linear import ColumnLinear, RowLinear
+from megaroll.models.layers.norm import L2Norm, Norm
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives
 from megaroll.ops.cuda import rowwise
+from megaroll.ops.interface import Activation
 
 
 class Specs(NamedTuple):
@@ -29,7 +32,7 @@ class Specs(NamedTuple):
     norm: Any = None
 
 
-def installed_specs(config: Any) -> Specs:
+def installed_specs(config: compat.TransformerConfig) -> Specs:
     with compat.quietly():
         if _imports("transformer_engine.pytorch"):
             provider = importlib.import_module("megatron.core.extensions.transformer_engine_spec_provider")
@@ -40,48 +43,52 @@ def installed_specs(config: Any) -> Specs:
     return Specs()
 
 
-class VendorLayers(FusedLayers):
-    def __init__(self, model: LanguageModel) -> None:
-        super().__init__(model)
-        self.specs = installed_specs(model.config)
+class VendorExecutor(CudaExecutor):
+    def __init__(self, layers: Sequence[DecoderLayer]) -> None:
+        super().__init__(layers)
+        self._config = copy.copy(layers[0].config)
+        self.specs = installed_specs(self._config)
         self._vendor_modules: dict[torch.nn.Module, torch.nn.Module] = {}
-        self._config = copy.copy(model.config)
         # The vendor's layers get no memory of their own, and know of no other ranks.
-        self._config.use_cpu_initialization, self._config.init_model_with_meta_device = False, True
+        self._config.use_cpu_initialization = False
+        self._config.init_model_with_meta_device = True
         self._config.perform_initialization = self._config.sequence_parallel = False
         self._config.gradient_accumulation_fusion = self._config.tp_comm_overlap = False
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        head: Any = self.model.output_layer.matrix
-        shards = collectives.gather(F.linear(hidden, head.weight), self.model.pg_collection.tp)
-        return shards[0] if len(shards) == 1 else torch.cat(shards, dim=-1)
+    def logits(self, hidden: Tensor, output_layer: ColumnLinear) -> Tensor:
+        return F.linear(hidden, output_layer.matrix.weight)
 
     def release(self) -> None:
         self._vendor_modules.clear()
 
-    def _join(self, branch: Branch, residual: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
-        if norm is None or self.specs.norm is None:
-            return super()._join(branch, residual, norm)
-        total, _ = super()._join(branch, residual, None)
+    def add_norm(self, branch: CudaValue, residual: CudaValue | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        if self.specs.norm is None:
+            return super().add_norm(branch, residual, norm)
+        total = self.add(branch, residual)
+        return total, self.norm(total, norm)
+
+    def norm(self, x: CudaValue, norm: Norm) -> Tensor:
+        if self.specs.norm is None or isinstance(norm, L2Norm):
+            return super().norm(x, norm)
         if norm not in self._vendor_modules:
             with compat.quietly(), torch.device("meta"):
                 theirs = self.specs.norm(config=self._config, hidden_size=len(norm.weight), eps=norm.eps)
             self._adopt(norm, theirs, norm.weight, norm.bias)
-        return total, self._vendor_modules[norm](total)
+        return self._vendor_modules[norm](finished(x))
 
-    def _project(self, x: Tensor, linear: Any) -> Tensor:
-        return active.adapt(linear, x, self._multiply(x, linear, linear.bias))
+    def column_linear(self, x: CudaValue, linear: ColumnLinear, activation: Activation | None = None) -> Tensor:
+        x = finished(x)
+        out = active.adapt(linear, x, self._multiply(x, linear, linear.bias))
+        return out if activation is None else rowwise.activate(out, activation)
 
-    def _expand(self, x: Tensor, mlp: Any) -> Tensor:
-        return rowwise.activate(self._project(x, mlp.linear_fc1), activation_of(mlp))
-
-    def _reduce(self, x: Tensor, linear: Any) -> Branch:
+    def row_linear(self, x: CudaValue, linear: RowLinear) -> PartialSums:
+        x = finished(x)
         partial = self._multiply(x, linear, None)
         if collectives.size_of(linear.tp_group) > 1:
             dist.all_reduce(partial, group=linear.tp_group)
-        return active.adapt(linear, x, partial)[None], linear.bias
+        return PartialSums(active.adapt(linear, x, partial)[None], linear.bias, x.dtype)
 
-    def _multiply(self, x: Tensor, linear: Any, bias: Tensor | None) -> Tensor:
+    def _multiply(self, x: Tensor, linear: ColumnLinear | RowLinear, bias: Tensor | None) -> Tensor:
         weight = linear.matrix.weight
         if self.specs.linear is None:
             return F.linear(x, weight, bias)

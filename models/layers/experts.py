@@ -1,17 +1,28 @@
-"""Mixture of experts, with routing and sums that do not depend on the batch or the layout."""
+"""The mixture-of-experts block, with routing and sums that do not depend on the batch or the layout."""
 
-import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megaroll.base.errors import UnsupportedError
-from megaroll.models.compat import BaseMoELayer, MoELayer, Router, SequentialMLP, SharedExpertMLP
+from megaroll.models.architecture import Architecture
+from megaroll.models.compat import (
+    BaseMoELayer,
+    MoELayer,
+    ProcessGroupCollection,
+    Router,
+    SequentialMLP,
+    SharedExpertMLP,
+    TransformerConfig,
+)
+from megaroll.models.executors.protocol import Executor, Value
+from megaroll.models.layers.activation import Function
+from megaroll.models.layers.block import Block, Shapes, linear_shapes, under
 from megaroll.models.layers.linear import HasMatrix
-from megaroll.models.layers.norm import Function
+from megaroll.models.layers.mlp import LINEARS, MLP, mlp_shapes, with_our_activation
 from megaroll.models.parallel import collectives, mappings
 
 # From rows sorted by expert, their weights and each expert's count, to this rank's float32 part of their outputs.
@@ -26,7 +37,7 @@ class ExactRouter(HasMatrix, Router):
     expert_bias: Any
     local_tokens_per_expert: Tensor
 
-    def __init__(self, config: Any, pg_collection: Any) -> None:
+    def __init__(self, config: TransformerConfig, pg_collection: ProcessGroupCollection) -> None:
         Router.__init__(self, config, pg_collection)
         biased = config.moe_router_enable_expert_bias
         self.register_buffer("expert_bias", torch.zeros(config.num_moe_experts) if biased else None)
@@ -75,12 +86,49 @@ class SharedExpert(SharedExpertMLP):
         return (out * _sigmoid(_row_sums(x.float() * self.gate_weight))).to(out.dtype)
 
 
-class ExpertLayer(MoELayer):
+class ExpertLayer(MoELayer, Block):
     """Megatron's experts under its own names, without its dispatchers, which need CUDA and add in no fixed order."""
 
-    def __init__(self, config: Any, submodules: Any, layer_number: int, pg_collection: Any) -> None:
+    tp_axes: ClassVar = MLP.tp_axes
+
+    @classmethod
+    def tensor_shapes(cls, architecture: Architecture) -> Shapes:
+        experts = architecture.experts
+        assert experts is not None
+        shapes = under(
+            "router", linear_shapes(experts.num_experts, architecture.hidden_size, architecture.add_bias_linear)
+        )
+        if experts.expert_bias:
+            shapes["router.expert_bias"] = (experts.num_experts,)
+        one_expert = mlp_shapes(architecture, experts.ffn_hidden_size)
+        for expert in range(experts.num_experts):
+            shapes |= under(f"experts.local_experts.{expert}", one_expert)
+        if experts.shared_ffn_hidden_size:
+            shapes |= under("shared_experts", mlp_shapes(architecture, experts.shared_ffn_hidden_size))
+            if experts.shared_gate:
+                shapes["shared_experts.gate_weight"] = (1, architecture.hidden_size)
+        return shapes
+
+    @classmethod
+    def sharded_sizes(cls, architecture: Architecture, tp: int) -> dict[str, int]:
+        experts = architecture.experts
+        assert experts is not None
+        return {
+            "expert channels": experts.ffn_hidden_size,
+            "shared expert channels": experts.shared_ffn_hidden_size or 0,
+        }
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        *,
+        layer_number: int,
+        architecture: Architecture,
+        pg_collection: ProcessGroupCollection,
+    ) -> None:
+        sequence_parallel = config.sequence_parallel
+        config = with_our_activation(config, architecture)
         # With sequence parallelism the tokens are gathered on entry, so the parts inside run without it.
-        sequence_parallel, config = config.sequence_parallel, copy.copy(config)
         config.sequence_parallel = False
         BaseMoELayer.__init__(self, config=config, layer_number=layer_number, pg_collection=pg_collection)
         self.token_group = pg_collection.tp if sequence_parallel else None
@@ -88,16 +136,19 @@ class ExpertLayer(MoELayer):
         self.tp_group, self.expert_tp_group = pg_collection.tp, pg_collection.expt_tp
         if (shards := collectives.size_of(self.expert_tp_group)) > collectives.size_of(self.tp_group):
             raise UnsupportedError(f"expert_tensor_parallel_size={shards} is above the TP size; use at most that.")
-        # Where experts are cut less finely than attention, several ranks bring them the same tokens.
+        # Where experts are sharded less finely than attention, several ranks bring them the same tokens.
         self.copies = collectives.size_of(self.tp_group) // shards
         self.router = ExactRouter(config, pg_collection)
-        self.experts = SequentialMLP(self.num_local_experts, config, submodules, pg_collection=pg_collection)
+        self.experts = SequentialMLP(self.num_local_experts, config, LINEARS, pg_collection=pg_collection)
         if self.use_shared_expert:
             gate = config.moe_shared_expert_gate
-            self.shared_experts = SharedExpert(config, submodules, gate=gate, pg_collection=pg_collection)
+            self.shared_experts = SharedExpert(config, LINEARS, gate=gate, pg_collection=pg_collection)
+
+    def emit(self, ex: Executor[Value], x: Value) -> Value:
+        return ex.experts(x, self)
 
     def forward(self, hidden_states: Tensor, partials: Partials | None = None, **_: Any) -> tuple[Tensor, None]:
-        """Every rank that shares these experts must call, if only with no tokens."""
+        """With expert parallelism, every rank of the EP group must call, even with no tokens of its own."""
         hidden_states = mappings.gather_from_region(hidden_states, self.token_group, 0)
         x = hidden_states.flatten(0, -2)
         experts, weights = self.router(x)

@@ -59,12 +59,17 @@ class ColumnLinear(HasMatrix, ColumnParallelLinear):
         ColumnParallelLinear.__init__(self, *args, stride=stride, **kwargs)
         self.gated = stride == 2
 
+    @property
+    def biases(self) -> tuple[Tensor | None, Tensor | None]:
+        """The bias that is added with the product, and the one that Megatron leaves to be added after the adapters."""
+        return (None, self.bias) if self.skip_bias_add else (self.bias, None)
+
     def forward(self, x: Tensor, weight: Tensor | None = None, **_: Any) -> tuple[Tensor, Tensor | None]:
         if not self.is_expert:  # the layer does this once for all its experts
             x = mappings.copy_to_region(
                 mappings.gather_from_region(x, self.tp_group, 0) if self.sequence_parallel else x, self.tp_group
             )
-        added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
+        added, returned = self.biases
         return active.adapt(self, x, self.multiply(x, added, wide=self.wide, tied=weight)), returned
 
 

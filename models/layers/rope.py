@@ -1,33 +1,70 @@
-"""RoPE's cosines and sines."""
+"""RoPE's cos/sin cache. Attention gets a row of it for each token, so a position need not be a slot of the KV cache."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from megaroll.models.architecture import Llama3Scaling, Rope, YarnScaling
 from megaroll.ops.interface import CosSin
 
 
-def rotations(rope: Rope, head_size: int, positions: int, device: torch.device) -> CosSin:
-    """The table for the first `positions`.
+@dataclass(frozen=True)
+class RotaryEmbedding:
+    """A layer's RoPE. Layers with equal ones share a table."""
 
-    Angles are rounded to float32, as in training. Powers, cosines and sines are taken in float64 and
-    rounded once, which gives the same table on every processor.
-    """
-    size = int(head_size * min(rope.percent, 1))
-    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-    frequencies = 1 / (float(rope.base) ** exponents.astype(np.float64)).astype(np.float32)
-    amplitude = 1.0
-    if isinstance(rope.scaling, Llama3Scaling):
-        frequencies = _llama3(frequencies, rope.scaling)
-    elif isinstance(rope.scaling, YarnScaling):
-        frequencies, amplitude = _yarn(frequencies, rope.scaling, rope.base, size), rope.scaling.attention_factor
-    places = np.arange(positions, dtype=np.float32) * np.float32(1 / (rope.interpolation_factor or 1))
-    angles = np.outer(places, frequencies.astype(np.float32)).astype(np.float64)
-    table = (np.stack([np.cos(angles), np.sin(angles)], axis=1) * amplitude).astype(np.float32)
-    rounded = torch.from_numpy(table).bfloat16().float() if rope.bfloat16 else torch.from_numpy(table)
-    return CosSin(rounded.to(device), rope.interleaved)
+    rope: Rope
+    head_size: int
+
+    def table(self, num_positions: int, device: torch.device) -> Tensor:
+        """float32 [position, (cosines, sines), pair].
+
+        Angles are rounded to float32, as in training. Powers, cosines and sines are taken in float64 and
+        rounded once, which gives the same table on every processor.
+        """
+        rope = self.rope
+        size = int(self.head_size * min(rope.percent, 1))
+        exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+        frequencies = 1 / (float(rope.base) ** exponents.astype(np.float64)).astype(np.float32)
+        amplitude = 1.0
+        if isinstance(rope.scaling, Llama3Scaling):
+            frequencies = _llama3(frequencies, rope.scaling)
+        elif isinstance(rope.scaling, YarnScaling):
+            frequencies = _yarn(frequencies, rope.scaling, rope.base, size)
+            amplitude = rope.scaling.attention_factor
+        positions = np.arange(num_positions, dtype=np.float32) * np.float32(1 / (rope.interpolation_factor or 1))
+        angles = np.outer(positions, frequencies.astype(np.float32)).astype(np.float64)
+        table = torch.from_numpy((np.stack([np.cos(angles), np.sin(angles)], axis=1) * amplitude).astype(np.float32))
+        return (table.bfloat16().float() if rope.bfloat16 else table).to(device)
+
+    def gather(self, table: Tensor, position_ids: Tensor) -> CosSin:
+        return CosSin(table.index_select(0, position_ids), self.rope.interleaved)
+
+
+class CosSinCache:
+    """The tables of a stage's layers. They grow on demand: one for a million positions is large, and rarely used."""
+
+    def __init__(self, ropes: Iterable[RotaryEmbedding], device: torch.device, first_size: int) -> None:
+        self._ropes = list(dict.fromkeys(ropes))
+        self._device = device
+        self._first_size = first_size
+        self._size = 0
+        self.tables: dict[RotaryEmbedding, Tensor] = {}
+
+    def reserve(self, last_position: int) -> bool:
+        """Make the tables reach `last_position`. Returns whether that replaced them."""
+        if last_position < self._size or not self._ropes:
+            return False
+        size = max(self._first_size, 1 << last_position.bit_length())
+        self.tables = {rope: rope.table(size, self._device) for rope in self._ropes}
+        self._size = size
+        return True
+
+    def gather(self, position_ids: Tensor) -> dict[RotaryEmbedding, CosSin]:
+        return {rope: rope.gather(table, position_ids) for rope, table in self.tables.items()}
 
 
 def _llama3(frequencies: np.ndarray, scaling: Llama3Scaling) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The adapters that a rank holds ready to run, each cut as its base layers are."""
+"""The adapters that a rank holds ready to run, each sharded as its base layers are."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from megaroll.models.layers.linear import RowLinear
 from megaroll.models.lora import active
 from megaroll.models.lora.active import Adapted, InUse
 from megaroll.models.parallel import collectives
-from megaroll.models.stages.stage import Batch
+from megaroll.models.stages.batch import Batch
 from megaroll.ops import memory
 from megaroll.ops.adapters import Bank, Groups, LowRank
 from megaroll.ops.backends import uses_triton
@@ -68,18 +68,19 @@ class AdapterSlots:
         self._banks: dict[str, Bank] = {}
         self._layers: dict[torch.nn.Module, Adapted] = {}
 
-    def holds(self, slot: int, adapter: AdapterWeights) -> bool:
-        return self._slots[slot].digest == adapter.digest
+    def not_loaded(self, adapters: dict[int, AdapterWeights]) -> dict[int, AdapterWeights]:
+        """Those of `adapters`, by slot, that their slots do not hold yet."""
+        return {slot: adapter for slot, adapter in adapters.items() if self._slots[slot].digest != adapter.digest}
 
     def load(self, slot: int, adapter: AdapterWeights) -> None:
         model, old = self._model, self._slots[slot].memory
         self._empty(slot)
         ours = {name: factors for name, factors in adapter.factors.items() if name in self._places}
-        cut = {name: self._cut(name, factors) for name, factors in ours.items()}
-        sizes = [self._bank(name).num_floats(factors) for name, factors in cut.items()]
+        sharded = {name: self._shard(name, factors) for name, factors in ours.items()}
+        sizes = [self._bank(name).num_floats(factors) for name, factors in sharded.items()]
         new = _Slot(adapter.digest, old if old is not None and len(old) >= sum(sizes) else self._allocate(sum(sizes)))
         assert new.memory is not None
-        for (name, factors), part in zip(cut.items(), new.memory[: sum(sizes)].split(sizes), strict=True):
+        for (name, factors), part in zip(sharded.items(), new.memory[: sum(sizes)].split(sizes), strict=True):
             self._banks[name].write(slot, factors, part)
         if EMBEDDING in ours:
             new.table = ours[EMBEDDING].a.T.to(model.device, torch.float32).contiguous()
@@ -156,7 +157,7 @@ class AdapterSlots:
             places[HEAD] = model.output_layer, weights.Part((range(first, first + count),), range(shape.hidden_size))
         return places
 
-    def _cut(self, name: str, factors: LowRank) -> LowRank:
+    def _shard(self, name: str, factors: LowRank) -> LowRank:
         part, b = self._places[name][1], factors.b
         if (missing := part.rows[-1].stop - len(b)) > 0:  # the vocabulary's padding
             b = torch.nn.functional.pad(b, (0, 0, 0, missing))

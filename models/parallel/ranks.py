@@ -17,7 +17,7 @@ from megaroll.base.errors import MegarollError, RankError
 T = TypeVar("T")
 
 # Tags: messages of one kind between two ranks arrive in order.
-PLAN, OUTCOME, ROUTES, SERVER, _EXCHANGE, _NEVER_SENT = 1, 2, 3, 4, 5, 99
+MODEL_INPUT, MODEL_OUTPUT, ROUTES, SERVER, _EXCHANGE, _NEVER_SENT = 1, 2, 3, 4, 5, 99
 # Ranks wait on the control group while others work or idle. A dead peer closes its sockets, which ends the wait.
 _PATIENCE = timedelta(days=20)
 

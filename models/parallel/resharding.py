@@ -13,7 +13,7 @@ from torch import Tensor
 from megaroll.models import weights
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.parallel.ranks import Ranks
-from megaroll.models.shapes import Shapes
+from megaroll.models.shapes import Shapes, tensor_shapes
 from megaroll.models.weights import Part
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ def fetch(source: LanguageModel, wanted: Mapping[str, Part], ranks: Ranks) -> It
 
     All ranks must call, and iterate `to_the_end`. Only what a rank does not hold itself is sent to it.
     """
-    held, shapes = {shard.name: shard for shard in weights.shards(source)}, source.architecture.tensor_shapes()
+    held, shapes = {shard.name: shard for shard in weights.shards(source)}, tensor_shapes(source.architecture)
     ours = {name: (shard.part, shard.dtype) for name, shard in held.items()}
     offers, requests = zip(*ranks.exchange(ranks.world, (ours, dict(wanted))), strict=True)
     group, device = ranks.bulk_route(source.device)

@@ -173,4 +173,4 @@ def _normalize(x: Tensor, weight: Tensor) -> Tensor:
 @functools.lru_cache(4)
 def _turns(positions: int, device: torch.device) -> Tensor:
     """RoPE as complex factors [position, pair]."""
-    return torch.complex(*rope.rotations(_ROPE, _HEAD_SIZE, positions, device).table.unbind(1))
+    return torch.complex(*rope.RotaryEmbedding(_ROPE, _HEAD_SIZE).table(positions, device).unbind(1))

@@ -1,46 +1,49 @@
-"""A rank's layers with their KV cache, run through Megatron's own modules."""
+"""The interface of a stage, and the stage that serves any model on any device."""
 
-from array import array
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from megaroll.models.executors.paged_batch import PagedBatch
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.layers import rope
-from megaroll.models.layers.attention import AttentionContext
+from megaroll.models.layers.rope import CosSinCache
 from megaroll.models.lora import active
-from megaroll.ops.interface import AttentionMetadata, CosSin
+from megaroll.models.stages.batch import Batch
+from megaroll.models.state import StageCache
+from megaroll.ops.interface import AttentionMetadata
+from megaroll.ops.sampler_types import SamplerFuture, SamplerOutput
 
 
-def _int32s() -> "array[int]":
-    return array("i")
-
-
-@dataclass
-class Batch:
-    """The tokens of one step, as plain integers. See `ops.interface.Places`."""
-
-    tokens: "array[int]" = field(default_factory=_int32s)
-    positions: "array[int]" = field(default_factory=_int32s)
-    table_starts: "array[int]" = field(default_factory=_int32s)
-    tables: "array[int]" = field(default_factory=_int32s)
-    outputs: "array[int]" = field(default_factory=_int32s)  # the tokens whose logits are wanted, ascending
-    slots: "array[int]" = field(default_factory=_int32s)  # each token's adapter or -1; empty if none has one
-    block_copies: list[tuple[int, int]] = field(default_factory=list)  # made before the step
-    length: int = 0  # of the longest sequence
-    # In place of `tokens`: which of the previous step's draws gave each.
-    feed: "array[int]" = field(default_factory=_int32s)
-    needs_python: bool = False  # something watches the modules run, which a replayed graph would skip
+class StageOptions(NamedTuple):
+    num_blocks: int
+    block_size: int
+    softmax_over_padding: bool = False
+    deterministic: bool = True
 
 
 class Stage:
-    first_positions = 2048  # of the RoPE table
+    """A rank's layers with their cache, and on the last stage the output layer and the sampler.
 
-    def __init__(self, model: LanguageModel, num_blocks: int, block_size: int) -> None:
+    This class runs the layers on `AutogradExecutor`. Its subclasses are faster, with the same methods and results.
+    """
+
+    runs_ahead = False  # whether a batch may `feed` on tokens that `sample` has yet to deliver
+    first_positions = 2048  # of the cos/sin cache
+
+    def __init__(self, model: LanguageModel, options: StageOptions) -> None:
+        model.check_submodules()
         self.model = model
-        self.cache = model.kernels.kv_cache(*model.kv_shape, num_blocks, block_size, model.activation_dtype)
-        self.rotations: CosSin | None = None
+        self.cache = StageCache(
+            model.states, model.kernels, model.activation_dtype, options.num_blocks, options.block_size
+        )
+        self.cos_sin = CosSinCache(model.ropes, model.device, self.first_positions)
+        self.vocab_size = model.architecture.vocab_size
+        self.softmax_size = model.architecture.padded_vocab_size if options.softmax_over_padding else self.vocab_size
+        # They are never sampled, but still count in the model's own log-probabilities.
+        self.banned_tokens = [token for token in model.placeholder_tokens if 0 <= token < self.vocab_size]
 
     def forward(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         """Run `batch`, from `hidden` [tokens, hidden size] if given: the previous stage's, or ready embeddings.
@@ -50,28 +53,76 @@ class Stage:
         """
         if batch.block_copies:
             self.cache.copy_blocks(batch.block_copies)
-        model = self.model
-        if model.architecture.rope and (self.rotations is None or len(self.rotations.table) < batch.length):
-            # Grown on demand: a table for a million positions is large, and rarely used.
-            size = max(self.first_positions, 1 << batch.length.bit_length())
-            self.rotations = rope.rotations(model.architecture.rope, model.config.kv_channels, size, model.device)
-        if hidden is None and active.in_use().embedding is not None:  # no fast path knows of this
-            ids = torch.tensor([batch.tokens, batch.positions], dtype=torch.int32, device="cpu").to(model.device)
-            hidden = model.embed(*ids)
+        if self.cos_sin.reserve(max(batch.position_ids)):
+            self._forget_recordings()
+        if hidden is None and active.in_use().embedding is not None:  # no recording knows of an adapter's embeddings
+            hidden = self.embed(batch)
         return self._run(batch, hidden)
 
+    def embed(self, batch: Batch) -> Tensor:
+        """On the first stage: the tokens' own embeddings, for a caller to edit and pass to `forward`."""
+        ids = torch.tensor([batch.tokens, batch.position_ids], dtype=torch.int32, device="cpu")
+        return self.model.embed(*ids.to(self.model.device))
+
     def logits(self, hidden: Tensor) -> Tensor:
-        """Valid until the next call."""
+        """Valid until the next call. All ranks of the stage must call."""
         return self.model.logits(hidden)
 
+    def sample(self, hidden: Tensor, metadata: np.ndarray, masks: np.ndarray | None = None) -> SamplerFuture:
+        """Sample from all the rows that `forward` has just returned. All ranks of the stage must call."""
+        return self.sample_logits(self.logits(hidden), metadata, masks=masks)
+
+    def sample_logits(
+        self,
+        logits: Tensor,
+        metadata: np.ndarray,
+        edited: Tensor | None = None,
+        masks: np.ndarray | None = None,
+        num_added_tokens: int = 0,
+    ) -> SamplerOutput:
+        """See `Kernels.sample`. The tokens that an adapter adds take the place of the vocabulary's padding."""
+        vocab_size = self.vocab_size + num_added_tokens
+        softmax_size = vocab_size if num_added_tokens else self.softmax_size
+        metadata, edited = self._without_banned_tokens(logits[:, :vocab_size], metadata, edited)
+        return self.model.kernels.sample(logits, metadata, vocab_size, softmax_size, edited, masks)
+
+    def weights_changed(self) -> None:
+        """The weights have new values or new addresses. The cache keeps its contents."""
+        self._forget_recordings()
+
+    def sleep(self) -> None:
+        """Give back the cache, and all else that keeps the weights alive."""
+        self._forget_recordings()
+        self.cache.release()
+
+    def wake(self) -> None:
+        self.cache.allocate()
+
+    def close(self) -> None:
+        self._forget_recordings()
+        self.sleep()
+
+    def _forget_recordings(self) -> None:
+        """Drop whatever holds the addresses of weights or tables."""
+
     def _run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
-        model = self.model
-        tokens, outputs, *rest = (
-            torch.tensor(values, dtype=torch.int32, device=model.device)
-            for values in (batch.tokens, batch.outputs, batch.positions, batch.table_starts, batch.tables)
-        )
-        places = AttentionMetadata(*rest)
-        if hidden is None:
-            hidden = model.embed(tokens, places.positions)
-        hidden = model.run_layers(hidden, AttentionContext(self.cache, model.first_layer, places, self.rotations))
-        return hidden[outputs] if model.post_process else hidden
+        def on_device(values: Sequence[int]) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=self.model.device)
+
+        metadata = AttentionMetadata(on_device(batch.positions), on_device(batch.table_starts), on_device(batch.tables))
+        paged = PagedBatch(self.cache, metadata, self.cos_sin.gather(on_device(batch.position_ids)))
+        hidden = self.model.run_layers(self.embed(batch) if hidden is None else hidden, paged)
+        return hidden[on_device(batch.outputs)] if self.model.post_process else hidden
+
+    def _without_banned_tokens(
+        self, logits: Tensor, metadata: np.ndarray, edited: Tensor | None
+    ) -> tuple[np.ndarray, Tensor | None]:
+        if not self.banned_tokens:
+            return metadata, edited
+        if edited is None:
+            edited = logits.clone(memory_format=torch.contiguous_format)
+            metadata = metadata.copy()
+            metadata["edited_row"] = metadata["row"]
+        for token in self.banned_tokens:
+            edited[:, token].fill_(-torch.inf)
+        return metadata, edited

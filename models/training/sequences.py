@@ -1,8 +1,8 @@
 """Attention over whole sequences, as training needs it: the paged kernel forward, and torch's attention backward."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megaroll.base.errors import UnsupportedError
+from megaroll.models.layers.rope import RotaryEmbedding
+from megaroll.models.state import PagedKV
 from megaroll.models.training import autograd
 from megaroll.ops import reference
 from megaroll.ops.backends import kernels_for
@@ -18,78 +20,135 @@ from megaroll.ops.interface import AttentionMetadata, CosSin, KVCache, Softmax
 _BLOCK_SIZE = 16
 _MOST_PADDING = 1.25  # sequences whose lengths differ by less share a rectangle
 
+_table = functools.lru_cache(4)(RotaryEmbedding.table)
+
+
+class _Reordering(NamedTuple):
+    """Between the batch's rows and the padded rectangles."""
+
+    sources: Tensor  # the row of the batch at each place of the rectangles
+    firsts: Tensor  # the first place of each row
+
+    def around(self, attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def run(queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
+            heads = (x.index_select(0, self.sources) for x in (queries, keys, values))
+            return attend(*heads, sinks).index_select(0, self.firsts)
+
+        return run
+
 
 class WholeSequences:
-    """Which rows of a batch make up each sequence. Sequences may share the rows of a common prefix.
+    """An `AttentionBackend`: which rows of a batch make up each sequence. Sequences may share a common prefix's rows.
 
     Attention lays them out side by side, in a few rectangles padded at the end, and gives each row back once.
+    `position_ids` are RoPE's position of each row, if that is not its index in its sequence.
     """
 
-    def __init__(self, rows: Sequence[np.ndarray], rotations: CosSin | None, device: torch.device) -> None:
-        self._rotations, self._shapes = rotations, list[list[int]]()  # [sequences, length] of each rectangle
+    def __init__(
+        self, rows: Sequence[np.ndarray], device: torch.device, position_ids: np.ndarray | None = None
+    ) -> None:
+        self._device = device
+        self._shapes: list[list[int]] = []  # [sequences, length] of each rectangle
         padded = []
         for each in sorted(rows, key=len, reverse=True):
             if not self._shapes or len(each) * _MOST_PADDING < self._shapes[-1][1]:
                 self._shapes.append([0, len(each)])
             self._shapes[-1][0] += 1
             padded.append(np.concatenate([each, np.full(self._shapes[-1][1] - len(each), -1)]))
-        sources, lengths = np.concatenate(padded), np.array([len(each) for each in padded])
-        found, firsts = np.unique(sources, return_index=True)
-        blocks = -(-lengths // _BLOCK_SIZE)
+        sources = np.concatenate(padded)
+        self._reordering = None
+        if not np.array_equal(sources, np.arange(len(sources))):
+            found, firsts = np.unique(sources, return_index=True)
+            indexes = (torch.tensor(x, device=device) for x in (sources.clip(0), firsts[found >= 0]))
+            self._reordering = _Reordering(*indexes)
+
+        lengths = np.array([len(each) for each in padded])
+        num_blocks = -(-lengths // _BLOCK_SIZE)
         positions = np.concatenate([np.arange(length) for length in lengths])
-        places = positions, np.repeat(blocks.cumsum() - blocks, lengths), np.arange(blocks.sum())
-        self._places = AttentionMetadata(*(torch.tensor(part, dtype=torch.int32, device=device) for part in places))
-        self._sources, self._firsts = (torch.tensor(x, device=device) for x in (sources.clip(0), firsts[found >= 0]))
-        self._in_place = np.array_equal(sources, np.arange(len(sources)))
-        self._cache: KVCache | None = None
+        table_starts = np.repeat(num_blocks.cumsum() - num_blocks, lengths)
+        fields = positions, table_starts, np.arange(num_blocks.sum())
+        self._metadata = AttentionMetadata(*(torch.tensor(x, dtype=torch.int32, device=device) for x in fields))
+        self._position_ids = positions if position_ids is None else position_ids[sources.clip(0)]
+        self._cos_sin: dict[RotaryEmbedding, CosSin] = {}
+        # By shape. One layer's worth serves all, as the backward pass does not read it.
+        self._caches: dict[tuple[int, int], KVCache] = {}
 
     @classmethod
     def of_megatron(
-        cls, length: int, count: int, mask: Any, packed: Any, rotations: CosSin | None, device: torch.device
+        cls, length: int, batch_size: int, mask: Tensor | None, packed_seq_params: Any, device: torch.device
     ) -> "WholeSequences":
-        """For a batch of [length, count] tokens, and the mask and `packed_seq_params` that Megatron passes on."""
-        if packed is not None:
-            ends = packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded
-            return cls([run for run in np.split(np.arange(length), ends.tolist()) if len(run)], rotations, device)
-        if mask is not None and (mask != torch.ones(length, length, device=mask.device).triu(1).bool()).any():
+        """For a batch of [length, batch_size] tokens, and the mask and packing that Megatron passes on."""
+        if packed_seq_params is not None:
+            padded_ends = packed_seq_params.cu_seqlens_q_padded
+            ends = packed_seq_params.cu_seqlens_q if padded_ends is None else padded_ends
+            return cls([run for run in np.split(np.arange(length), ends.tolist()) if len(run)], device)
+        if (
+            mask is not None
+            and (mask != torch.ones(length, length, dtype=torch.bool, device=mask.device).triu(1)).any()
+        ):
             raise UnsupportedError(
                 "These layers attend causally, but attention_mask hides other positions too; "
                 "pad on the right, or pass packed_seq_params."
             )
-        return cls(list(np.arange(length * count).reshape(length, count).T), rotations, device)
+        return cls(list(np.arange(length * batch_size).reshape(length, batch_size).T), device)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, rotated: bool, softmax: Softmax) -> Tensor:
-        """All are [rows, heads, size]."""
-        rotations = self._rotations if rotated else None
-        kernel, plain = (functools.partial(way, rotations, softmax) for way in (self._on_kernels, self._in_torch))
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        state: PagedKV,
+        rope: RotaryEmbedding | None,
+        softmax: Softmax,
+    ) -> Tensor:
+        cos_sin = None if rope is None else self._cos_sin_for(rope)
+        kernel: Callable[..., Tensor] = functools.partial(self._on_kernels, state, cos_sin, softmax)
+        # No method: autograd keeps this function, and would keep our cache with it.
+        plain: Callable[..., Tensor] = functools.partial(_in_torch, self._shapes, cos_sin, softmax)
+        if self._reordering is not None:
+            kernel = self._reordering.around(kernel)
+            plain = self._reordering.around(plain)
+        return autograd.recomputed(kernel, plain, queries, keys, values, softmax.sinks)
 
-        def laid_out(attend: Any) -> Any:
-            def run(*inputs: Any) -> Tensor:
-                *heads, sinks = inputs
-                return attend(*(x.index_select(0, self._sources) for x in heads), sinks).index_select(0, self._firsts)
-
-            return attend if self._in_place else run
-
-        return autograd.recomputed(laid_out(kernel), laid_out(plain), queries, keys, values, softmax.sinks)
+    def _cos_sin_for(self, rope: RotaryEmbedding) -> CosSin:
+        if rope not in self._cos_sin:
+            table = _table(rope, 1 << int(self._position_ids.max()).bit_length(), self._device)
+            self._cos_sin[rope] = rope.gather(table, torch.tensor(self._position_ids, device=self._device))
+        return self._cos_sin[rope]
 
     def _on_kernels(
-        self, rotations: CosSin | None, softmax: Softmax, queries: Tensor, keys: Tensor, values: Tensor, _: Any
+        self,
+        state: PagedKV,
+        cos_sin: CosSin | None,
+        softmax: Softmax,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        _sinks: Tensor | None,
     ) -> Tensor:
         kernels = kernels_for(queries.device)
-        if self._cache is None:  # one layer's worth serves all, as the backward pass does not read it
-            _, groups, size = keys.shape
-            self._cache = kernels.kv_cache(1, groups, size, len(self._places.tables), _BLOCK_SIZE, keys.dtype)
-        return kernels.attend(queries, keys, values, rotations, self._cache, 0, self._places, softmax)
+        shape = state.num_groups, state.key_size
+        if shape not in self._caches:
+            self._caches[shape] = kernels.kv_cache(1, *shape, len(self._metadata.tables), _BLOCK_SIZE, keys.dtype)
+        return kernels.attend(queries, keys, values, cos_sin, self._caches[shape], 0, self._metadata, softmax)
 
-    def _in_torch(
-        self, rotations: CosSin | None, softmax: Softmax, queries: Tensor, keys: Tensor, values: Tensor, sinks: Any
-    ) -> Tensor:
-        queries, keys = (reference.rotate(x, rotations, self._places.positions).to(x.dtype) for x in (queries, keys))
-        sizes, outs = [count * length for count, length in self._shapes], []
-        for shape, *heads in zip(self._shapes, *(x.split(sizes) for x in (queries, keys, values)), strict=True):
-            query, key, value = (x.unflatten(0, shape).transpose(1, 2) for x in heads)
-            outs.append(_causal(query, key, value, softmax._replace(sinks=sinks)).transpose(1, 2).flatten(0, 1))
-        return torch.cat(outs)
+
+def _in_torch(
+    shapes: list[list[int]],
+    cos_sin: CosSin | None,
+    softmax: Softmax,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    sinks: Tensor | None,
+) -> Tensor:
+    queries, keys = (reference.rotate(x, cos_sin).to(x.dtype) for x in (queries, keys))
+    sizes = [count * length for count, length in shapes]
+    outs = []
+    for shape, *heads in zip(shapes, *(x.split(sizes) for x in (queries, keys, values)), strict=True):
+        query, key, value = (x.unflatten(0, shape).transpose(1, 2) for x in heads)
+        outs.append(_causal(query, key, value, softmax._replace(sinks=sinks)).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outs)
 
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:

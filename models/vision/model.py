@@ -6,22 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from megaroll.base.options import Layout
 from megaroll.models import compat
 from megaroll.models.architecture import Architecture, Vision
 from megaroll.models.config import transformer_config
 from megaroll.models.language_model import LanguageModel
+from megaroll.models.layers.activation import Function
 from megaroll.models.layers.linear import ColumnLinear, RowLinear
-from megaroll.models.layers.norm import Function, Norm
-from megaroll.models.layers.spec import Layer, block_spec
+from megaroll.models.layers.norm import Norm
 from megaroll.models.parallel import collectives, mappings
-from megaroll.models.training import autograd, live_matrices
-from megaroll.models.training.sequences import WholeSequences
-from megaroll.models.vision.cpu_tower import FusedTile
-from megaroll.ops.backends import kernels_for, uses_triton
-from megaroll.ops.interface import Softmax
+from megaroll.models.vision.tower import Tower
+from megaroll.models.vision.tower_runner import new_tower_runner
+from megaroll.ops.backends import uses_triton
 
 _GPU_ROWS = 8192  # patches in one pass of the tower
 
@@ -44,93 +41,29 @@ class VisionLanguageModel(LanguageModel):
 
     def encode(self, sources: Sequence[Tensor]) -> list[Tensor]:
         """The embeddings of each tile [3, height, width]. They are differentiable in a model that is being trained."""
-        vision, embeddings = self.vision, list[Tensor]()
-        count = max(1, _GPU_ROWS // vision.num_positions) if uses_triton(self.device) else 1
-        fused = FusedTile(self.vision_model, not vision.causal) if sources and self._can_fuse else None
-        for first in range(0, len(sources), count):
-            pixels = torch.stack(list(sources[first : first + count])).to(self.device, self.activation_dtype)
-            way = fused or _WholeTiles(vision, len(pixels), self.device)
-            features = _shuffled(self.vision_model(pixels, way)[:, vision.dropped_tokens :], vision)
-            embeddings += self.vision_projection(features).unbind()
+        if not sources:
+            return []
+        tower = self.vision_model
+        tiles_per_pass = max(1, _GPU_ROWS // self.vision.num_positions) if uses_triton(self.device) else 1
+        runner = None
+        if self._has_matrices:
+            runner = new_tower_runner(tower, min(tiles_per_pass, len(sources)), self.device, self.activation_dtype)
+        embeddings: list[Tensor] = []
+        for first in range(0, len(sources), tiles_per_pass):
+            pixels = torch.stack(list(sources[first : first + tiles_per_pass])).to(self.device, self.activation_dtype)
+            features = tower(pixels) if runner is None else runner(tower.embed(pixels)).unflatten(0, (len(pixels), -1))
+            shuffled = _shuffled(features[:, self.vision.dropped_tokens :], self.vision)
+            embeddings += self.vision_projection(shuffled).unbind()
         return embeddings
 
     @property
-    def _can_fuse(self) -> bool:
-        attention = self.vision_model.decoder.layers[0].self_attention
-        packed = attention.linear_qkv.matrix is not None
-        return packed and not uses_triton(self.device) and not attention.shares_groups
+    def _has_matrices(self) -> bool:
+        """The fast executors read them. A model in training has none."""
+        return self.embedding.word_embeddings.matrix is not None
 
 
 def model_class(architecture: Architecture) -> type[LanguageModel]:
     return LanguageModel if architecture.vision is None else VisionLanguageModel
-
-
-class Tower(compat.CLIPViTModel):
-    def __init__(self, vision: Vision, config: Any, groups: Any, device: torch.device) -> None:
-        spec, (rows, columns) = block_spec(config, vision.tower.activation, 0), vision.grid
-        for layer in spec.layer_specs:
-            layer.module = _TowerLayer
-        with _NotOnCuda():
-            super().__init__(
-                config,
-                spec,
-                ln_pre_impl=Norm,
-                ln_post_impl=Norm,
-                add_class_token=vision.class_tokens > 0,
-                class_token_len=vision.class_tokens,
-                patch_dim=vision.patch_size,
-                img_h=rows * vision.patch_size,
-                img_w=columns * vision.patch_size,
-                model_subtype=vision.kind,
-                pg_collection=groups,
-            )
-        self.conv1: torch.nn.Module = _Patches(self.conv1)
-        self.position_ids = torch.arange(vision.num_positions, device=device)[None]
-        if not vision.final_norm:
-            self.ln_post = None
-
-
-class _NotOnCuda(TorchFunctionMode):
-    """CLIPViTModel's constructor calls `.cuda()` on its position ids."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if function is Tensor.cuda else function(*args, **kwargs or {})
-
-
-class _Patches(torch.nn.Module):
-    """The tower's convolution, which is one product with the flattened patches."""
-
-    def __init__(self, convolution: Any) -> None:
-        super().__init__()
-        self.weight, self.bias = convolution.weight, convolution.bias
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        size, kernels = self.weight.shape[-1], kernels_for(pixels.device)
-        patches = pixels.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5).flatten(3).contiguous()
-        matrix = live_matrices.matrix_of(self.weight, False)
-        out = autograd.linear(
-            self.weight.flatten(1), self.bias, patches, lambda x: kernels.linear(x, matrix, self.bias)
-        )
-        return out.permute(0, 3, 1, 2)
-
-
-class _TowerLayer(Layer):
-    def forward(self, hidden_states: Tensor, attention_mask: Any = None, **more: Any) -> Any:
-        if isinstance(attention_mask, FusedTile):
-            return attention_mask.run(self, hidden_states), None
-        return super().forward(hidden_states, attention_mask=attention_mask, **more)
-
-
-class _WholeTiles(WholeSequences):
-    """The rows of a batch of [positions, tiles], in which a patch sees all of its tile."""
-
-    def __init__(self, vision: Vision, count: int, device: torch.device) -> None:
-        rows = torch.arange(vision.num_positions * count, device="cpu").view(-1, count)
-        super().__init__(list(rows.T.numpy()), None, device)
-        self._length = None if vision.causal else vision.num_positions
-
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, rotated: bool, softmax: Softmax) -> Tensor:
-        return super().attend(queries, keys, values, rotated, softmax._replace(length=self._length))
 
 
 class _ProjectorInput(ColumnLinear):

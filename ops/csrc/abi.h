@@ -12,7 +12,7 @@ enum Function : i64 { kIdentity, kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu, kSq
 enum LogProbsMode : int32_t { kRaw, kScaled, kSampled };
 enum DrawFailure : int32_t { kNotFinite = -1, kNothingAllowed = -2 };
 enum Kind : i64 {
-  kPack, kEmbed, kLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample, kShrink, kExpand, kAdd
+  kPack, kEmbed, kLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample, kShrink, kExpand, kAdd, kScale
 };
 
 // The cache keeps this many consecutive slots together, whatever the scheduler's block size.
@@ -101,7 +101,7 @@ struct Store {  // normalize and rotate queries and keys in place; copy keys and
   Heads queries, keys, values;
   i64 heads_per_group;
   Norm query_norm, key_norm;
-  const float* rotations;  // [position][cosines, sines][pairs]
+  const float* cos_sin;  // [token][cosines, sines][pairs]
   i64 pairs, interleaved;
   Cache cache;
   Tokens tokens;
@@ -177,6 +177,14 @@ struct Add {  // out = residual + (x + bias)
   const i64* rows;
   const float *x, *bias, *residual;
   i64 width;
+  float* out;
+};
+
+struct Scale {  // out = x * factor
+  const i64* rows;
+  const float* x;
+  i64 width;
+  double factor;
   float* out;
 };
 

@@ -30,6 +30,7 @@ void execute(const Op& op, Worker& worker) {
     case kShrink: return run_as<Shrink>(op, worker);
     case kExpand: return run_as<Expand>(op, worker);
     case kAdd: return run_as<Add>(op, worker);
+    case kScale: return run_as<Scale>(op, worker);
   }
 }
 

@@ -34,6 +34,13 @@ inline void run(const Activate& op, Worker& worker) {
   }
 }
 
+inline void run(const Scale& op, Worker& worker) {
+  const Range rows = worker.share(*op.rows);
+  const i64 end = rows.end * op.width;
+  for (i64 i = rows.begin * op.width; i < end; i += kLanes)
+    store_some(op.out + i, load_some(op.x + i, end - i) * splat(op.factor), end - i);
+}
+
 inline void run(const Gather& op, Worker& worker) {
   const Range rows = worker.share(*op.rows);
   for (i64 row = rows.begin; row < rows.end; ++row)
@@ -89,7 +96,7 @@ inline void run(const Store& op, Worker& worker) {
 
     const auto prepare = [&](const Norm& norm, float* head) {
       if (norm.enabled) normalize_row(norm, head, size, head);
-      if (op.rotations) rotate(op, op.rotations + op.tokens.positions[token] * 2 * op.pairs, head);
+      if (op.cos_sin) rotate(op, op.cos_sin + token * 2 * op.pairs, head);
     };
     for (i64 h = 0; h < op.heads_per_group; ++h) prepare(op.query_norm, head_of(op.queries, token, group) + h * size);
     float* key = head_of(op.keys, token, group);

@@ -85,12 +85,12 @@ def store(
     runtime.launch(
         _store,
         (query_programs + cdiv(tokens * groups, rows),),
-        *(queries, keys, values, out, cache.addresses, layer, *metadata, cos_sin and cos_sin.table),
+        *(queries, keys, values, out, cache.addresses, layer, *metadata, cos_sin and cos_sin.rows),
         *(tokens, query_programs, *queries.stride()[:3], *keys.stride()[:2], *values.stride()[:2]),
         *norm_arguments(query_norm),
         *norm_arguments(key_norm),
         CENTERED=query_norm is not None and query_norm.centered,
-        PAIRS=cos_sin.table.shape[2] if cos_sin else 0,
+        PAIRS=cos_sin.rows.shape[2] if cos_sin else 0,
         INTERLEAVED=cos_sin is not None and cos_sin.interleaved,
         GROUPS=groups,
         HEADS=heads,
@@ -119,16 +119,16 @@ def key_offsets(
 
 @triton.jit
 def _rotated(
-    x: tensor, table: tensor, positions: tensor, inside: tensor, PAIRS: constexpr, INTERLEAVED: constexpr
+    x: tensor, cos_sin: tensor, tokens: tensor, inside: tensor, PAIRS: constexpr, INTERLEAVED: constexpr
 ) -> tensor:
-    if table is not None:
+    if cos_sin is not None:
         columns = tl.arange(0, x.shape[1])[None, :]
         turned = columns < 2 * PAIRS
         if INTERLEAVED:
             pairs, leads, partners = columns // 2, columns % 2 == 0, columns ^ 1
         else:
             pairs, leads, partners = columns % PAIRS, columns < PAIRS, (columns + PAIRS) % (2 * PAIRS)
-        angles = table + positions.to(tl.int64) * 2 * PAIRS + pairs
+        angles = cos_sin + tokens * 2 * PAIRS + pairs
         cosines, sines = tl.load(angles, inside & turned, 0.0), tl.load(angles + PAIRS, inside & turned, 0.0)
         others = tl.gather(x, tl.broadcast_to(tl.where(turned, partners, columns), x.shape), 1)
         x = tl.where(turned, x * cosines + tl.where(leads, -others, others) * sines, x)
@@ -149,7 +149,7 @@ def _store(
     positions: tensor,
     table_starts: tensor,
     tables: tensor,
-    angles: tensor,
+    cos_sin: tensor,
     count: tensor,
     query_programs: tensor,
     query_stride: tensor,
@@ -188,7 +188,7 @@ def _store(
         x = tl.load(heads + columns, inside, 0.0).to(tl.float32)
         if query_epsilon is not None:
             x = rounded(normalized(x, SIZE, query_weight, query_bias, query_epsilon, query_offset, CENTERED), DTYPE)
-        x = _rotated(x, angles, tl.load(positions + tokens, real, 0), real, PAIRS, INTERLEAVED)
+        x = _rotated(x, cos_sin, tokens, real, PAIRS, INTERLEAVED)
         tl.store(out + rows.to(tl.int64) * SIZE + columns, x, inside)
     else:
         rows = (tl.program_id(0) - query_programs) * ROWS + lanes
@@ -201,6 +201,6 @@ def _store(
         x = tl.load(keys + tokens * key_stride + group * key_group_stride + columns, inside, 0.0).to(tl.float32)
         if key_epsilon is not None:
             x = rounded(normalized(x, SIZE, key_weight, key_bias, key_epsilon, key_offset, CENTERED), DTYPE)
-        tl.store(slots, _rotated(x, angles, at, real, PAIRS, INTERLEAVED), inside)
+        tl.store(slots, _rotated(x, cos_sin, tokens, real, PAIRS, INTERLEAVED), inside)
         value = tl.load(values + tokens * value_stride + group * value_group_stride + columns, inside, 0.0)
         tl.store(slots + BLOCK_SIZE * SIZE, value, inside)

@@ -1,4 +1,4 @@
-"""Log-softmax and seeded sampling, a program for each draw, with no sort of the vocabulary.
+"""Log-softmax and seeded sampling, a program for each entry, with no sort of the vocabulary.
 
 Tokens rank by logit, and equal logits by id, so a filter is its last token: the edge. Probability masses are integers,
 so that no sum depends on its order.
@@ -21,7 +21,7 @@ _LOWEST = constexpr(float(np.finfo(np.float32).min))
 _ANY_ID = constexpr(2**31 - 1)
 _RAW, _SAMPLED = (constexpr(records.LOGPROBS_MODES.index(mode)) for mode in ("raw", "sampled"))
 _NOT_FINITE, _NOTHING_ALLOWED = constexpr(records.NOT_FINITE), constexpr(records.NOTHING_ALLOWED)
-# A draw's size, and where its fields are, in words of 32 bits.
+# An entry's size, and where its fields are, in words of 32 bits.
 _WORDS = constexpr(SAMPLING_METADATA.itemsize // 4)
 _FIELDS = {name: constexpr(field[1] // 4) for name, field in (SAMPLING_METADATA.fields or {}).items()}
 _SEED, _TEMPERATURE, _TOP_P, _MIN_P = (_FIELDS[name] for name in ("seed", "temperature", "top_p", "min_p"))
@@ -30,12 +30,12 @@ _TOP_K, _MODE, _TARGET, _NUM_TOP = (_FIELDS[name] for name in ("top_k", "mode", 
 
 
 class PendingSamplerOutput:
-    """Draws under way. `tokens` is on the device, where the next step can use them before the host has seen them."""
+    """Sampling under way. `tokens` is on the device, where the next step can use them before the host has seen them."""
 
     def __init__(
         self,
         logits: Tensor,
-        draws: np.ndarray,
+        metadata: np.ndarray,
         vocab_size: int,
         softmax_size: int,
         edited: Tensor | None = None,
@@ -43,19 +43,19 @@ class PendingSamplerOutput:
     ) -> None:
         logits = logits.float() if logits.stride(1) == 1 else logits.float().contiguous()
         edited = logits if edited is None else edited.float().contiguous()
-        width = 1 + int(draws["num_top"].max(initial=0))
-        # [draw, the token and then the likeliest tokens, (id, bits of the log-probability)]
-        results = torch.empty(len(draws), width, 2, dtype=torch.int32, device=logits.device)
+        width = 1 + int(metadata["num_top"].max(initial=0))
+        # [entry, the token and then the likeliest tokens, (id, bits of the log-probability)]
+        results = torch.empty(len(metadata), width, 2, dtype=torch.int32, device=logits.device)
         if edited is logits:
-            draws = draws.copy()
-            draws["edited_row"] = records.NONE
-        if masks is not None and draws["mask_row"].max(initial=-1) >= 0:
-            draws, edited = _masked(logits, edited, draws, vocab_size, masks)
-        words = runtime.upload(np.ascontiguousarray(draws).view(np.int32), logits.device)
+            metadata = metadata.copy()
+            metadata["edited_row"] = records.NONE
+        if masks is not None and metadata["mask_row"].max(initial=-1) >= 0:
+            metadata, edited = _masked(logits, edited, metadata, vocab_size, masks)
+        words = runtime.upload(np.ascontiguousarray(metadata).view(np.int32), logits.device)
         block = min(8192, power_of_two(softmax_size))
         runtime.launch(
             _sample,
-            (len(draws),),
+            (len(metadata),),
             *(logits, edited, words, results, logits.stride(0), vocab_size, softmax_size, width),
             BLOCK=block,
             num_warps=max(4, block // 512),
@@ -70,27 +70,27 @@ class PendingSamplerOutput:
 
 def sample(
     logits: Tensor,
-    draws: np.ndarray,
+    metadata: np.ndarray,
     vocab_size: int,
     softmax_size: int,
     edited: Tensor | None = None,
     masks: np.ndarray | None = None,
 ) -> SamplerOutput:
-    return PendingSamplerOutput(logits, draws, vocab_size, softmax_size, edited, masks).wait()
+    return PendingSamplerOutput(logits, metadata, vocab_size, softmax_size, edited, masks).wait()
 
 
 def _masked(
-    logits: Tensor, edited: Tensor, draws: np.ndarray, vocab_size: int, masks: np.ndarray
+    logits: Tensor, edited: Tensor, metadata: np.ndarray, vocab_size: int, masks: np.ndarray
 ) -> tuple[np.ndarray, Tensor]:
-    """The same draws, with each edit and mask applied to a row of the draw's own."""
-    draws, changed = draws.copy(), np.flatnonzero((draws["mask_row"] >= 0) | (draws["edited_row"] >= 0))
-    sources = np.stack([draws[name][changed] for name in ("row", "edited_row", "mask_row")], 1).astype(np.int32)
-    draws["edited_row"][changed] = np.arange(len(changed))
+    """The same metadata, with each edit and mask applied to a row of the entry's own."""
+    metadata, changed = metadata.copy(), np.flatnonzero((metadata["mask_row"] >= 0) | (metadata["edited_row"] >= 0))
+    sources = np.stack([metadata[name][changed] for name in ("row", "edited_row", "mask_row")], 1).astype(np.int32)
+    metadata["edited_row"][changed] = np.arange(len(changed))
     out = logits.new_empty(len(changed), vocab_size)
     tables = (runtime.upload(table, logits.device) for table in (sources, masks.view(np.int32)))
     grid = (len(changed), cdiv(vocab_size, 4096))
     runtime.launch(_mask, grid, logits, edited, *tables, out, logits.stride(0), masks.shape[1], vocab_size, BLOCK=4096)
-    return draws, out
+    return metadata, out
 
 
 @triton.jit
@@ -219,15 +219,15 @@ def _edge_at(
 
 
 @triton.jit
-def _float64(draw: tensor, FIELD: constexpr) -> tensor:
-    return tl.load((draw + FIELD).to(tl.pointer_type(tl.float64)))
+def _float64(entry: tensor, FIELD: constexpr) -> tensor:
+    return tl.load((entry + FIELD).to(tl.pointer_type(tl.float64)))
 
 
 @triton.jit
-def _quantile_target(draw: tensor, mass: tensor) -> tensor:
+def _quantile_target(entry: tensor, mass: tensor) -> tensor:
     """A mass from 1 to `mass`, by Philox4x32-10."""
-    seed, zero = tl.load((draw + _SEED).to(tl.pointer_type(tl.uint64))), tl.zeros((), tl.int32)
-    high, low, _, _ = tl.philox(seed, tl.load(draw + _POSITION), tl.load(draw + _SAMPLE), zero, zero)
+    seed, zero = tl.load((entry + _SEED).to(tl.pointer_type(tl.uint64))), tl.zeros((), tl.int32)
+    high, low, _, _ = tl.philox(seed, tl.load(entry + _POSITION), tl.load(entry + _SAMPLE), zero, zero)
     bits = (high.to(tl.int64) << 21) | (low.to(tl.int64) >> 11)
     quantile = bits.to(tl.float64) * (1.0 / (1 << 53))
     return tl.minimum((quantile * mass.to(tl.float64)).to(tl.int64) + 1, mass)
@@ -235,10 +235,10 @@ def _quantile_target(draw: tensor, mass: tensor) -> tensor:
 
 @triton.jit
 def _choose(
-    draw: tensor, row: tensor, size: tensor, peak: tensor, scale: tensor, BLOCK: constexpr
+    entry: tensor, row: tensor, size: tensor, peak: tensor, scale: tensor, BLOCK: constexpr
 ) -> tuple[tensor, tensor, tensor, tensor]:
-    """A token, and the edge and mass of the tokens that it was drawn from."""
-    top_k, top_p, min_p = tl.load(draw + _TOP_K), _float64(draw, _TOP_P), _float64(draw, _MIN_P)
+    """A token, and the edge and mass of the tokens that it was sampled from."""
+    top_k, top_p, min_p = tl.load(entry + _TOP_K), _float64(entry, _TOP_P), _float64(entry, _MIN_P)
     edge, edge_id = tl.full((), _LOWEST, tl.float32), tl.full((), _ANY_ID, tl.int32)
     by_rank = (top_k > 0) & (top_k < size)
     if by_rank:
@@ -256,9 +256,9 @@ def _choose(
     if (top_p < 1) | (min_p > 0):
         mass = _mass(row, size, peak, scale, edge, edge_id, BLOCK)
     if by_rank:
-        _, token = _edge_at(row, size, peak, scale, edge, _quantile_target(draw, mass), BLOCK)
+        _, token = _edge_at(row, size, peak, scale, edge, _quantile_target(entry, mass), BLOCK)
     else:
-        token = _walk(row, size, peak, scale, peak, edge, edge_id, _quantile_target(draw, mass), BLOCK)
+        token = _walk(row, size, peak, scale, peak, edge, edge_id, _quantile_target(entry, mass), BLOCK)
     return token, edge, edge_id, mass
 
 
@@ -272,7 +272,7 @@ def _log_prob(logit: tensor, peak: tensor, scale: tensor, mass: tensor) -> tenso
 def _sample(
     logits: tensor,
     edited: tensor,
-    draws: tensor,
+    metadata: tensor,
     results: tensor,
     stride: tensor,
     vocab_size: tensor,
@@ -280,16 +280,16 @@ def _sample(
     width: tensor,
     BLOCK: constexpr,
 ) -> None:
-    draw, result = draws + tl.program_id(0) * _WORDS, results + tl.program_id(0) * 2 * width
-    raw_row = logits + tl.load(draw + _ROW).to(tl.int64) * stride
-    token, mode, edited_row = tl.load(draw + _TARGET), tl.load(draw + _MODE), tl.load(draw + _EDITED_ROW)
-    temperature = _float64(draw, _TEMPERATURE)
+    entry, result = metadata + tl.program_id(0) * _WORDS, results + tl.program_id(0) * 2 * width
+    raw_row = logits + tl.load(entry + _ROW).to(tl.int64) * stride
+    token, mode, edited_row = tl.load(entry + _TARGET), tl.load(entry + _MODE), tl.load(entry + _EDITED_ROW)
+    temperature = _float64(entry, _TEMPERATURE)
     scale = tl.minimum(1 / tl.where(temperature > 0, temperature, 1.0), 1e30).to(tl.float32)
     scale = tl.maximum(scale, 1e-30)
     lowest, any_id = tl.full((), _LOWEST, tl.float32), tl.full((), _ANY_ID, tl.int32)
     row, edge, edge_id, peak, mass = raw_row, lowest, any_id, lowest, tl.zeros((), tl.int64)
 
-    as_drawn = (token < 0) & (mode == _SAMPLED)
+    as_sampled = (token < 0) & (mode == _SAMPLED)
     if token < 0:
         if edited_row >= 0:
             row = edited + edited_row.to(tl.int64) * vocab_size
@@ -301,10 +301,10 @@ def _sample(
             token = _walk(row, vocab_size, peak, scale, peak, peak, any_id, mass, BLOCK)
             edge, edge_id = peak, token
         else:
-            token, edge, edge_id, mass = _choose(draw, row, vocab_size, peak, scale, BLOCK)
+            token, edge, edge_id, mass = _choose(entry, row, vocab_size, peak, scale, BLOCK)
 
-    if (token >= 0) & ~as_drawn:
-        # Mostly the softmax to report is the one that was drawn from, or at least has its peak.
+    if (token >= 0) & ~as_sampled:
+        # Mostly the softmax to report is the one that was sampled from, or at least has its peak.
         same_logits = (mass > 0) & (edited_row < 0) & (softmax_size == vocab_size)
         same_softmax = same_logits & (edge == lowest) & ((mode != _RAW) | (scale == 1))
         row, scale, edge, edge_id = raw_row, tl.where(mode == _RAW, 1.0, scale), lowest, any_id
@@ -318,7 +318,7 @@ def _sample(
     tl.store(result + 1, _log_prob(tl.load(row + token, token >= 0, float("nan")), peak, scale, mass))
 
     logit, top = tl.full((), float("inf"), tl.float32), any_id
-    wanted = tl.where(token >= 0, tl.load(draw + _NUM_TOP), 0)
+    wanted = tl.where(token >= 0, tl.load(entry + _NUM_TOP), 0)
     for rank in range(1, width):
         if rank <= wanted:
             logit, top = _next_best(row, vocab_size, logit, top, BLOCK)

@@ -117,7 +117,7 @@ def overhead(engine: TextEngine, args: argparse.Namespace) -> None:
 def memory(engine: TextEngine, args: argparse.Namespace) -> None:
     model = engine.model
     weights = 2 * sum(parameter.numel() for parameter in model.parameters())
-    token_bytes = model.kernels.kv_bytes_per_token(*model.kv_shape, model.activation_dtype)
+    token_bytes = model.cache_bytes_per_token
     print(f"imports {args.imports / MB:.0f} MB, 16-bit weights {weights / MB:.0f} MB")
     print(f"peak while loading: {(memory_bytes('VmHWM') - args.imports - weights) / MB:.0f} MB beside those")
     for name, count, length, new in [("batch workload", 32, 128, 64), ("1,024", 1, 1023, 1), ("8,192", 1, 8191, 1)]:

@@ -22,6 +22,7 @@ from megaroll.checkpoints.megatron.writer import save_iteration
 from megaroll.checkpoints.source import open_checkpoint
 from megaroll.checkpoints.tokenizers import NullTokenizer
 from megaroll.models.architecture import Architecture
+from megaroll.models.shapes import tensor_shapes
 
 LIMIT = 1.3
 LAYOUTS = {"one process": (1, 1), "TP 2": (2, 1), "PP 2": (1, 2)}
@@ -39,7 +40,7 @@ MODEL = Architecture(
 
 
 def write_checkpoint(run: Path) -> Path:
-    shapes, noise = MODEL.tensor_shapes(), (0.02 * torch.randn(8 << 20)).bfloat16()
+    shapes, noise = tensor_shapes(MODEL), (0.02 * torch.randn(8 << 20)).bfloat16()
 
     def read(name: str, rows: slice) -> torch.Tensor:
         shape = torch.Size((rows.stop - rows.start, *shapes[name][1:]))

@@ -19,6 +19,7 @@ import numpy as np
 import megaroll
 from benchmarks import speech_model
 from megaroll import SpeechParams, VoiceReference
+from megaroll.models.shapes import tensor_shapes
 
 SHAPE = speech_model.Shape(
     **{"width": 768, "slow_layers": 18, "fast_layers": 2, "heads": 12, "groups": 3, "head_size": 64, "inner": 3072},
@@ -79,7 +80,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         source = arguments.model or speech_model.save(Path(temporary), SHAPE)
         with megaroll.load(source, random_seed=0) as engine:
-            size = sum(map(math.prod, engine.model.architecture.tensor_shapes().values()))
+            size = sum(map(math.prod, tensor_shapes(engine.model.architecture).values()))
             figures = measure(engine, max(1, arguments.runs), arguments.frames)
     print(f"{size / 1e6:.0f}M parameters, without the codec\n\n| Figure | Median | Runs |\n|---|---|---|")
     for name, values in figures.items():

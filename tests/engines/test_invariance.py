@@ -7,7 +7,7 @@ from support.results import bits, mixed_requests
 
 import megaroll
 from megaroll import SamplingParams
-from megaroll.models.stages.cpu import FusedStage
+from megaroll.models.stages import factory
 
 PROMPTS, PARAMS = mixed_requests(61)
 PLAIN = {"prefix_caching": False, "speculation": False}
@@ -80,7 +80,7 @@ def test_a_sample_does_not_depend_on_how_many_others_there_are(engine):
 def test_the_fused_path_has_the_bits_of_megatrons_own_forward(tiny, family, monkeypatch):
     with megaroll.load(tiny(family), max_batch_tokens=64) as engine:
         fused = bits(engine.generate(PROMPTS[:6], sampling_params=PARAMS[:6]))
-        monkeypatch.setattr(FusedStage, "supports", lambda _: False)
+        monkeypatch.setattr(factory, "has_fast_path", lambda _: False)
         general, calls = megaroll.TextEngine(engine.text_generation_controller), []
         engine.model.decoder.register_forward_hook(lambda *_: calls.append(1))
         engine.generate([[1]])

@@ -86,7 +86,8 @@ void rowwise(i64 rows, i64 width) {
     const Norm norm{maybe(weight), maybe(weight), 1, centered, 1e-5, 1};
     run({op(kGather, Gather{&rows, x.data(), select.data(), width, gathered.data()}),
          op(kNormalize, Normalize{&rows, norm, gathered.data(), width, out.data()}),
-         op(kAdd, Add{&rows, out.data(), maybe(weight), maybe(x), width, out.data()})});
+         op(kAdd, Add{&rows, out.data(), maybe(weight), maybe(x), width, out.data()}),
+         op(kScale, Scale{&rows, out.data(), width, 0.3, out.data()})});
     absorb(out);
   }
   for (i64 function = kIdentity; function <= kSigmoid; ++function)
@@ -98,7 +99,7 @@ void rowwise(i64 rows, i64 width) {
 void attention(i64 length, i64 heads, i64 size, i64 block_size, i64 window) {
   const i64 groups = between(1, 2), blocks = ceil_div(length, block_size), pairs = between(0, size / 2);
   const i64 page_stride = groups * 2 * kPage * round_up(size, kPage), group_stride = (heads + 2) * size;
-  Floats pages = randoms(ceil_div(blocks * block_size, kPage) * page_stride), rotations = randoms(length * 2 * pairs);
+  Floats pages = randoms(ceil_div(blocks * block_size, kPage) * page_stride);
   Floats weight = randoms(size), sinks = randoms(groups * heads);
   const Cache cache{pages.data(), page_stride, groups, size, block_size};
   const Norm norm{weight.data(), nullptr, between(0, 1), 0, 1e-5, 0};
@@ -107,11 +108,12 @@ void attention(i64 length, i64 heads, i64 size, i64 block_size, i64 window) {
   const auto step = [&](const Ints positions, const Ints starts, const Ints tables, i64 num_stored) {
     const i64 count = positions.size(), rows = count > 60 ? 60 : between(1, count);
     Floats qkv = randoms(count * groups * group_stride, 2), out(rows * groups * heads * size);
+    Floats cos_sin = randoms(count * 2 * pairs);
     Ints select(rows);
     std::iota(select.begin(), select.end(), count - rows);
     const auto from = [&](i64 head) { return Heads{qkv.data() + head * size, groups * group_stride, group_stride}; };
     const Tokens tokens{positions.data(), starts.data(), tables.data()};
-    run({op(kStore, Store{&num_stored, from(0), from(heads), from(heads + 1), heads, norm, norm, maybe(rotations), pairs,
+    run({op(kStore, Store{&num_stored, from(0), from(heads), from(heads + 1), heads, norm, norm, maybe(cos_sin), pairs,
                           between(0, 1), cache, tokens}),
          op(kAttend, Attend{&rows, maybe(select), from(0), heads, cache, tokens, window, 0.2, maybe(sinks), out.data()})});
     absorb(out);

@@ -68,13 +68,14 @@ def attention(kernels, heads, groups, size, block_size, *, pairs=0, interleaved=
     ]
     cache = kernels.kv_cache(2, groups, size, len(blocks) + 1, block_size, torch.float32)
     angles = normal(longest, pairs) * 3
-    cos_sin = CosSin(torch.stack([angles.cos(), angles.sin()], 1), interleaved) if pairs else None
+    table = torch.stack([angles.cos(), angles.sin()], 1)
     softmax, results = Softmax(size**-0.5, window, normal(heads) if sinks else None), []
     for step in steps:
         tokens = [(at, sequence * per_sequence) for sequence, start, end in step for at in range(start, end)]
         ints = functools.partial(torch.tensor, dtype=torch.int32)
         metadata = AttentionMetadata(*(ints(column) for column in zip(*tokens, strict=True)), ints(tables).flatten())
         queries, keys, values = (normal(len(tokens), count, size) for count in (heads, groups, groups))
+        cos_sin = CosSin(table[metadata.positions], interleaved) if pairs else None
         results.append(kernels.attend(queries, keys, values, cos_sin, cache, 1, metadata, softmax))
         if step is steps[1]:  # the rest must read the copy
             cache.copy_blocks([(tables[1][0], len(blocks))])

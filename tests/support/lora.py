@@ -9,6 +9,8 @@ import torch.distributed.checkpoint as dcp
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from megaroll.models.shapes import tensor_shapes
+
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -51,7 +53,7 @@ def peft_log_probs(model, result):
 
 def save_megatron(architecture, folder, *, kind="bridge", seed=0, rank=4, alpha=12, name="LoRA"):
     """Random factors on the four fused layers, stacked over the layers. Returns what they add to each weight."""
-    generator, shapes = torch.Generator().manual_seed(seed), architecture.tensor_shapes()
+    generator, shapes = torch.Generator().manual_seed(seed), tensor_shapes(architecture)
     tensors, changes, layers = {}, {}, architecture.num_layers
     for module in ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2"):
         outputs, inputs = shapes[f"decoder.layers.0.{module}.weight"]

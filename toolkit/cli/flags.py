@@ -160,8 +160,10 @@ class ModelFlags:
     def run_ranks(self, drains: bool = False) -> None:
         """Run this command as `ranks_to_start` ranks."""
         if self.ranks_to_start > 2 * machine.usable_cores():
+            from megaroll.models.shapes import check_layout
+
             # So many ranks would queue for the cores just to import torch, and only then find a mistake.
-            self.open_checkpoint().architecture.check_layout(self._layout)
+            check_layout(self.open_checkpoint().architecture, self._layout)
         launch.run_ranks(self.ranks_to_start, drains)
 
     def open_checkpoint(self) -> "Checkpoint":

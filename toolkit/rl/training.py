@@ -22,10 +22,11 @@ from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.loading import build_model, choose_device, choose_dtype, open_for
 from megaroll.models import weights
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.layers.spec import block_spec
+from megaroll.models.layers.spec import trainer_spec
 from megaroll.models.parallel import collectives, resharding
 from megaroll.models.parallel.collectives import Group
 from megaroll.models.parallel.ranks import Ranks, join_world
+from megaroll.models.shapes import tensor_shapes
 
 # Settings of training that our layers would have to ignore.
 _NOT_IN_LAYERS = (
@@ -85,8 +86,8 @@ def layer_spec(config: Any, *, vp_stage: int | None = None, pp_rank: int | None 
         raise UnsupportedError("rl.layer_spec does not implement Sinkhorn routing; choose another balancing type.")
     # The layers hold neither the embeddings nor the positions.
     settings = settings_of(config) | {"seq_length": 1, "position_embedding_type": "none"}
-    activation = megatron_config.to_architecture(settings, 1, 1).activation
-    return block_spec(config, activation, 0 if config.pipeline_model_parallel_size == 1 else pp_rank, vp_stage)
+    architecture = megatron_config.to_architecture(settings, 1, 1)
+    return trainer_spec(config, architecture, 0 if config.pipeline_model_parallel_size == 1 else pp_rank, vp_stage)
 
 
 @torch.no_grad()
@@ -129,7 +130,7 @@ def save_checkpoint(
     architecture = replace(inference_model.architecture, vocab_size=live.vocab_size(vocab_size, tokenizer))
     live.finish_gathers()
     writes = ranks.me == ranks.world[0]
-    whole = {name: weights.Part.whole(shape) for name, shape in architecture.tensor_shapes().items()}
+    whole = {name: weights.Part.whole(shape) for name, shape in tensor_shapes(architecture).items()}
     tensors = resharding.fetch(inference_model, whole if writes else {}, ranks)
     current: dict[str, Tensor] = {}
 

@@ -64,12 +64,11 @@ class _PrefixTree:
 
     def __init__(self, pairs: Sequence[Pair], placeholders: Sequence[list[MultimodalPlaceholder]]) -> None:
         self.tokens: list[int] = []
-        self.positions: list[int] = []
+        self.position_ids: list[int] = []
         self.sequences: list[np.ndarray] = []  # the rows of each that brought new ones
         self.outputs: list[int] = []  # the row that predicts each of `targets`
         self.targets = [token for _, continuation in pairs for token in continuation]
         self.placeholders: list[tuple[int, MultimodalPlaceholder]] = []  # each with its first row
-        self.position_deltas: list[int] = []  # how far each row's learned position lies before its own
         children: dict[tuple[int, object], int] = {}
         for (prompt, continuation), own in (item for item in zip(pairs, placeholders, strict=True) if item[0][1]):
             known, row, rows, position_delta = len(children), -1, [], 0
@@ -84,9 +83,8 @@ class _PrefixTree:
                 )
                 if row == len(self.tokens):
                     self.placeholders += [(row, placeholder)] if placeholder else []
-                    self.position_deltas.append(position_delta)
                     self.tokens.append(token)
-                    self.positions.append(position)
+                    self.position_ids.append(max(0, position - position_delta))
             if len(children) > known:
                 self.sequences.append(np.array(rows))
             self.outputs += rows[len(prompt) - 1 :]
@@ -126,11 +124,10 @@ def _agree(model: LanguageModel, arguments: object, has_tokens: bool) -> bool:
 
 def _run(model: LanguageModel, tree: _PrefixTree, temperature: float, vocab_size: int) -> Tensor:
     device, stages = model.device, model.pg_collection.pp
-    sequences = WholeSequences(tree.sequences, model.rotations(max(tree.positions) + 1), device)
+    sequences = WholeSequences(tree.sequences, device, np.array(tree.position_ids))
     with model.ranks.fatal() if len(model.ranks.ep_group) > 1 else contextlib.nullcontext():
         if model.pre_process:
-            learned = np.subtract(tree.positions, tree.position_deltas).clip(0)
-            hidden = model.embed(*(torch.tensor(x, dtype=torch.int32, device=device) for x in (tree.tokens, learned)))
+            hidden = model.embed(*torch.tensor([tree.tokens, tree.position_ids], dtype=torch.int32, device=device))
             hidden = embed_with_images(model, hidden, tree.placeholders)
         else:
             shape = (len(tree.tokens), model.config.hidden_size)

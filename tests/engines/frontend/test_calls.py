@@ -20,7 +20,7 @@ import megaroll
 from megaroll import MegarollError, SamplingParams
 from megaroll.base.errors import FailureKind
 from megaroll.models.compat import AbstractEngine, InferenceRequest, Scheduler
-from megaroll.models.stages.cpu import FusedStage
+from megaroll.models.stages.cpu import CpuStage
 
 LONG = SamplingParams(seed=0, max_tokens=40, ignore_eos=True)
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -162,14 +162,14 @@ def test_a_processor_that_raises_is_not_called_again(engine):
 
 def during_step(monkeypatch, number, action):
     """Run `action` inside the model's forward of that step."""
-    forward, steps = FusedStage.forward, iter(range(10**6))
+    forward, steps = CpuStage.forward, iter(range(10**6))
 
     def hooked(*arguments, **keywords):
         if next(steps) == number:
             action()
         return forward(*arguments, **keywords)
 
-    monkeypatch.setattr(FusedStage, "forward", hooked)
+    monkeypatch.setattr(CpuStage, "forward", hooked)
 
 
 def test_an_exception_fails_its_step_and_leaves_the_engine_usable(new_engine, monkeypatch):

@@ -16,7 +16,7 @@ from support.results import bits, mixed_requests
 
 import megaroll
 from megaroll import Choice, LoRARequest, MegarollError, SamplingParams
-from megaroll.models.stages.cpu import FusedStage
+from megaroll.models.stages import factory
 
 TABLES = ["embed_tokens", "lm_head"]
 NEW = ["<tool>", "<done>"]
@@ -97,7 +97,7 @@ def test_other_families_match_peft_on_both_paths(tiny, tmp_path, family, config,
     theirs, lora = save_peft(tiny(family), tmp_path, **config), LoRARequest("a", 1, tmp_path)
     with megaroll.load(tiny(family)) as engine:
         fused = assert_matches_peft(engine, lora, theirs)
-        monkeypatch.setattr(FusedStage, "supports", lambda _: False)
+        monkeypatch.setattr(factory, "has_fast_path", lambda _: False)
         with megaroll.TextEngine(engine.text_generation_controller) as general:
             assert bits(assert_matches_peft(general, lora, theirs)) == bits(fused)
 
@@ -144,7 +144,7 @@ def test_a_request_has_the_same_bits_alone_and_among_others(new_engine, loras, m
     assert all(row[4] in ("stop", "length") for row in alone)
     tight = new_engine(max_loras=2, max_cached_loras=3, kv_cache_tokens=128, block_size=4, max_batch_tokens=23)
     engines = [new_engine(max_loras=9), new_engine(max_loras=1), tight]
-    monkeypatch.setattr(FusedStage, "supports", lambda _: False)
+    monkeypatch.setattr(factory, "has_fast_path", lambda _: False)
     for engine in [*engines, new_engine(max_loras=9)]:
         assert bits(engine.generate(prompts, sampling_params=params)) == alone
     assert tight.scheduler.num_preemptions > 0

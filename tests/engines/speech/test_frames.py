@@ -25,7 +25,8 @@ from support.tiny_speech import (
 import megaroll
 from megaroll import MegarollError, SpeechParams, VoiceReference
 from megaroll.models.compat import GPTModel
-from megaroll.models.stages.cpu import FusedStage
+from megaroll.models.stages import factory
+from megaroll.models.stages.cpu import CpuStage
 from megaroll.models.stages.stage import Stage
 
 TEXTS = [f"Text number {number}{'!' * 5 * number}" for number in range(6)]
@@ -77,11 +78,11 @@ def test_a_seeded_request_has_the_same_bits_alone_and_in_any_batch(new):
 
 def test_the_fused_path_has_the_general_one_s_bits(new, monkeypatch):
     engine = new()
-    assert type(engine._driver.loop.runner._fast[0].stage) is FusedStage
-    monkeypatch.setattr(FusedStage, "supports", lambda _: False)
+    assert type(engine._driver.loop.runner._fast.stage) is CpuStage
+    monkeypatch.setattr(factory, "has_fast_path", lambda _: False)
     general = new()
     runner, call = general._driver.loop.runner, (TEXTS[:2], [lasting(3), lasting(4)], voice())
-    assert type(runner.stage) is type(runner._fast[0].stage) is Stage
+    assert type(runner.stage) is type(runner._fast.stage) is Stage
     assert bits(frames_only(general, *call)) == bits(frames_only(engine, *call))
 
 

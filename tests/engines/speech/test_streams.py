@@ -127,7 +127,7 @@ def test_a_failed_batch_reports_an_error_to_each_of_its_requests(new, decoded, m
     runner, closes = engine._driver.loop.runner, count_closes(engine, monkeypatch)
     chunks = engine.stream(texts, sampling_params=lasting(4))
     assert [next(chunks).prompt_index for _ in range(3)] == [0, 1, 2]
-    stage = (runner if part == "slow" else runner._fast[0]).stage
+    stage = (runner if part == "slow" else runner._fast).stage
 
     def fail_once(*_):
         del stage.forward

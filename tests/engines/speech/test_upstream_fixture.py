@@ -9,7 +9,7 @@ from support.paths import FIXTURES, needs
 import megaroll
 from megaroll import SpeechParams, VoiceReference
 from megaroll.controllers.speech import sampling
-from megaroll.engines.speech.runner import FastRunner
+from megaroll.engines.speech.runner import FastDecoder
 
 FOLDER = FIXTURES / "speech_s2"
 pytestmark = needs(FOLDER)
@@ -34,7 +34,7 @@ def reference_of(case):
 def test_prompt_tokens_frames_and_logits(engine, expected, number, monkeypatch):
     """In one engine, so that the third case meets the second's cache with other residual codes."""
     case, slow, fast = expected["cases"][number], [], []
-    sample, likeliest = sampling.sample, FastRunner._likeliest
+    sample, likeliest = sampling.sample, FastDecoder._likeliest
 
     def watch_slow(kernels, logits, *rest):
         slow.extend(logits.tolist())
@@ -45,7 +45,7 @@ def test_prompt_tokens_frames_and_logits(engine, expected, number, monkeypatch):
         return likeliest(runner, hidden, draws)
 
     monkeypatch.setattr(sampling, "sample", watch_slow)
-    monkeypatch.setattr(FastRunner, "_likeliest", watch_fast)
+    monkeypatch.setattr(FastDecoder, "_likeliest", watch_fast)
     params = SpeechParams.greedy(max_frames=expected["max_new_tokens"])
     (result,) = engine.generate(case["text"], references=reference_of(case), sampling_params=params)
     assert result.prompt_tokens == case["prompt_token_ids"]

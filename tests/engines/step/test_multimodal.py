@@ -3,11 +3,11 @@
 import functools
 import hashlib
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
 from support.results import bits
+from transformers import AutoModelForCausalLM
 
 import megaroll
 from megaroll import SamplingParams
@@ -67,7 +67,33 @@ def test_the_encoder_cache_never_evicts_what_its_step_needs(tiny, monkeypatch, n
                 step.add([MultimodalPlaceholder(0, 1, bytes([image]), load)], range(1), row)
             cache.load_sources(step)
             num_misses += len(step.sources)
-            batch = SimpleNamespace(tokens=[0] * len(images), positions=[0] * len(images))
-            assert cache.embed(batch, step)[:, 0].tolist() == images
+            assert cache.merge_into(torch.empty(len(images), width), step)[:, 0].tolist() == images
             assert len(cache._cache) <= max(num_fitting, 1)
     assert (num_misses == 5) == (num_fitting == 5)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("chunk", [7, 512])
+def test_a_position_need_not_be_its_slot_in_the_cache(tiny, family, chunk):
+    """From the placeholder on, RoPE and a learned table see positions that lie 6 before the tokens' own."""
+    prompt = list(range(10, 40))
+    with megaroll.load(tiny(family), max_batch_tokens=chunk, block_size=4) as engine:
+        embeddings = engine.model.embed(torch.tensor(prompt[9:10]), torch.tensor([3]))
+        params = SamplingParams(seed=1, max_tokens=5, ignore_eos=True)
+        request_id = engine.scheduler.add_request(prompt_tokens=prompt, inference_parameters=params)
+        placeholder = MultimodalPlaceholder(9, 1, b"key", lambda: embeddings, position_delta=6)
+        engine.scheduler.requests[request_id].decoding.add_placeholder(placeholder)
+        engine.run_engine()
+        result = engine.scheduler.completed_request_pool.pop(request_id)
+
+    ids = torch.tensor([prompt + result.generated_tokens])
+    positions = torch.arange(ids.shape[1])
+    reference = AutoModelForCausalLM.from_pretrained(tiny(family), dtype=torch.float32)
+
+    def log_probs(position_ids):
+        # With no mask, transformers would take positions that go back for the start of a packed sequence.
+        logits = reference(ids, position_ids=position_ids[None], attention_mask=torch.ones_like(ids)).logits
+        return logits[0, len(prompt) - 1 : -1].log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0].tolist()
+
+    assert result.generated_log_probs == pytest.approx(log_probs(positions - 6 * (positions >= 9)), abs=1e-4)
+    assert result.generated_log_probs != pytest.approx(log_probs(positions), abs=1e-3)

@@ -12,6 +12,7 @@ from megaroll.base.options import Layout
 from megaroll.checkpoints.convert import convert
 from megaroll.checkpoints.describe import describe
 from megaroll.checkpoints.source import open_checkpoint
+from megaroll.models.shapes import check_layout
 
 KINDS = ["idefics3", "clip", "siglip"]
 
@@ -49,7 +50,7 @@ def test_inspect_and_layouts_count_the_tower(tiny_vlm_folder):
     assert facts["architecture"]["vision"]["shuffle"] == 2 and facts["layouts"]["tensor_parallel"] == [1, 2, 4]
     three_heads = open_checkpoint(folder, config_overrides={"vision_config": {"num_attention_heads": 3}})
     with pytest.raises(LayoutError, match="vision tower's 3 attention heads"):
-        three_heads.architecture.check_layout(Layout(tensor_parallel=2))
+        check_layout(three_heads.architecture, Layout(tensor_parallel=2))
 
 
 @pytest.mark.parametrize(

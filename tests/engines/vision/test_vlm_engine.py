@@ -67,7 +67,7 @@ def test_batching_chunking_and_caches_change_no_bit(engine, expected, options):
 
 
 def test_the_fused_tower_has_the_bits_of_megatrons_modules(engine, expected, monkeypatch):
-    monkeypatch.setattr(VisionLanguageModel, "_can_fuse", False)
+    monkeypatch.setattr(VisionLanguageModel, "_has_matrices", False)
     assert bits(sibling(engine).generate(PROMPTS, IMAGES, SEEDED)) == expected
 
 

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from support import new_blocks
 from support.lora import peft_log_probs, save_peft
 from support.paths import FIXTURES
 from support.results import bits, mixed_requests
@@ -19,7 +20,7 @@ from megaroll import SamplingParams, rl
 
 pytest.importorskip("triton")
 from megaroll.models.executors import vendor
-from megaroll.models.stages import cuda
+from megaroll.models.stages import cuda, factory
 from megaroll.models.stages.cuda import CudaStage
 from megaroll.ops.cuda import runtime
 
@@ -67,7 +68,7 @@ def test_matches_transformers(device, tiny, deterministic, recwarn):
     prompt = list(range(5, 16))  # longer than the window
     with megaroll.load(tiny("mistral"), device=device, deterministic=deterministic, **SMALL) as engine:
         (result,) = engine.generate([prompt], sampling_params=lasting(FEW, temperature=0))
-        assert isinstance(engine._driver.loop.runner.stage._layers, vendor.VendorLayers) != deterministic
+        assert isinstance(engine._driver.loop.runner.stage._executor, vendor.VendorExecutor) != deterministic
     assert not [warning for warning in recwarn if any(name in str(warning.message) for name in ("Apex", "Engine"))]
     tokens, log_probs = reference_greedy(tiny("mistral"), prompt, FEW)
     assert result.generated_tokens == tokens and result.generated_log_probs == pytest.approx(log_probs, abs=1e-4)
@@ -80,7 +81,7 @@ def test_graphs_have_the_bits_of_megatrons_own_forward(device, tiny, family, dty
     with megaroll.load(folder, device=device, dtype=dtype, **SMALL) as engine:
         replayed = engine.generate(prompts, sampling_params=params)
         assert len(captures) == 2 and replayed[0].error is None  # 6 tokens padded to 8, and then 3 to 4
-        monkeypatch.setattr(CudaStage, "supports", lambda _: False)
+        monkeypatch.setattr(factory, "has_fast_path", lambda _: False)
         assert bits(sibling(engine).generate(prompts, sampling_params=params)) == bits(replayed)
         assert len(captures) == 2
 
@@ -149,7 +150,7 @@ def test_graphs_survive_updates_and_sleep(device, tiny, captures):
         engine.update_weights(new)
         assert run(engine) == expected != before
 
-        cache = engine._driver.loop.runner.stage.cache
+        cache = engine._driver.loop.runner.stage.cache.caches[0]
         former = cache.blocks.fill_(torch.nan)  # held, so that the next cache lies elsewhere
         engine.sleep()
         assert cache.blocks is None
@@ -210,7 +211,7 @@ def test_vendor_layers_come_from_megatrons_specs(device, tiny, library, family, 
         monkeypatch.setattr(vendor, "installed_specs", lambda _: vendor.Specs(norm=norm))
     with megaroll.load(tiny(family), device=device, deterministic=False, **SMALL) as engine:
         (result,) = engine.generate([[1, 2, 3]], sampling_params=lasting(FEW, temperature=0))
-        layers = engine._driver.loop.runner.stage._layers
+        layers = engine._driver.loop.runner.stage._executor
         assert len(layers._vendor_modules) == (13 if library == "transformer_engine" else 5)
     tokens, log_probs = reference_greedy(tiny(family), [1, 2, 3], FEW)
     # Transformer Engine multiplies float32 in TF32.
@@ -219,7 +220,7 @@ def test_vendor_layers_come_from_megatrons_specs(device, tiny, library, family, 
 
 def test_auto_picks_the_gpu_and_sizes_the_cache_from_its_memory(gpu, tiny):
     with megaroll.load(tiny(head_dim=256), kv_cache_memory_fraction=0.05) as engine:
-        size, total = engine._driver.loop.runner.stage.cache.blocks.nbytes, torch.cuda.mem_get_info(gpu)[1]
+        size, total = engine._driver.loop.runner.stage.cache.caches[0].blocks.nbytes, torch.cuda.mem_get_info(gpu)[1]
         assert engine.model.device == gpu and 0.01 < size / total < 0.05
         held = torch.cuda.memory_reserved()
         engine.sleep()
@@ -246,7 +247,7 @@ def test_adapters_and_masks_have_the_same_bits_in_graphs_and_in_megatrons_forwar
     prompts = [[5, 6], [320], [7]]
     with megaroll.load(base, device=device, dtype="bfloat16", **SMALL) as engine:
         results = engine.generate(prompts, sampling_params=params)
-        monkeypatch.setattr(CudaStage, "supports", lambda _: False)
+        monkeypatch.setattr(factory, "has_fast_path", lambda _: False)
         assert bits(sibling(engine).generate(prompts[::-1], sampling_params=params[::-1])) == bits(results[::-1])
     assert [result.error for result in results] == [None] * 3 and set(results[2].generated_text) <= set("abcdef")
     assert results[0].generated_log_probs == pytest.approx(peft_log_probs(theirs, results[0])[1:], abs=0.1)
@@ -261,3 +262,16 @@ def test_images_match_transformers_and_the_trainers_bits(device, tmp_path):
     assert result.generated_log_probs == pytest.approx(log_probs, abs=1e-4)
     (values,) = rl.log_probs(rl.training_model(folder, device=device), [prompt], [tokens], images=[image])
     assert values.tolist() == result.generated_log_probs
+
+
+def test_blocks_that_the_source_does_not_know(device, tiny):
+    checkpoint, tensors = new_blocks.random_model(tiny())
+    model, prompts = new_blocks.build(checkpoint, device), [[7, 8, 9]]
+    with new_blocks.engine_of(model) as engine, new_blocks.engine_of(model, deterministic=False) as by_vendor:
+        assert type(factory.new_stage(model, factory.StageOptions(1, 16))) is CudaStage
+        samples, vendor_samples = (new_blocks.sample(each, 2, prompts) for each in (engine, by_vendor))
+    for prompt, tokens, log_probs in samples + vendor_samples:
+        expected = new_blocks.plain_log_probs(checkpoint.architecture, tensors, prompt, tokens)
+        assert log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+    values = new_blocks.training_log_probs(new_blocks.build(checkpoint, device, training=True), samples)
+    assert [each.tolist() for each in values] == [log_probs for _, _, log_probs in samples]

@@ -66,7 +66,7 @@ def launch_products():
 def launch_attention(size, dtype):
     stored, qkv = cache.PagedCache(2, 8, size, 10, 16, dtype, META), blank(1, 8, 6, size, dtype=dtype)
     metadata, norm = AttentionMetadata(*blank(3, 1, dtype=torch.int32)), Norm(blank(size, dtype=dtype), None, 1e-5)
-    cos_sin = CosSin(blank(9, 2, size // 2, dtype=torch.float32))
+    cos_sin = CosSin(blank(1, 2, size // 2, dtype=torch.float32))
     queries = cache.store(qkv[:, :, :4], qkv[:, :, 4], qkv[:, :, 5], cos_sin, stored, 1, metadata, norm, norm)
     softmax = Softmax(0.1, 100, blank(32, dtype=dtype))
     attention.attend_stored(queries, stored, 1, metadata, softmax, attention.Hints(None, 1024))

@@ -1,0 +1,48 @@
+"""The messages of a step between the ranks of one replica."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megaroll.engines.step.model_input import ModelInput
+from megaroll.engines.step.sampler import ModelOutput
+from megaroll.models.language_model import LanguageModel
+from megaroll.models.parallel import collectives
+from megaroll.models.parallel.ranks import MODEL_INPUT, MODEL_OUTPUT
+
+
+class Transport:
+    """The input goes from the leader to all, hidden states from stage to stage, and the output back to the leader."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+        self._ranks = model.ranks
+        self._followers = [rank for rank in self._ranks.replica if rank != self._ranks.leader]
+
+    def broadcast_input(self, model_input: ModelInput | None) -> None:
+        """On the leader. None dismisses the followers."""
+        if self._followers:
+            self._ranks.send(model_input, self._followers, MODEL_INPUT)
+
+    def receive_input(self) -> ModelInput | None:
+        return self._ranks.receive(self._ranks.leader, MODEL_INPUT)
+
+    def send_hidden(self, hidden: Tensor) -> None:
+        # A copy, since the stage's next step overwrites its result, perhaps before this one has left.
+        self._ranks.send_tensor(hidden.clone(), self._neighbour(+1), self._model.pg_collection.pp)
+
+    def receive_hidden(self, num_tokens: int) -> Tensor:
+        model = self._model
+        hidden = torch.empty(num_tokens, model.config.hidden_size, dtype=model.activation_dtype, device=model.device)
+        dist.recv(hidden, self._neighbour(-1), model.pg_collection.pp)
+        return hidden
+
+    def send_output(self, output: ModelOutput) -> None:
+        self._ranks.send(output, [self._ranks.leader], MODEL_OUTPUT)
+
+    def receive_output(self) -> ModelOutput:
+        return self._ranks.receive(self._ranks.sampler, MODEL_OUTPUT)
+
+    def _neighbour(self, direction: int) -> int:
+        group = self._model.pg_collection.pp
+        return dist.get_global_rank(group, collectives.rank_in(group) + direction)

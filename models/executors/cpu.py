@@ -1,0 +1,240 @@
+"""The CPU's fast path: layers recorded once as native programs, which then serve steps of every size.
+
+Calling Megatron's modules costs more Python time in a decode step than reading the weights takes. A recording
+returns to Python only for collectives, experts and `call`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from megaroll.models.executors.buffers import Buffer, BufferPool
+from megaroll.models.executors.paged_batch import PagedBatch
+from megaroll.models.layers.core_attention import CoreAttention
+from megaroll.models.layers.decoder_layer import DecoderLayer, decoder_stack
+from megaroll.models.layers.linear import ColumnLinear, RowLinear
+from megaroll.models.layers.norm import Norm
+from megaroll.models.lora.active import Adapted
+from megaroll.models.parallel import collectives
+from megaroll.models.state import State
+from megaroll.ops.interface import Activation
+from megaroll.ops.program import Program, Rows
+from megaroll.ops.storage import PagedCache
+
+
+@dataclass
+class PendingProduct:
+    """A `row_linear` that is not yet recorded, since an `add` can let the product's kernel add the residual."""
+
+    x: Buffer | None
+    linear: RowLinear
+    result: Buffer | None = None  # takes the place of `x` once the product is recorded on its own
+
+
+CpuValue = Buffer | PendingProduct
+
+
+class OutputRows(NamedTuple):
+    """The tokens whose logits are wanted. The others are dropped once the last layer has stored its state."""
+
+    rows: Rows
+    tokens: Tensor  # int32: their indexes in the batch
+    last_state: State | None
+
+
+class CpuExecutor:
+    """An `Executor` that records. It holds the addresses of `batch`'s tensors and of the weights.
+
+    The caller fills those tensors, sets `num_tokens`, and calls `run`.
+    """
+
+    def __init__(
+        self,
+        max_tokens: int,
+        batch: PagedBatch,
+        outputs: OutputRows | None = None,
+        adapters: Mapping[torch.nn.Module, Adapted] | None = None,
+    ) -> None:
+        self.num_tokens = Rows()
+        self._batch = batch
+        self._outputs = outputs
+        self._adapters = adapters or {}
+        self._buffers = BufferPool(max_tokens)
+        # Apart from the others, since adapters leave the ranks that they lack unwritten.
+        self._low_rank_buffers = BufferPool(max_tokens)
+        self._steps: list[Callable[[], None]] = []
+        self._open_program: Program | None = None
+
+    def run(self) -> None:
+        for step in self._steps:
+            step()
+
+    @property
+    def program(self) -> Program:
+        """The program to which the next native operation is added."""
+        if self._open_program is None:
+            self._open_program = Program()
+            self._steps.append(self._open_program.run)
+        return self._open_program
+
+    def record_python(self, rows: Rows, function: Callable[..., object], *tensors: Tensor) -> None:
+        """Record a return to Python, for `function` of the tensors' rows in use."""
+
+        def step() -> None:
+            function(*(tensor[: rows.value] for tensor in tensors))
+
+        self._open_program = None
+        self._steps.append(step)
+
+    def new_input(self, width: int) -> Buffer:
+        return self._buffers.new(self.num_tokens, width)
+
+    def record_layers(self, hidden: CpuValue, layers: Iterable[DecoderLayer], final_norm: Norm | None) -> Tensor:
+        """Returns their `result`."""
+        return self.result(decoder_stack(self, layers, hidden, final_norm))
+
+    def result(self, x: CpuValue) -> Tensor:
+        """Where each run leaves `x`: the output rows if there are any, and else all tokens. Record nothing after it."""
+        ready = self._ready(x)
+        return (ready if self._outputs is None else self._output_rows(ready)).tensor
+
+    def add(self, branch: CpuValue, residual: CpuValue | None) -> Buffer:
+        if residual is None:
+            return self._ready(branch)
+        total = self._ready(residual)
+        if isinstance(branch, PendingProduct) and branch.x is not None and branch.x is not total:
+            x, branch.x = branch.x, None
+            x, total = self._same_rows(x, total)
+            return self._record_product(x, branch.linear, total)
+        term, total = self._same_rows(self._ready(branch), total)
+        self.program.add(total.rows, term.tensor, None, total.tensor, total.tensor)
+        return total.consume()
+
+    def add_norm(self, branch: CpuValue, residual: CpuValue | None, norm: Norm) -> tuple[Buffer, Buffer]:
+        total = self.add(branch, residual)
+        return total, self.norm(total, norm)
+
+    def norm(self, x: CpuValue, norm: Norm) -> Buffer:
+        x = self._ready(x)
+        out = self._buffers.new(x.rows, x.width)
+        self.program.normalize(x.rows, x.tensor, norm.settings, out.tensor)
+        return out
+
+    def scale(self, x: CpuValue, factor: float) -> Buffer:
+        x = self._ready(x)
+        out = self._buffers.new(x.rows, x.width)
+        self.program.scale(x.rows, x.tensor, factor, out.tensor)
+        return out
+
+    def column_linear(self, x: CpuValue, linear: ColumnLinear, activation: Activation | None = None) -> Buffer:
+        x = self._ready(x)
+        matrix = linear.matrix
+        gated = activation is not None and activation.gated
+        out = self._buffers.new(x.rows, matrix.outputs // (2 if gated else 1))
+        if linear not in self._adapters and (matrix.gated or not gated):
+            self.program.linear(x.rows, x.tensor, matrix, out.tensor, bias=linear.bias, activation=activation)
+            return out
+        product = out if activation is None else self._buffers.new(x.rows, matrix.outputs)
+        early_bias, late_bias = linear.biases
+        self.program.linear(x.rows, x.tensor, matrix, product.tensor, bias=early_bias)
+        self._record_adapters(x, linear, product)
+        if late_bias is not None:
+            self.program.add(x.rows, product.tensor, late_bias, None, product.tensor)
+        if activation is not None:
+            self.program.activate(x.rows, product.tensor, activation, out.tensor)
+        return out
+
+    def row_linear(self, x: CpuValue, linear: RowLinear) -> PendingProduct:
+        return PendingProduct(self._ready(x), linear)
+
+    def attention(self, qkv: CpuValue, core: CoreAttention, query_norm: Norm | None, key_norm: Norm | None) -> Buffer:
+        qkv = self._ready(qkv).consume()
+        assert qkv.rows is self.num_tokens, "attention needs all tokens; the block's `state` should name this layer"
+        batch = self._batch
+        cache = cast(PagedCache, batch.cache[core.state].cache)
+        layer = batch.cache[core.state].layer
+        heads = qkv.tensor.unflatten(1, (core.state.num_groups, -1, core.state.key_size))
+        norms = (None if norm is None else norm.settings for norm in (query_norm, key_norm))
+        self.program.store(qkv.rows, heads, batch.cos_sin_for(core.rope), cache, layer, batch.metadata, *norms)
+
+        rows = qkv.rows
+        select = None
+        if self._outputs is not None and core.state is self._outputs.last_state:
+            rows = self._outputs.rows
+            select = self._outputs.tokens
+        out = self._buffers.new(rows, core.num_heads * core.state.value_size)
+        softmax = core.softmax(heads.device)
+        self.program.attend(rows, heads, cache, layer, batch.metadata, softmax, out.tensor, select=select)
+        return out
+
+    def experts(self, x: CpuValue, layer: torch.nn.Module) -> Buffer:
+        x = self._ready(x)
+        return self.call(lambda rows: layer(rows)[0], x, x.width)
+
+    def call(self, function: Callable[[Tensor], Tensor], x: CpuValue, width: int) -> Buffer:
+        x = self._ready(x)
+        out = self._buffers.new(x.rows, width)
+        self.record_python(x.rows, lambda source, target: target.copy_(function(source)), x.tensor, out.tensor)
+        return out
+
+    def _ready(self, value: CpuValue) -> Buffer:
+        if isinstance(value, Buffer):
+            return value
+        if value.result is None:
+            if value.x is None:
+                raise RuntimeError("A block used a value after an operation had consumed it.")
+            value.result = self._record_product(value.x, value.linear, None)
+            value.x = None
+        return value.result
+
+    def _record_product(self, x: Buffer, linear: RowLinear, residual: Buffer | None) -> Buffer:
+        """`residual + linear(x)`, written over the residual."""
+        rows = x.rows
+        matrix = linear.matrix
+        out = self._buffers.new(rows, matrix.outputs) if residual is None else residual.consume()
+        added = None if residual is None else out.tensor
+        if linear not in self._adapters and collectives.size_of(linear.tp_group) == 1:
+            self.program.linear(
+                rows, x.tensor, matrix, out.tensor, bias=linear.bias, leaves=linear.leaves, residual=added
+            )
+            return out
+        partial = self._buffers.new(rows, matrix.outputs)
+        self.program.linear(rows, x.tensor, matrix, partial.tensor, leaves=linear.leaves)
+        self._record_all_reduce(partial, linear.tp_group)
+        self._record_adapters(x, linear, partial)
+        self.program.add(rows, partial.tensor, linear.bias, added, out.tensor)
+        return out
+
+    def _record_adapters(self, x: Buffer, linear: ColumnLinear | RowLinear, out: Buffer) -> None:
+        adapted = self._adapters.get(linear)
+        if adapted is None:
+            return
+        groups = adapted.tokens if x.rows is self.num_tokens else adapted.outputs
+        shrunk = self._low_rank_buffers.new(x.rows, adapted.bank.width)
+        self.program.shrink(x.tensor, adapted.bank, groups, shrunk.tensor, adapted.leaves)
+        self._record_all_reduce(shrunk, adapted.group)
+        self.program.expand(shrunk.tensor, adapted.bank, groups, out.tensor)
+
+    def _record_all_reduce(self, partial: Buffer, group: collectives.Group) -> None:
+        def all_reduce(rows: Tensor) -> None:
+            if len(rows):
+                rows.copy_(collectives.add_across(rows, group))
+
+        if collectives.size_of(group) > 1:
+            self.record_python(partial.rows, all_reduce, partial.tensor)
+
+    def _same_rows(self, first: Buffer, second: Buffer) -> tuple[Buffer, Buffer]:
+        if first.rows is second.rows:
+            return first, second
+        return self._output_rows(first), self._output_rows(second)
+
+    def _output_rows(self, x: Buffer) -> Buffer:
+        assert self._outputs is not None
+        if x.rows is self._outputs.rows:
+            return x
+        out = self._buffers.new(self._outputs.rows, x.width)
+        self.program.gather(out.rows, x.tensor, self._outputs.tokens, out.tensor)
+        return out

@@ -1,0 +1,77 @@
+"""An executor that computes nothing, and finds the submodules of a layer that no executor would run."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from megaroll.base.errors import UnsupportedError
+from megaroll.models import compat
+from megaroll.models.layers.core_attention import CoreAttention
+from megaroll.models.layers.linear import ColumnLinear, RowLinear
+from megaroll.models.layers.norm import Norm
+from megaroll.ops.interface import Activation
+
+
+class ModuleTracer:
+    """An `Executor` whose values are all None."""
+
+    def __init__(self) -> None:
+        # The fast paths read a module's weights and settings, and do what this class's `forward` would.
+        self._run_as: dict[Module, type[Module]] = {}
+
+    def check(self, module: Module, path: str) -> None:
+        """Raise UnsupportedError unless the operations so far have covered every submodule of `module`."""
+        for name, child in module.named_children():
+            kind = self._run_as.get(child)
+            if is_identity(child) and kind is None:
+                continue
+            if kind is None and any(each in self._run_as for each in child.modules()):
+                self.check(child, f"{path}.{name}")
+            elif kind is None or type(child).forward is not kind.forward:
+                raise unknown_submodule(f"{path}.{name}", child)
+
+    def add(self, branch: None, residual: None) -> None:
+        pass
+
+    def add_norm(self, branch: None, residual: None, norm: Norm) -> tuple[None, None]:
+        self._run_as[norm] = Norm
+        return None, None
+
+    def norm(self, x: None, norm: Norm) -> None:
+        self._run_as[norm] = Norm
+
+    def scale(self, x: None, factor: float) -> None:
+        pass
+
+    def column_linear(self, x: None, linear: ColumnLinear, activation: Activation | None = None) -> None:
+        self._run_as[linear] = ColumnLinear
+
+    def row_linear(self, x: None, linear: RowLinear) -> None:
+        self._run_as[linear] = RowLinear
+
+    def attention(self, qkv: None, core: CoreAttention, query_norm: Norm | None, key_norm: Norm | None) -> None:
+        self._run_as[core] = CoreAttention
+        self._run_as |= {norm: Norm for norm in (query_norm, key_norm) if norm is not None}
+
+    def experts(self, x: None, layer: Module) -> None:
+        for part in (layer.router, layer.experts, layer.shared_experts):
+            if isinstance(part, Module):
+                self._run_as[part] = type(part)
+
+    def call(self, function: Callable[[Tensor], Tensor], x: None, width: int) -> None:
+        if isinstance(function, Module):
+            self._run_as[function] = type(function)
+
+
+def is_identity(module: object) -> bool:
+    """Megatron fills the empty slots of a spec with these."""
+    return isinstance(module, compat.IdentityOp | torch.nn.Identity)
+
+
+def unknown_submodule(path: str, module: Module) -> UnsupportedError:
+    return UnsupportedError(
+        f"The model has a {type(module).__name__} at {path}, which megaroll's layer does not run; "
+        "remove it, or its outputs would differ from the trainer's."
+    )

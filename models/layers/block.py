@@ -1,0 +1,51 @@
+"""What a block of a decoder layer says about itself."""
+
+from typing import ClassVar
+
+from megaroll.models.architecture import Architecture
+from megaroll.models.executors.protocol import Executor, Value
+from megaroll.models.state import State
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Block:
+    """Mixed into the module that is a layer's mixer, such as attention, or its MLP. `registry.BLOCKS` names them.
+
+    The layer builds one as `cls(config, layer_number=..., architecture=..., pg_collection=...)`, and newer releases
+    of Megatron add keywords of their own. `config` is the TransformerConfig, and `layer_number` counts from 1.
+    """
+
+    # The axis along which TP shards a tensor, by the last two parts of its name. Every rank has the others whole.
+    tp_axes: ClassVar[dict[str, int]] = {}
+
+    @classmethod
+    def tensor_shapes(cls, architecture: Architecture) -> Shapes:
+        """Each stored tensor's name within the block, and its unsharded shape."""
+        raise NotImplementedError
+
+    @classmethod
+    def sharded_sizes(cls, architecture: Architecture, tp: int) -> dict[str, int]:
+        """The sizes that `tp` must divide, by what an error calls them."""
+        return {}
+
+    @property
+    def state(self) -> State | None:
+        """What the block keeps of earlier tokens, on this rank."""
+        return None
+
+    def emit(self, ex: Executor[Value], x: Value) -> Value:
+        """The block's arithmetic, from the normalized hidden states to the branch that joins the residual."""
+        raise NotImplementedError
+
+
+def under(prefix: str, shapes: Shapes) -> Shapes:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def linear_shapes(outputs: int, inputs: int, bias: bool) -> Shapes:
+    return {"weight": (outputs, inputs), "bias": (outputs,)} if bias else {"weight": (outputs, inputs)}
+
+
+def norm_shapes(normalization: str, size: int) -> Shapes:
+    return {"weight": (size,), "bias": (size,)} if normalization == "LayerNorm" else {"weight": (size,)}

@@ -1,0 +1,121 @@
+"""The decoder layer, described once. Every executor runs this description, for language models and vision towers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from megaroll.models import compat
+from megaroll.models.architecture import Architecture, LayerBlocks
+from megaroll.models.executors.autograd import AutogradExecutor
+from megaroll.models.executors.protocol import Executor, Value
+from megaroll.models.executors.tracing import ModuleTracer
+from megaroll.models.layers.block import Block, Shapes, norm_shapes, under
+from megaroll.models.layers.norm import Norm
+from megaroll.models.layers.registry import BLOCKS
+from megaroll.models.state import State
+from megaroll.models.training.sequences import WholeSequences
+
+
+def decoder_layer(
+    ex: Executor[Value], layer: "DecoderLayer", branch: Value, residual: Value | None
+) -> tuple[Value, Value | None]:
+    """The hidden states are `branch + residual`, going in and coming out. Leaving the sum open lets it fuse."""
+    for norm, block in layer.sublayers:
+        residual, x = ex.add_norm(branch, residual, norm)
+        branch = block.emit(ex, x)
+        del x  # so that the next block can have its buffer
+    return branch, residual
+
+
+def decoder_stack(
+    ex: Executor[Value], layers: Iterable["DecoderLayer"], hidden: Value, final_norm: Norm | None
+) -> Value:
+    branch = hidden
+    residual = None
+    for layer in layers:
+        branch, residual = decoder_layer(ex, layer, branch, residual)
+    if final_norm is None:
+        return ex.add(branch, residual)
+    return ex.add_norm(branch, residual, final_norm)[1]
+
+
+def states_of(layers: Iterable["DecoderLayer"]) -> list[State]:
+    """What their blocks keep of earlier tokens, in the order in which they run."""
+    return [block.state for layer in layers for _, block in layer.sublayers if block.state is not None]
+
+
+def layer_shapes(architecture: Architecture, blocks: LayerBlocks) -> Shapes:
+    """The stored tensors of a layer."""
+    norm = norm_shapes(architecture.normalization, architecture.hidden_size)
+    shapes: Shapes = {}
+    if blocks.mixer is not None:
+        shapes |= under("input_layernorm", norm)
+        shapes |= under("self_attention", BLOCKS[blocks.mixer].tensor_shapes(architecture))
+    if blocks.mlp is not None:
+        shapes |= under("pre_mlp_layernorm", norm)
+        shapes |= under("mlp", BLOCKS[blocks.mlp].tensor_shapes(architecture))
+    return shapes
+
+
+class MegatronLayer(compat.TransformerLayer):
+    """Our blocks under Megatron's own forward pass, which applies a trainer's RoPE, dropout and recomputation.
+
+    `rl.layer_spec` puts it in an unmodified GPTModel.
+    """
+
+    def __init__(
+        self, config: compat.TransformerConfig, *, architecture: Architecture, mlp: str | None, **more: Any
+    ) -> None:
+        super().__init__(config, **more)
+        # Not through the spec: releases differ in the MLP specs that they take, and in the groups that they pass on.
+        if mlp is not None:
+            self.mlp = compat.build_module(
+                BLOCKS[mlp],
+                config,
+                layer_number=self.layer_number,
+                architecture=architecture,
+                pg_collection=self.pg_collection,
+            )
+            self.is_moe_layer = isinstance(self.mlp, compat.MoELayer)
+
+
+class DecoderLayer(MegatronLayer):
+    """A layer of our own models. Its forward pass is `decoder_layer`."""
+
+    def __init__(
+        self, config: compat.TransformerConfig, *, layer_number: int, number_in_stage: int, **more: Any
+    ) -> None:
+        # Megatron numbers a stage's layers consecutively, which those of several virtual stages are not.
+        super().__init__(config, layer_number=number_in_stage, **more)
+
+    @property
+    def sublayers(self) -> list[tuple[Norm, Block]]:
+        """The mixer and the MLP, each with the norm before it. Either may be absent."""
+        pairs = (self.input_layernorm, self.self_attention), (self.pre_mlp_layernorm, self.mlp)
+        return [(norm, block) for norm, block in pairs if isinstance(block, Block)]
+
+    def check_submodules(self) -> None:
+        """Refuse a submodule that `decoder_layer` would skip, or whose own code the fast paths would not run."""
+        tracer = ModuleTracer()
+        decoder_layer(tracer, self, None, None)
+        tracer.check(self, f"decoder.layers.{self.layer_number - 1}")
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        executor: AutogradExecutor | None = None,
+        packed_seq_params: Any = None,
+        **_: Any,
+    ) -> tuple[Tensor, None]:
+        """Megatron's TransformerBlock passes [length, batch, hidden size] with a mask, and no executor."""
+        self.check_submodules()
+        if executor is None:
+            length, batch_size, _size = hidden_states.shape
+            device = hidden_states.device
+            executor = AutogradExecutor(
+                WholeSequences.of_megatron(length, batch_size, attention_mask, packed_seq_params, device)
+            )
+        return decoder_stack(executor, [self], hidden_states, None), None

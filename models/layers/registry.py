@@ -1,0 +1,8 @@
+"""The kinds of block, by the names in an architecture's `LayerBlocks`."""
+
+from megaroll.models.layers.attention import Attention
+from megaroll.models.layers.block import Block
+from megaroll.models.layers.experts import ExpertLayer
+from megaroll.models.layers.mlp import MLP
+
+BLOCKS: dict[str, type[Block]] = {"attention": Attention, "mlp": MLP, "experts": ExpertLayer}

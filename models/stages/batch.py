@@ -1,0 +1,26 @@
+"""The tokens of one step."""
+
+from array import array
+from dataclasses import dataclass, field
+
+
+def _int32s() -> "array[int]":
+    return array("i")
+
+
+@dataclass(kw_only=True)
+class Batch:
+    """Plain integers, which cost little to build and to send. See `AttentionMetadata` for the cache's fields."""
+
+    tokens: "array[int]" = field(default_factory=_int32s)
+    position_ids: "array[int]" = field(default_factory=_int32s)  # what RoPE or a learned table takes as the position
+    positions: "array[int]" = field(default_factory=_int32s)  # the index in the sequence, and so in its cache blocks
+    table_starts: "array[int]" = field(default_factory=_int32s)
+    tables: "array[int]" = field(default_factory=_int32s)
+    outputs: "array[int]" = field(default_factory=_int32s)  # the tokens whose logits are wanted, ascending
+    slots: "array[int]" = field(default_factory=_int32s)  # each token's adapter or -1; empty if none has one
+    block_copies: list[tuple[int, int]] = field(default_factory=list)  # made before the step
+    length: int = 0  # of the longest sequence
+    # In place of `tokens`, while the device is still sampling them: their indexes in the previous step's output.
+    feed: "array[int]" = field(default_factory=_int32s)
+    needs_python: bool = False  # something watches the modules run, which a replayed graph would skip

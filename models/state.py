@@ -1,0 +1,91 @@
+"""What a block keeps of the tokens that it has seen, and the memory that holds it for a stage.
+
+Each block states its own kind of state. The engine sees only blocks of tokens, which are the same in every layer.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from megaroll.base.errors import UnsupportedError
+from megaroll.ops.interface import Kernels, KVCache
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PagedKV:
+    """One attention layer's keys and values on this rank. The object itself names its place in a `StageCache`."""
+
+    num_groups: int
+    key_size: int
+    value_size: int
+    window: int | None = None  # positions that a token sees, its own included
+
+
+# The kinds of state that a block can have. Another kind joins this alias, and gets its memory in `StageCache`.
+State = PagedKV
+
+
+class CacheLayer(NamedTuple):
+    cache: KVCache
+    layer: int
+
+
+class StageCache:
+    """The state of some blocks. Layers of one shape share a cache of the kernels'.
+
+    With `scratch`, they also share one layer of it, for sequences that run whole and are never continued.
+    """
+
+    def __init__(
+        self,
+        states: Iterable[State],
+        kernels: Kernels,
+        dtype: torch.dtype,
+        num_blocks: int,
+        block_size: int,
+        scratch: bool = False,
+    ) -> None:
+        self.caches: list[KVCache] = []
+        self._layers: dict[State, CacheLayer] = {}
+        for (num_groups, head_size), alike in _by_shape(states).items():
+            num_layers = 1 if scratch else len(alike)
+            cache = kernels.kv_cache(num_layers, num_groups, head_size, num_blocks, block_size, dtype)
+            self.caches.append(cache)
+            for index, state in enumerate(alike):
+                self._layers[state] = CacheLayer(cache, 0 if scratch else index)
+
+    def __getitem__(self, state: State) -> CacheLayer:
+        return self._layers[state]
+
+    def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
+        for cache in self.caches:
+            cache.copy_blocks(pairs)
+
+    def release(self) -> None:
+        for cache in self.caches:
+            cache.release()
+
+    def allocate(self) -> None:
+        for cache in self.caches:
+            cache.allocate()
+
+
+def bytes_per_token(states: Iterable[State], kernels: Kernels, dtype: torch.dtype) -> int:
+    """What a `StageCache` of `states` takes."""
+    shapes = _by_shape(states).items()
+    return sum(kernels.kv_bytes_per_token(len(alike), *shape, dtype) for shape, alike in shapes)
+
+
+def _by_shape(states: Iterable[State]) -> dict[tuple[int, int], list[State]]:
+    """By number of groups and head size."""
+    shapes: dict[tuple[int, int], list[State]] = {}
+    for state in states:
+        if state.key_size != state.value_size:
+            raise UnsupportedError(
+                f"A layer has keys of size {state.key_size} and values of size {state.value_size}, "
+                "but the attention kernels need one size for both."
+            )
+        shapes.setdefault((state.num_groups, state.key_size), []).append(state)
+    return shapes
