@@ -12,6 +12,7 @@ import torch
 
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedError
+from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.tokenizers import TokenizerSource, listed_end_tokens
 from megaroll.models.architecture import Architecture, Vision
@@ -37,9 +38,11 @@ class Checkpoint:
     iteration_folder: Path | None = None  # the run's folder for that iteration: `path`, or one above it
     end_tokens: tuple[int, ...] = ()  # those that the settings name; a tokenizer may add its own
     saved_layout: Mapping[str, int] | None = None
-    knows_vocab_size: bool = True  # if not, the padding rows count as tokens until `with_tokenizer` tells them apart
+    knows_vocab_size: bool = True  # if not, `with_tokenizer` tells the tokens from the padding rows
     image_settings: Mapping[str, Any] | None = None  # of a vision-language model; see image_processors.py
     unknown_settings: Mapping[str, str] = field(default_factory=dict)  # what `unknown_settings.find` gives the reader
+    warnings: tuple[str, ...] = ()  # where the reader did not take a setting as it was saved
+    length_warning: str | None = None  # if `max_positions` may be less than the model's limit
 
     def __post_init__(self) -> None:
         check_architecture(self.architecture)
@@ -57,6 +60,14 @@ class Checkpoint:
     def read(self, name: str, rows: slice = slice(None), columns: slice = slice(None)) -> torch.Tensor:
         """A part of one tensor, on the CPU and in its stored precision."""
         return self.tensors[name].read(rows, columns)
+
+    def warn(self, max_length: int | None = None) -> None:
+        """Log what a user must know about the settings. Called once a load, as a command may open a folder often."""
+        unknown_settings.warn(self.unknown_settings)
+        for warning in self.warnings:
+            logger.warning("%s", warning)
+        if self.length_warning and max_length is None:
+            logger.warning("%s", self.length_warning)
 
     def load_tokenizer(self, override: str | PathLike[str] | Any = None) -> Any:
         """The tokenizer that `override` names or is, else the checkpoint's own, else None with a warning."""
@@ -85,8 +96,14 @@ class Checkpoint:
                 self.architecture.vocab_size,
             )
             return self
-        architecture = replace(self.architecture, vocab_size=min(count_tokens(tokenizer), self.architecture.vocab_size))
-        return replace(self, architecture=architecture, knows_vocab_size=True)
+        size = min(count_tokens(tokenizer), self.architecture.padded_vocab_size)
+        end_tokens = self.end_tokens
+        if null := self.tokenizer_source.null:
+            if size > null.vocab_size:  # it stood in for this tokenizer, so its end token is an ordinary one
+                end_tokens = tuple(token for token in end_tokens if token != null.eod)
+            size = max(size, self.architecture.vocab_size)
+        architecture = replace(self.architecture, vocab_size=size)
+        return replace(self, architecture=architecture, end_tokens=end_tokens, knows_vocab_size=True)
 
 
 def count_tokens(tokenizer: Any) -> int:

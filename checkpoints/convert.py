@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, UnsupportedError
-from megaroll.checkpoints import image_processors, unknown_settings
+from megaroll.checkpoints import image_processors
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.files import read_json
 from megaroll.checkpoints.huggingface.writer import differences, save_huggingface
@@ -36,7 +36,7 @@ def convert(
     dest = Path(dest).expanduser()
     checkpoint = open_checkpoint(source, iteration=iteration, config_overrides=config_overrides)
     checkpoint.architecture.require_text("convert")
-    unknown_settings.warn(checkpoint.unknown_settings)
+    checkpoint.warn()
     loaded = checkpoint.load_tokenizer(tokenizer)
     checkpoint = checkpoint.with_tokenizer(loaded)
     eos = getattr(loaded, "eos_token_id", None)

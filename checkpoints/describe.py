@@ -38,6 +38,7 @@ def describe(
         "dtype": str(checkpoint.dtype).removeprefix("torch."),
         "bytes": sum(tensor.num_bytes for tensor in checkpoint.tensors.values()),
         "unknown_settings": dict(checkpoint.unknown_settings),
+        "warnings": [warning for warning in (*checkpoint.warnings, checkpoint.length_warning) if warning],
     } | _describe_architecture(checkpoint.architecture)
 
 
@@ -57,6 +58,7 @@ def _describe_hub_model(name: str, overrides: Mapping[str, Any] | None) -> dict[
         "dtype": str(config.dtype or "float32").removeprefix("torch."),
         "bytes": facts["parameters"] * getattr(config.dtype, "itemsize", 4),
         "unknown_settings": unknown,
+        "warnings": [],
     } | facts
 
 

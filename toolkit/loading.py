@@ -8,7 +8,6 @@ import torch
 from megaroll.assembly import new_engine
 from megaroll.base import checks
 from megaroll.base.options import EngineOptions, Layout
-from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.codec import load_codec
 from megaroll.checkpoints.source import Source
@@ -53,7 +52,9 @@ def load(
                 tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel, expert_parallel=expert_parallel
             )
             place, precision = choose_device(device), choose_dtype(dtype)
-        checkpoint, tokenizer = open_for(layout, ranks, source, iteration, overrides, tokenizer)
+        checkpoint, tokenizer = open_for(
+            layout, ranks, source, iteration, overrides, tokenizer, options.get("max_length")
+        )
         model = build_model(checkpoint, layout, ranks, place, precision)
         engine = new_engine(model, tokenizer, options)
     except BaseException:
@@ -64,11 +65,17 @@ def load(
 
 
 def open_for(
-    layout: Layout, ranks: Ranks, source: Source, iteration: int | str | None, overrides: Any, tokenizer: Any
+    layout: Layout,
+    ranks: Ranks,
+    source: Source,
+    iteration: int | str | None,
+    overrides: Any,
+    tokenizer: Any,
+    max_length: int | None = None,
 ) -> tuple[Checkpoint, Any]:
     """A checkpoint that `layout` fits, and its tokenizer."""
     checkpoint = open_together(ranks, source, iteration, overrides)
-    unknown_settings.warn(checkpoint.unknown_settings)
+    checkpoint.warn(max_length)
     with ranks.together(ranks.world):
         check_layout(checkpoint.architecture, layout)
         check_world(layout)

@@ -54,6 +54,11 @@ _DERIVED = ("activation_func", "bias_activation_fusion", "share_embeddings_and_o
 NAMES = {*_RENAMED, *_SWITCHES, *_SAME_NAMES} | (megatron_settings.DEFAULTS.keys() - {*_RENAMED.values(), *_DERIVED})
 
 
+def field_of(name: str) -> str:
+    """The config field that an argument sets."""
+    return _RENAMED.get(name, name)
+
+
 def override(args: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """An override under today's name also replaces the value saved under an older one."""
     stale = {name for name in ("norm_epsilon", "apply_layernorm_1p") if _RENAMED[name] in overrides}
@@ -107,18 +112,34 @@ def from_architecture(model: Architecture) -> tuple[dict[str, Any], dict[str, An
     if model.rope:
         args |= _rope_args(model.rope, model.num_layers)
         if isinstance(scaling := model.rope.scaling, Llama3Scaling) and not args["use_rope_scaling"]:
-            fields = {
-                "scale_factor": scaling.factor,
-                "low_freq_factor": scaling.low_freq_factor,
-                "high_freq_factor": scaling.high_freq_factor,
-                "old_context_len": scaling.original_max_positions,
-            }
+            fields = _llama3_fields(scaling)
+        if model.learned_positions:
+            fields["add_position_table"] = True
     said = megatron_config.to_architecture(to_config(args), model.padded_vocab_size, model.vocab_size)
     if (said.activation, said.gated_linear_unit) != (activation, gated):
         fields |= {"activation_func": activation, "gated_linear_unit": gated, "bias_activation_fusion": False}
     if model.softmax_scale is not None:
         fields["softmax_scale"] = model.softmax_scale
     return args, fields
+
+
+def scaling_fields(scaling: Llama3Scaling | YarnScaling | None) -> dict[str, Any]:
+    """The config fields that give RoPE this scaling, and no other."""
+    fields: dict[str, Any] = {"rope_scaling": False}
+    if isinstance(scaling, Llama3Scaling):
+        fields |= _llama3_fields(scaling)
+    elif scaling is not None:
+        fields |= {field_of(name): value for name, value in _yarn_args(scaling).items()}
+    return fields
+
+
+def _llama3_fields(scaling: Llama3Scaling) -> dict[str, Any]:
+    return {
+        "scale_factor": scaling.factor,
+        "low_freq_factor": scaling.low_freq_factor,
+        "high_freq_factor": scaling.high_freq_factor,
+        "old_context_len": scaling.original_max_positions,
+    }
 
 
 def _rope_args(rope: Rope, num_layers: int) -> dict[str, Any]:
@@ -133,10 +154,12 @@ def _rope_args(rope: Rope, num_layers: int) -> dict[str, Any]:
         "use_rope_scaling": scaling is not None and scaling == Llama3Scaling(factor=scaling.factor),
         "rope_scaling_factor": scaling.factor if isinstance(scaling, Llama3Scaling) else 8.0,
     }
-    if not isinstance(scaling, YarnScaling):
-        return args
+    return args | _yarn_args(scaling) if isinstance(scaling, YarnScaling) else args
+
+
+def _yarn_args(scaling: YarnScaling) -> dict[str, Any]:
     usual = yarn_attention_factor(scaling.factor)
-    return args | {
+    return {
         "position_embedding_type": "yarn",
         "rotary_scaling_factor": scaling.factor,
         "yarn_original_max_position_embeddings": scaling.original_max_positions,

@@ -11,7 +11,7 @@ from typing import Any
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.checkpoint import MAX_EXPERTS, MAX_LAYERS
-from megaroll.checkpoints.megatron.settings import refuse_unsupported, with_defaults
+from megaroll.checkpoints.megatron.settings import override_flags, refuse_unsupported, with_defaults
 from megaroll.models.architecture import Architecture, Experts, Llama3Scaling, Rope, YarnScaling, yarn_attention_factor
 
 logger = logging.getLogger(__name__)
@@ -19,6 +19,12 @@ logger = logging.getLogger(__name__)
 _ACTIVATIONS = {name: name for name in ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu")}
 _ACTIVATIONS |= dict.fromkeys(("openai_gelu", "fast_gelu", "gelu_impl"), "gelu_tanh")
 _BALANCING = ("aux_loss", "seq_aux_loss", "global_aux_loss", "sinkhorn", "none")
+# Megatron applies these in eval mode too, where they make a token's output depend on its batch or on chance.
+_NOT_REPRODUCED = {
+    "moe_expert_capacity_factor": "drops no tokens",
+    "moe_expert_rank_capacity_factor": "drops no tokens",
+    "moe_input_jitter_eps": "adds no noise to the router's input",
+}
 
 
 def to_architecture(settings: Mapping[str, Any], rows: int, vocab_size: int) -> Architecture:
@@ -50,7 +56,7 @@ def to_architecture(settings: Mapping[str, Any], rows: int, vocab_size: int) -> 
         **_activation(config, fused_clamp),
         add_bias_linear=bool(config["add_bias_linear"]),
         add_qkv_bias=bool(config["add_qkv_bias"]),
-        learned_positions=positions == "learned_absolute",
+        learned_positions=positions == "learned_absolute" or bool(config["add_position_table"]),
         rope=_rope(config, num_layers) if positions in ("rope", "yarn") else None,
         softmax_scale=_optional_float(config["softmax_scale"]),
         softmax_type=_choice(config, "softmax_type", ("vanilla", "off-by-one", "learnable")),
@@ -65,14 +71,20 @@ def _activation(config: Mapping[str, Any], fused_clamp: bool) -> dict[str, Any]:
     gated, clamp = bool(config["gated_linear_unit"]), _optional_float(config["activation_func_clamp_value"])
     offset = float(config["glu_linear_offset"])
     fused = config["bias_activation_fusion"] or config["use_te_activation_func"]
-    if fused and activation == "gelu":  # the fused kernels approximate with tanh, and neither clamp nor shift
+    fused_dense_mlp = config["use_transformer_engine_op_fuser"] and not config["num_moe_experts"]
+    # The fused kernels approximate GELU with tanh, and neither clamp nor shift.
+    if (fused or fused_dense_mlp) and activation == "gelu":
         activation, clamp, offset = "gelu_tanh", None, 0.0
     if fused and activation == "silu":
         offset = 0.0
         if clamp is not None and not fused_clamp:
+            fusion = "bias_swiglu_fusion" if config.get("swiglu") else "bias_activation_fusion"
+            if not config["bias_activation_fusion"]:
+                fusion = "use_te_activation_func"
             raise UnsupportedError(
                 "activation_func_clamp_value with fused SwiGLU is ignored by megatron-core 0.16 and applied by 0.21. "
-                "In config_overrides, set it to None to ignore it, or turn the fusion off to apply it."
+                f"Pass {override_flags({'activation_func_clamp_value': None})} to ignore it, "
+                f"or {override_flags({fusion: False})} to apply it."
             )
     return {
         "activation": activation,
@@ -134,8 +146,9 @@ def _experts(config: Mapping[str, Any], num_layers: int, ffn_hidden_size: int) -
     pattern = config["moe_layer_freq"]
     if isinstance(pattern, int):
         pattern = [layer % pattern == 0 for layer in range(num_layers)]
-    if config["moe_expert_capacity_factor"]:
-        logger.warning("This model was trained with moe_expert_capacity_factor; megaroll drops no tokens.")
+    for name, difference in _NOT_REPRODUCED.items():
+        if config[name]:
+            logger.warning("This model was trained with %s; megaroll %s.", name, difference)
     if config["add_bias_linear"] and config["moe_shared_expert_intermediate_size"]:
         raise UnsupportedError("add_bias_linear is not supported with shared experts, here or in megatron-core.")
     experts = Experts(

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
+from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.megatron import config as megatron_config
+from megaroll.checkpoints.megatron import known_settings
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron import vision as megatron_vision
 from megaroll.models import compat
@@ -28,7 +30,10 @@ def settings_of(config: Any) -> dict[str, Any]:
     function = config.activation_func
     name = getattr(getattr(function, "func", function), "__name__", repr(function))
     tanh = getattr(function, "keywords", {}).get("approximate") == "tanh"
-    return vars(config) | {"activation_func": "gelu_tanh" if tanh else name}
+    settings = vars(config) | {"activation_func": "gelu_tanh" if tanh else name}
+    if "yarn_correction_range_round_to_int" in settings:  # Bridge's default is None, which GPTModel takes for False
+        settings["yarn_correction_range_round_to_int"] = bool(config.yarn_correction_range_round_to_int)
+    return settings
 
 
 def of_language_model(chunks: list[Any], overrides: Mapping[str, Any]) -> Architecture:
@@ -48,7 +53,9 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any]) -> Archit
         "qk_l2_norm": model.config.qk_l2_norm or any(kind.__name__ == "L2Norm" for kind in modules),
     }
     checks.known_names("config override", overrides, sorted({*settings, *megatron_settings.DEFAULTS}))
-    architecture = megatron_config.to_architecture(settings | dict(overrides), model.vocab_size, model.vocab_size)
+    settings |= overrides
+    architecture = megatron_config.to_architecture(settings, model.vocab_size, model.vocab_size)
+    unknown_settings.warn(known_settings.find_unknown(settings))
     if model.position_embedding_type != "rope":
         return architecture
     theirs = model.rotary_pos_emb.inv_freq.cpu().double()

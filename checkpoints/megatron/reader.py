@@ -1,7 +1,6 @@
 """Opening one iteration that Megatron-LM, Megatron-Bridge or NeMo 2 saved."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,19 +8,31 @@ from typing import Any
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedError, one_line
 from megaroll.checkpoints import image_processors
-from megaroll.checkpoints.checkpoint import Checkpoint, count_tokens
+from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.files import INCOMPLETE, parsing
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.megatron import args as megatron_args
-from megaroll.checkpoints.megatron import base_model, legacy, torch_dist, vision_settings, yaml_configs
+from megaroll.checkpoints.megatron import (
+    base_model,
+    known_settings,
+    legacy,
+    model_classes,
+    torch_dist,
+    trainer_args,
+    vision_settings,
+    vocabulary,
+    yaml_configs,
+)
 from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron import vision as megatron_vision
-from megaroll.checkpoints.tokenizers import TokenizerSource, megatron_tokenizer
+from megaroll.checkpoints.megatron.vocabulary import Vocabulary
+from megaroll.checkpoints.tokenizers import megatron_tokenizer
 
 NOTES_VERSION = 1  # of the "megaroll" entry that our writer adds to the common state
 _EMBEDDINGS = "embedding.word_embeddings.weight"
+_POSITIONS = "embedding.position_embeddings.weight"
 _SWITCHABLE = {*megatron_args.NAMES, *megatron_settings.DEFAULTS}
 _WRONG_TYPE = (TypeError, ValueError, ArithmeticError, LookupError, AttributeError)  # what such a setting leads to
 _TOKENIZER_NAMES = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "tiktoken_pattern")
@@ -91,17 +102,15 @@ def open_megatron(folder: Path, iteration: int | str | None, overrides: Mapping[
 
 
 def _interpret(saved: Saved, folder: Path, iteration: int | str | None, overrides: Mapping[str, Any]) -> Checkpoint:
-    config, tokenizer_settings = _settings(saved, overrides)
-    for name, value in config.items():
-        if name in _SWITCHABLE and isinstance(value, str) and value.lower() in ("true", "false"):
-            raise CheckpointError(f"{name} is the text {value!r}; write it without quotes.")
-    megatron_settings.refuse_unsupported(config)
-    yaml_configs.refuse_custom_code(config)
-    yaml_configs.refuse_class_defaults(config)
+    given = _with_overrides(saved, overrides)
+    unknown = known_settings.find_unknown(given)
+    config, warnings = _config(saved, given, overrides, is_fork=bool(unknown))
     tensors = megatron_names.normalize(saved.tensors, config.get("num_moe_experts") or 0)
     if _EMBEDDINGS not in tensors:
         example = min(tensors, default="none")
         raise UnsupportedError(f"{folder} is not a whole GPT model: it has no {_EMBEDDINGS} (first tensor: {example}).")
+    if config.get("enable_gpt_oss"):  # ModelOpt turns YaRN on, but builds the embedding that the arguments name
+        config["add_position_table"] = _POSITIONS in tensors
     vision = image_settings = None
     if megatron_vision.has_tower(tensors):
         config, is_nemo = vision_settings.language_config(config, tensors), saved.format == "nemo2"
@@ -109,58 +118,92 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
         image_settings = image_processors.read_settings(folder) or vision_settings.image_settings(
             config, vision, is_nemo
         )
-    source = megatron_tokenizer(tokenizer_settings, folder / "context" if saved.format == "nemo2" else folder)
-    if saved.format == "nemo2":
-        source = replace(source, places=(folder / "context" / "nemo_tokenizer", *source.places[1:]))
     rows = tensors[_EMBEDDINGS].shape[0]
-    vocab_size, end_tokens = _vocabulary(saved, config, source, "vocab_size" in overrides)
-    end_tokens = list(dict.fromkeys([*yaml_configs.end_tokens(config), *end_tokens]))
-    architecture = megatron_config.to_architecture(config, rows, min(vocab_size or rows, rows))
+    vocab = _vocabulary(saved, folder, config, overrides, rows)
+    end_tokens = dict.fromkeys([*yaml_configs.end_tokens(config), *vocab.end_tokens])
+    architecture = megatron_config.to_architecture(config, rows, min(vocab.size or rows, rows))
     return Checkpoint(
         path=folder,
         format=saved.format,
         iteration=iteration,
         architecture=replace(architecture, vision=vision),
         tensors=tensors,
-        tokenizer_source=source,
+        tokenizer_source=vocab.source,
         end_tokens=tuple(token for token in end_tokens if token is not None and 0 <= token < rows),
         saved_layout=megatron_settings.saved_layout(config),
-        knows_vocab_size=vocab_size is not None,
+        knows_vocab_size=vocab.is_final,
         image_settings=image_settings,
+        unknown_settings=unknown,
+        warnings=(*warnings, *vocab.warnings),
+        length_warning=None if architecture.learned_positions else _length_warning(saved, given, config, overrides),
     )
 
 
-def _settings(saved: Saved, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The model's config fields, and the tokenizer's settings."""
+def _with_overrides(saved: Saved, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved settings under their own names, with the overrides in place."""
     names = {*saved.settings, *_TOKENIZER_NAMES}
     if megatron_vision.has_tower(saved.tensors):
         names |= vision_settings.NAMES
     if saved.tokenizer is None:
         checks.known_names("config override", overrides, sorted(names | megatron_args.NAMES))
-        args = megatron_args.override(saved.settings, overrides)
-        fields = {name: value for name, value in saved.notes.get("config", {}).items() if name not in overrides}
-        return megatron_args.to_config(args) | fields, args
-    names |= {*saved.tokenizer, *megatron_settings.DEFAULTS}
-    checks.known_names("config override", overrides, sorted(names))
-    return {**saved.settings, **overrides}, {**saved.tokenizer, **overrides}
+        given = megatron_args.override(saved.settings, overrides)
+    else:
+        names |= {*megatron_settings.DEFAULTS, "transformer_layer_spec"}
+        checks.known_names("config override", overrides, sorted({*names, *saved.tokenizer}))
+        given = saved.settings | {name: value for name, value in overrides.items() if name in names}
+    for name, value in given.items():
+        if name in _SWITCHABLE and isinstance(value, str) and value.lower() in ("true", "false"):
+            raise CheckpointError(f"{name} is the text {value!r}; write it without quotes.")
+    return given
+
+
+def _config(
+    saved: Saved, given: Mapping[str, Any], overrides: Mapping[str, Any], is_fork: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """The config fields of the model that was trained, and warnings for the user."""
+    megatron_settings.refuse_unsupported(given)
+    if saved.tokenizer is not None:
+        return model_classes.completed_config(given, overrides), []
+    if not saved.notes:
+        return trainer_args.corrected_config(given, overrides, is_fork)
+    # Our own writer means each argument as it stands, and adds the fields that no argument can set.
+    fields = {name: value for name, value in saved.notes.get("config", {}).items() if name not in overrides}
+    return megatron_args.to_config(given) | fields, []
 
 
 def _vocabulary(
-    saved: Saved, config: Mapping[str, Any], source: TokenizerSource, overridden: bool
-) -> tuple[int | None, list[int | None]]:
-    """The number of real tokens, if anything tells it, and the end tokens."""
-    stated = config.get("vocab_size")
+    saved: Saved, folder: Path, config: Mapping[str, Any], overrides: Mapping[str, Any], rows: int
+) -> Vocabulary:
+    settings = config if saved.tokenizer is None else {**saved.tokenizer, **overrides}
+    source = megatron_tokenizer(settings, folder / "context" if saved.format == "nemo2" else folder)
+    if saved.format == "nemo2":
+        source = replace(source, places=(folder / "context" / "nemo_tokenizer", *source.places[1:]))
+    stated, is_overridden = config.get("vocab_size"), "vocab_size" in overrides
     if saved.notes:
-        return stated, list(saved.notes["end_tokens"])
-    if source.null:
-        return source.null.vocab_size, [source.null.eod]
-    with suppress(MegarollError):  # `load_tokenizer` reports it
-        tokenizer = source.load()
-        # Under Megatron-LM's own config the stated size may be the padded one.
-        padded = stated == (saved.tokenizer or {}).get("padded_vocab_size") and "transformer" in config
-        size = stated if overridden else max(count_tokens(tokenizer), 0 if padded else stated or 0)
-        return size, [tokenizer.eos_token_id]
-    return stated, []
+        return Vocabulary(source=source, size=stated, end_tokens=saved.notes["end_tokens"], is_final=stated is not None)
+    # Megatron-LM's own run_config.yaml gives the model the padded size.
+    is_padded = "transformer" in config and stated == settings.get("padded_vocab_size")
+    model_size = None if saved.tokenizer is None or is_padded else stated
+    if not is_overridden and vocabulary.is_placeholder(source, config, rows, model_size):
+        imported = megatron_tokenizer(yaml_configs.imported_tokenizer(config), folder)
+        return vocabulary.without_placeholder(source, imported, model_size)
+    return vocabulary.of_tokenizer(source, stated, is_overridden, is_padded)
+
+
+def _length_warning(
+    saved: Saved, given: Mapping[str, Any], config: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> str | None:
+    if saved.tokenizer is None:
+        name, is_doubtful = "max_position_embeddings", not saved.notes and trainer_args.has_placeholder_length(given)
+    else:
+        name, is_doubtful = "seq_length", model_classes.has_training_length(config)
+    if not is_doubtful or name in overrides:
+        return None
+    return (
+        f"The checkpoint's {name} of {config['seq_length']:,} may be a placeholder or the training length, and not "
+        "the model's limit. Longer prompts are refused and evaluation truncates longer texts, unless you set "
+        f"max_length (--max-length) or pass {megatron_settings.override_flags({name: 'LIMIT'})}."
+    )
 
 
 def _is_nemo(folder: Path) -> bool:

@@ -1,6 +1,6 @@
-"""The fields of Megatron's TransformerConfig and GPTModel that we know: those that we read, and those that we refuse.
+"""The fields of Megatron's TransformerConfig and GPTModel that we read, and the settings that we refuse.
 
-A field that a new release adds belongs in one of the two tables if it changes a model's outputs.
+Every other field or argument that we know is in `harmless_settings.py`. One that is in no table gets a warning.
 """
 
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,6 @@ REFUSED = (
     "attn_logit_softcapping",
     "final_logit_softcapping",
     "experimental_attention_variant",
-    "mtp_num_layers",
     "use_legacy_models",
     "use_transformer_engine_full_layer_spec",
     "hybrid_layer_pattern",
@@ -43,10 +42,42 @@ REFUSED = (
     "moe_router_force_biased",
     "restore_modelopt_state",
     "spec",
+    "yaml_cfg",  # the model is then described by that file, which is not saved
+    "retro_add_retriever",
+    # Megatron-LM's dev branch
+    "rotary_base_per_layer",
+    "head_wise_attn_gate",
+    "enable_hyper_connections",
+    "moe_n_hash_layers",
+    "linear_attention_type",
+    # Llama 4 in Megatron-Bridge and NeMo
+    "attention_chunk_size",
+    "nope_layer_interval",
+    # ModelOpt
+    "export_model_type",
+    "export_moe_apply_probs_on_input",
+    "export_offline_model",
+    "export_quant_cfg",
+    "export_real_quant_cfg",
+    "export_kv_cache_quant",
+    "transformations",
+    # slime
+    "post_self_attn_layernorm",
+    "post_mlp_layernorm",
+    "use_gated_attention",
+    "custom_model_provider_path",
+    # ms-swift
+    "layer_types",
 )
+# How these three spell "off".
+_OFF = {"export_model_type": "GPTModel", "export_real_quant_cfg": "None", "export_kv_cache_quant": "none"}
 _HINTS = {
-    "mtp_num_layers": "To run the main model without its extra prediction layers, override it to None",
-    "spec": "If it builds plain GPT layers, override it to None",
+    "spec": "If it builds plain GPT layers",
+    "custom_model_provider_path": "If it builds a plain GPTModel from the arguments",
+    **dict.fromkeys(
+        ("export_quant_cfg", "export_kv_cache_quant", "restore_modelopt_state", "transformations"),
+        "To run the weights without ModelOpt's quantizers",
+    ),
 }
 
 # Every setting that we read, with Megatron's default.
@@ -69,11 +100,13 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(REFUSED) | {
     "gated_linear_unit": False,
     "bias_activation_fusion": False,
     "use_te_activation_func": False,
+    "use_transformer_engine_op_fuser": False,
     "activation_func_clamp_value": None,
     "glu_linear_offset": 0.0,
     "add_bias_linear": True,
     "add_qkv_bias": False,
     "position_embedding_type": "learned_absolute",
+    "add_position_table": False,  # ours: learned positions on top of RoPE, which ModelOpt's gpt-oss has
     "rotary_base": 10000,
     "rotary_percent": 1.0,
     "rotary_interleaved": False,
@@ -109,8 +142,11 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(REFUSED) | {
     "moe_router_topk_limited_devices": None,
     "moe_router_load_balancing_type": "aux_loss",
     "moe_expert_capacity_factor": None,
+    "moe_expert_rank_capacity_factor": None,
+    "moe_input_jitter_eps": None,
     "moe_shared_expert_intermediate_size": None,
     "moe_shared_expert_gate": False,
+    "mtp_num_layers": None,  # those layers follow the main model, which runs without them
     "tensor_model_parallel_size": 1,
     "pipeline_model_parallel_size": 1,
     "expert_model_parallel_size": 1,
@@ -124,9 +160,14 @@ def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def refuse_unsupported(config: Mapping[str, Any], names: Iterable[str] = REFUSED) -> None:
     for name in names:
-        if config.get(name):
-            hint = f" {_HINTS[name]} in config_overrides." if name in _HINTS else ""
+        if config.get(name) and config[name] != _OFF.get(name):
+            hint = f" {_HINTS[name]}, pass {override_flags({name: None})}." if name in _HINTS else ""
             raise UnsupportedError(f"The checkpoint's {name}={config[name]!r:.80} is not supported.{hint}")
+
+
+def override_flags(values: Mapping[str, object]) -> str:
+    """The flags that set `values`, for a message. In Python they are the keyword `config_overrides`."""
+    return " ".join(f"--config-override {name}={value}" for name, value in values.items())
 
 
 def saved_layout(settings: Mapping[str, Any]) -> dict[str, int]:

@@ -33,6 +33,8 @@ NAMES = {
     "img_h",
     "img_w",
 }
+# Arguments that we read or write, and that an override cannot add.
+OTHER_ARGS = {"language_model_type", "decoder_num_layers", "vision_projection_type", "vision_dropped_tokens"}
 _PUBLISHED_HEADS = {
     ("clip", 768): 12,
     ("clip", 1024): 16,

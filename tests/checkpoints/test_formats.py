@@ -216,6 +216,7 @@ def test_describe(trained):
         "parameters": count,
         "bytes": 4 * count,
         "unknown_settings": {},
+        "warnings": [],
         "architecture": 8,
         "layouts": {"tensor_parallel": [1, 2, 4], "pipeline_parallel": [1, 2], "expert_parallel": [1, 2, 4, 8]},
     }

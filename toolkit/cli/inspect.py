@@ -62,6 +62,9 @@ def _lines(facts: Mapping[str, Any], indent: str = "") -> Iterator[str]:
         if name == "unknown_settings" and value:  # spelled as the checkpoint spells them
             yield label
             yield from (f"{indent}  {setting:<30} {text}" for setting, text in value.items())
+        elif name == "warnings" and value:
+            yield label
+            yield from (f"{indent}  {warning}" for warning in value)
         elif isinstance(value, Mapping) and value:
             yield label
             yield from _lines(value, indent + "  ")

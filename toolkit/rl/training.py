@@ -37,6 +37,8 @@ _NOT_IN_LAYERS = (
     "moe_z_loss_coeff",
     "moe_input_jitter_eps",
     "moe_expert_capacity_factor",
+    "moe_expert_rank_capacity_factor",
+    "mtp_num_layers",
 )
 _BUCKET_ELEMENTS = 8 << 20
 

@@ -1,0 +1,105 @@
+"""Checkpoints that the trainers' own code wrote, and the arguments of public launch scripts."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from support.tiny_hf import tiny_tokenizer
+
+import megaroll
+from megaroll.base.errors import CheckpointError, UnsupportedError
+from megaroll.checkpoints import hub
+from megaroll.checkpoints.describe import describe
+from megaroll.checkpoints.megatron import config as megatron_config
+from megaroll.checkpoints.megatron import known_settings, reader, trainer_args
+from megaroll.checkpoints.source import open_checkpoint
+
+UPSTREAM = Path(__file__).parents[3] / "shared" / "upstream"
+CHECKPOINTS = UPSTREAM / "checkpoints"
+NEEDED_OVERRIDES = {"bridgemain-llama-gptmodelconfig": {"activation_func": "silu"}}
+
+pytestmark = pytest.mark.skipif(not UPSTREAM.is_dir(), reason="the trainers' own files in ../shared are absent")
+
+
+@pytest.fixture(autouse=True)
+def hub_names(monkeypatch, tmp_path):
+    """The hub names asked for. Each gets a tiny tokenizer, without the network."""
+    asked = []
+
+    def cached(name, files):
+        asked.append(name)
+        tiny_tokenizer().save_pretrained(tmp_path / "hub")
+        return tmp_path / "hub"
+
+    monkeypatch.setattr(hub, "cached", cached)
+    return asked
+
+
+def launch_args():
+    common = json.loads((UPSTREAM / "launch-args" / "common.json").read_text())
+    rows = map(json.loads, (UPSTREAM / "launch-args" / "models.jsonl").read_text().splitlines())
+    return {row["name"]: common | row["args"] for row in rows}
+
+
+def architecture_of(args):
+    config, _ = trainer_args.corrected_config(args, (), is_fork=False)
+    return megatron_config.to_architecture(config, 128, 128)
+
+
+@pytest.mark.parametrize("folder", sorted(CHECKPOINTS.glob("*/")), ids=lambda folder: folder.name)
+def test_log_probs_are_the_writers(folder):
+    expected, overrides = json.loads((folder / "expected.json").read_text()), NEEDED_OVERRIDES.get(folder.name, {})
+    for name, value in overrides.items():
+        with pytest.raises(CheckpointError, match=f"--config-override {name}={value}"):
+            describe(folder)
+    with megaroll.load(folder, device="cpu", config_overrides=overrides) as engine:
+        params = megaroll.SamplingParams(max_tokens=1, prompt_logprobs=True)
+        (result,) = engine.generate([expected["tokens"]], sampling_params=params)
+    assert result.prompt_log_probs == pytest.approx(expected["log_probs"], abs=1e-4)
+    saved = reader.read_saved(next(folder.glob("iter_*"), folder))
+    assert [name for name in saved.settings if known_settings.kind_of(name) is None] == []
+
+
+def test_nemo_keeps_a_hub_name_in_an_artifact(hub_names):
+    assert open_checkpoint(CHECKPOINTS / "nemo-llama32-hubtok").load_tokenizer() is not None
+    assert hub_names == ["HuggingFaceTB/SmolLM2-135M-Instruct"]
+
+
+def test_every_launch_argument_is_classed():
+    names = {name for args in launch_args().values() for name in args}
+    assert len(names) > 700 and sorted(name for name in names if known_settings.kind_of(name) is None) == []
+
+
+def test_launch_scripts_open_or_are_refused_by_name():
+    outcomes = Counter()
+    for args in launch_args().values():
+        try:
+            architecture_of(args)
+            outcomes["opens"] += 1
+        except UnsupportedError as error:
+            outcomes[re.match(r"The checkpoint's (\w+)=", str(error))[1]] += 1
+    assert outcomes == {
+        "opens": 40,
+        "multi_latent_attention": 12,
+        "hybrid_layer_pattern": 8,
+        "hybrid_override_pattern": 1,
+        "attention_output_gate": 7,
+        "spec": 3,
+        "export_moe_apply_probs_on_input": 2,
+    }
+
+
+def test_modelopt_gpt_oss_has_yarn():
+    scaling = architecture_of(launch_args()["modelopt-gpt-oss-20b"]).rope.scaling
+    assert (scaling.factor, scaling.original_max_positions, scaling.round_range) == (32, 131072, False)
+
+
+def test_the_arguments_of_megatron_021_show_that_it_applies_both_factors():
+    folder = UPSTREAM.parent / "fixtures" / "qwen3_dist_021" / "iter_0000010"
+    factors = {"use_rope_scaling": True, "rope_scaling_factor": 32.0, "rotary_seq_len_interpolation_factor": 4}
+    args = reader.read_saved(folder).settings | factors
+    rope = architecture_of(args).rope
+    assert (rope.scaling.factor, rope.interpolation_factor) == (32, 4)
+    assert [name for name in args if known_settings.kind_of(name) is None] == []
