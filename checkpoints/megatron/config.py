@@ -157,7 +157,7 @@ def _experts(config: Mapping[str, Any], num_layers: int, ffn_hidden_size: int) -
         ffn_hidden_size=config["moe_ffn_hidden_size"] or ffn_hidden_size,
         layers=_marked("moe_layer_freq", pattern, num_layers),
         expert_bias=bool(config["moe_router_enable_expert_bias"]),
-        shared_ffn_hidden_size=config["moe_shared_expert_intermediate_size"],
+        shared_ffn_hidden_size=config["moe_shared_expert_intermediate_size"] or None,
         shared_gate=bool(config["moe_shared_expert_gate"] and config["moe_shared_expert_intermediate_size"]),
     )
     return replace(experts, **_routing(config)) if experts.layers else None
