@@ -40,7 +40,7 @@ def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None
         with ranks.together(ranks.world):
             inference_model = trainer.new_inference_model(ranks, vocab_size, overrides)
             weights = TrainerWeights(trainer, inference_model)
-            weights.look()
+            weights.refresh()
         engine = new_engine(inference_model, tokenizer, options | {"share_prompts": False}, trainer.first)
     except BaseException:
         ranks.close()

@@ -1,4 +1,4 @@
-"""Ctrl-C, held back until the scheduler is in a whole state."""
+"""Defers Ctrl-C until the scheduler is in a consistent state."""
 
 import signal
 import threading

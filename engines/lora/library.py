@@ -32,12 +32,13 @@ class AdapterLibrary:
     """Safe to use from several threads. Files are read outside its lock, so that a load holds up no step."""
 
     def __init__(self, controller: TextGenerationController, options: EngineOptions) -> None:
-        self._controller, self._options = controller, options
+        self._controller = controller
+        self._options = options
         self._capacity = options.max_cached_loras or 2 * options.max_loras
         self._lock = threading.Lock()
         self._known: dict[int, Adapter] = {}
         self._cached = _HostCache(self._capacity)
-        # Read for a call on a replica of several ranks, with what this rank has against each, until `agree_on_pending`.
+        # On a replica of several ranks, new adapters wait here for `agree_on_pending`, each with this rank's objection.
         self._pending: dict[int, tuple[Adapter, AdapterWeights | None, str | None]] = {}
         self._controllers = functools.lru_cache(self._capacity)(functools.partial(_with_added_tokens, controller))
 
@@ -51,11 +52,12 @@ class AdapterLibrary:
         return adapter
 
     def agree_on_pending(self) -> dict[int, str]:
-        """Keep the adapters on trial, but for those that some rank refuses. Returns its reasons, by id.
+        """Keep the pending adapters that no rank refuses. Returns the reasons for refusing the others, by id.
 
-        After the same calls of `use`, all ranks of the replica must call.
+        All ranks of the replica must call, after making the same calls of `use`.
         """
-        pending, ranks = self._pending, self._controller.model.ranks
+        pending = self._pending
+        ranks = self._controller.model.ranks
         if not pending:
             return {}
         self._pending = {}
@@ -102,7 +104,7 @@ class AdapterLibrary:
             self._cached.clear()
 
     def controller_for(self, adapter: Adapter | None) -> TextGenerationController:
-        """One that knows the adapter's added tokens."""
+        """A controller whose tokenizer knows the adapter's added tokens."""
         if adapter is None or not adapter.num_added_tokens:
             return self._controller
         with _naming(adapter.request):
@@ -117,7 +119,8 @@ class AdapterLibrary:
 
     def _add_pending(self, request: LoRARequest) -> Adapter:
         if request.id not in self._pending:
-            (adapter, weights), fault = self._read_new(request), None
+            (adapter, weights) = self._read_new(request)
+            fault = None
             try:
                 self._check_tables(adapter)
             except InvalidInputError as error:
@@ -168,14 +171,15 @@ class AdapterLibrary:
         return weights
 
     def _read(self, request: LoRARequest, folder: str) -> AdapterWeights:
-        architecture, options = self._controller.model.architecture, self._options
+        architecture = self._controller.model.architecture
+        options = self._options
         with _naming(request):
             return read_adapter(Path(folder), architecture, options.max_lora_rank, options.max_lora_extra_vocab)
 
 
 @contextmanager
 def _naming(request: LoRARequest) -> Iterator[None]:
-    """An InvalidInputError fails one request, and not its call."""
+    """Raise any error as an InvalidInputError that names the adapter, which fails one request and not the call."""
     try:
         yield
     except (MegarollError, OSError) as error:

@@ -17,10 +17,13 @@ class SlotPool:
     def claim(self, adapter: Adapter, in_use: Collection[Adapter]) -> None:
         """Give it a slot, unless it has one. If its files have gone, this raises and nobody loses a slot."""
         if adapter.slot is None:
-            adapter.active, adapter.slot = adapter.fetch(adapter), len(self._holders)
+            adapter.active = adapter.fetch(adapter)
+            adapter.slot = len(self._holders)
             if adapter.slot == self._num_slots:
                 idle = next(holder for holder in self._holders if holder not in in_use)
-                adapter.slot, idle.slot, idle.active = idle.slot, None, None
+                adapter.slot = idle.slot
+                idle.slot = None
+                idle.active = None
                 del self._holders[idle]
         self._holders[adapter] = None
         self._holders.move_to_end(adapter)

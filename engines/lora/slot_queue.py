@@ -1,4 +1,4 @@
-"""The waiting queue, less the sequences whose adapter can get no slot in this step."""
+"""A view of the waiting queue that skips the sequences whose adapter can get no slot in this step."""
 
 from collections.abc import Callable, Iterable
 
@@ -7,16 +7,19 @@ from megaroll.engines.lora.slot_pool import SlotPool
 from megaroll.engines.scheduling.sequence import Sequence
 from megaroll.engines.scheduling.waiting import WaitingQueue
 
-_MOST_ASIDE = 256  # in one step
+_MAX_SET_ASIDE = 256  # in one step
 
 
 class SlotQueue:
-    """Once `patience` sequences have overtaken the first that waits for a slot, no more do, so that one drains."""
+    """After `patience` sequences have overtaken one that waits for a slot, admission stops until a slot is free."""
 
     def __init__(
         self, waiting: WaitingQueue, slots: SlotPool, patience: int, finish: Callable[[Sequence, str, Failure], None]
     ) -> None:
-        self._waiting, self._slots, self._patience, self._finish = waiting, slots, patience, finish
+        self._waiting = waiting
+        self._slots = slots
+        self._patience = patience
+        self._finish = finish
         self._aside: list[Sequence] = []
         self._first_blocked: Sequence | None = None
         self._times_passed = 0
@@ -37,8 +40,9 @@ class SlotQueue:
                         self._finish(each, "error", Failure(FailureKind.ADAPTER_LOAD, str(error)))
                     continue
             if not self._aside and self._first_blocked is not sequence:
-                self._first_blocked, self._times_passed = sequence, 0
-            if self._times_passed >= self._patience or len(self._aside) == _MOST_ASIDE:
+                self._first_blocked = sequence
+                self._times_passed = 0
+            if self._times_passed >= self._patience or len(self._aside) == _MAX_SET_ASIDE:
                 break
             self._waiting.remove(sequence)
             self._aside.append(sequence)
@@ -47,7 +51,8 @@ class SlotQueue:
     def remove(self, peeked: Sequence) -> None:
         self._waiting.remove(peeked)
         if self._aside:
-            self._first_blocked, self._times_passed = self._aside[0], self._times_passed + 1
+            self._first_blocked = self._aside[0]
+            self._times_passed = self._times_passed + 1
 
     def put_back(self) -> None:
         for sequence in self._aside:

@@ -9,7 +9,7 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self.holders: list[int] = []  # a count for each block that was ever used; the others' memory is untouched
+        self.holders: list[int] = []  # a reference count for each block used so far; the rest are untouched memory
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._by_key: dict[bytes, int] = {}
@@ -48,11 +48,13 @@ class BlockPool:
                 self._free.append(block)
 
     def publish(self, block: int, key: bytes) -> None:
+        """Enter a full block in the prefix cache."""
         if key not in self._by_key and block not in self._keys:
-            self._by_key[key], self._keys[block] = block, key
+            self._by_key[key] = block
+            self._keys[block] = key
 
     def withdraw(self, block: int) -> None:
-        """Its only holder is about to overwrite it."""
+        """Remove a block from the prefix cache, because its only holder is about to overwrite it."""
         if block in self._keys:
             del self._by_key[self._keys.pop(block)]
 

@@ -1,4 +1,4 @@
-"""Which tokens run in the next step, and in which blocks. It works on integers, and knows no tensor."""
+"""Decides which tokens run in the next step, and in which KV blocks. It works on integers, and holds no tensor."""
 
 import functools
 import threading
@@ -54,11 +54,14 @@ class Scheduler(compat.Scheduler):
         self, limits: Limits, close: Callable[[Request, str, Failure | None], None], drafter: Drafter | None = None
     ) -> None:
         super().__init__(limits.max_batch_size)
-        self.limits, self.pool, self.lock = limits, BlockPool(limits.num_blocks), threading.RLock()
-        self.accept: Callable[..., Request] | None = None  # the engine's way in, for `add_request`
+        self.limits = limits
+        self.pool = BlockPool(limits.num_blocks)
+        self.lock = threading.RLock()
+        self.accept: Callable[..., Request] | None = None  # the engine sets it; it makes and queues a request
         self.num_preemptions = 0
         self.slots = SlotPool(limits.max_loras)
-        self._close, self._drafter = close, drafter
+        self._close = close
+        self._drafter = drafter
         self._sequences: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}
         self._waiting = WaitingQueue(limits.policy, lambda sequence: len(self._cached_blocks(sequence)))
@@ -78,7 +81,9 @@ class Scheduler(compat.Scheduler):
     ) -> int:
         """Queue one sample, as Megatron's scheduler does. Every rank of the replica makes the same call."""
         if (given := inference_request) is not None:
-            prompt, prompt_tokens, encoder_prompt = given.prompt, given.prompt_tokens, given.encoder_prompt
+            prompt = given.prompt
+            prompt_tokens = given.prompt_tokens
+            encoder_prompt = given.encoder_prompt
             sampling_params = given.sampling_params
         if self.accept is None:
             raise InvalidInputError("This engine is closed; load it again.")
@@ -98,10 +103,11 @@ class Scheduler(compat.Scheduler):
         return int(request.request_id)
 
     def submit(self, samples: list[Sequence]) -> None:
-        """Queue the samples of one prompt, or a family to score. The first prefills for all."""
+        """Queue the samples of one prompt, or a shared-prefix group to score. All but the first wait as its forks."""
         for sequence in samples:
             request = sequence.request
-            request.status, sequence.samples = compat.Status.WAITING_IN_QUEUE, samples
+            request.status = compat.Status.WAITING_IN_QUEUE
+            sequence.samples = samples
             self._sequences[request.request_id] = sequence
             self.requests[request.request_id] = self.waiting_request_pool[request.request_id] = request
         if samples[0].generates:
@@ -123,16 +129,17 @@ class Scheduler(compat.Scheduler):
                 self.finish(sequence, "abort")
 
     def schedule(self, num_stages: int = 1) -> Step:
-        """Take the next step's pieces: running sequences first, then new ones. Each is in flight until `land`.
+        """Choose the next step's chunks: running sequences first, then new ones. Long prompts get chunked prefill.
 
+        A scheduled sequence is in flight until `update_from_output`.
         A pipeline has a step in flight for each stage, so each step takes only its share of the sequences.
         """
         step = Step()
-        most = cdiv(min(len(self._sequences), self.max_batch_size), num_stages)
+        max_chunks = cdiv(min(len(self._sequences), self.max_batch_size), num_stages)
         running = sorted(self._running.values(), key=self._waiting.rank)
 
         def has_room() -> bool:
-            return len(step.chunks) < most and step.num_tokens < self.limits.max_batch_tokens
+            return len(step.chunks) < max_chunks and step.num_tokens < self.limits.max_batch_tokens
 
         for sequence in running:
             if sequence.blocks and not sequence.in_flight and has_room() and self._make_room(sequence, running, step):
@@ -166,7 +173,7 @@ class Scheduler(compat.Scheduler):
             fork.keys = parent.keys[: fork.num_published]
 
     def update_from_output(self, step: Step) -> None:
-        """End a step's flight, after its tokens are committed."""
+        """Called after a step's tokens are committed. Its sequences can now be scheduled again, or aborted."""
         for chunk in step.chunks:
             sequence = chunk.sequence
             sequence.in_flight = False
@@ -177,20 +184,23 @@ class Scheduler(compat.Scheduler):
 
     def finish(self, sequence: Sequence, reason: str, failure: Failure | None = None) -> None:
         """Free the sequence and move its request to the completed pool, unless that has been done."""
-        request, request_id = sequence.request, sequence.request.request_id
+        request = sequence.request
+        request_id = sequence.request.request_id
         if self._sequences.pop(request_id, None) is None:
             return
         self._release(sequence)
         self.waiting_request_pool.pop(request_id, None)
         self.completed_request_pool[request_id] = self.requests.pop(request_id)
         if sequence.parent is not None:
-            forks = sequence.parent.forks  # a call is abandoned from its last sample, which a search would find last
+            # A call is aborted from its last sample backwards, for which a search from the front is quadratic.
+            forks = sequence.parent.forks
             del forks[-1 if forks[-1] is sequence else forks.index(sequence)]
         if not sequence.generates:
             self._pass_on_forks(sequence)
         elif sequence.forks:
             self._queue_with_forks(sequence.forks)
-        sequence.forks, sequence.samples = [], []
+        sequence.forks = []
+        sequence.samples = []
         self._close(request, reason, failure)
         self._waiting.drop_finished(len(self.waiting_request_pool))
         sequence.notify()
@@ -216,15 +226,18 @@ class Scheduler(compat.Scheduler):
 
     def _queue_with_forks(self, samples: list[Sequence]) -> None:
         first, *forks = samples
-        first.parent, first.forks = None, forks
+        first.parent = None
+        first.forks = forks
         for fork in forks:
             fork.parent = first
             fork.num_shared = len(first.tokens)
         self._waiting.push(first)
 
     def _pass_on_forks(self, ended: Sequence) -> None:
+        """Give the forks of a scoring sequence that ended early to its parent, or queue them if it has none."""
         for fork in ended.forks:
-            fork.parent, fork.num_shared = ended.parent, ended.num_shared
+            fork.parent = ended.parent
+            fork.num_shared = ended.num_shared
             if ended.parent is None:
                 self._waiting.push(fork)
             else:
@@ -247,12 +260,13 @@ class Scheduler(compat.Scheduler):
             sequence.num_published = full_blocks
 
     def _make_room(self, sequence: Sequence, running: list[Sequence], step: Step) -> bool:
-        """Get the block that a running sequence writes next, at the cost of those that rank below it."""
-        blocks, index = sequence.blocks, sequence.num_computed // self.limits.block_size
+        """Get the block that a running sequence writes next, preempting sequences of lower rank if need be."""
+        blocks = sequence.blocks
+        index = sequence.num_computed // self.limits.block_size
         while index == len(blocks) or self.pool.holders[blocks[index]] > 1:
             if self.pool.num_available:
                 fresh = self.pool.allocate()
-                if index < len(blocks):  # the prompt's last block, which the samples share until each writes to it
+                if index < len(blocks):  # copy on write: forks share their parent's last block until now
                     step.block_copies.append((blocks[index], fresh))
                     self.pool.release([blocks[index]])
                 blocks[index : index + 1] = [fresh]
@@ -264,7 +278,8 @@ class Scheduler(compat.Scheduler):
             step.preempted = True
             if victim is sequence:
                 return False
-        self.pool.withdraw(blocks[index])  # a fork may be left alone with a full block of its parent's
+        # A fork may be the last holder of a published block of its parent's, which it is about to overwrite.
+        self.pool.withdraw(blocks[index])
         return True
 
     def _admit(self) -> Sequence | None:
@@ -272,18 +287,18 @@ class Scheduler(compat.Scheduler):
         if len(running) >= self.max_batch_size or (sequence := self._admissible.peek(running)) is None:
             return None
         cached = self._cached_blocks(sequence)
-        missing = cdiv(len(sequence.tokens), self.limits.block_size) - len(cached)
+        num_missing = cdiv(len(sequence.tokens), self.limits.block_size) - len(cached)
         if running:
             num_slots = sum(other.num_slots for other in (*running, sequence))
-            idle = sum(self.pool.holders[block] == 0 for block in cached)
-            # A spare block a seat, lest the next step preempt what this one admits.
-            if num_slots > self.max_batch_size or idle + missing + num_slots > self.pool.num_available:
+            num_idle = sum(self.pool.holders[block] == 0 for block in cached)
+            # The watermark is one free block per sequence slot, so that the next step need not preempt at once.
+            if num_slots > self.max_batch_size or num_idle + num_missing + num_slots > self.pool.num_available:
                 return None
         self._admissible.remove(sequence)
         num_cached_tokens = len(cached) * self.limits.block_size
         if not sequence.was_admitted:
             sequence.request.num_cached_tokens = num_cached_tokens
-        self._start(sequence, cached, missing, num_cached_tokens)
+        self._start(sequence, cached, num_missing, num_cached_tokens)
         return sequence
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
@@ -296,16 +311,18 @@ class Scheduler(compat.Scheduler):
         extend_keys(sequence.keys, sequence.tokens, self.limits.block_size, sequence.request.decoding.salts)
 
     def _add_drafts(self, step: Step) -> None:
-        """Tokens that a grammar forces ride as a draft too, so that each still gets its log-probability."""
-        guesses = self._drafter.propose(step.chunks) if self._drafter else [[] for _ in step.chunks]
-        for chunk, draft in zip(step.chunks, guesses, strict=True):
-            request, decodes = chunk.sequence.request, chunk.end == len(chunk.sequence.tokens)
+        """Tokens that a grammar forces are fed as draft tokens too, so that each still gets its log-probability."""
+        drafts = self._drafter.propose(step.chunks) if self._drafter else [[] for _ in step.chunks]
+        for chunk, draft in zip(step.chunks, drafts, strict=True):
+            request = chunk.sequence.request
+            decodes = chunk.end == len(chunk.sequence.tokens)
             if (guide := request.decoding.guide) is not None and decodes and not chunk.sequence.forks:
                 room = request.decoding.max_tokens - len(request.generated_tokens) - 1
                 draft = guide.draft(request.generated_tokens, draft)[:room]
             if not draft:
                 continue
-            blocks, size = chunk.sequence.blocks, self.limits.block_size
+            blocks = chunk.sequence.blocks
+            size = self.limits.block_size
             del draft[self.limits.max_batch_tokens - step.num_tokens :]
             while chunk.end + len(draft) > len(blocks) * size and self.pool.num_available > len(self._running):
                 blocks.append(self.pool.allocate())
@@ -325,7 +342,7 @@ class Scheduler(compat.Scheduler):
         sequence.request.status = compat.Status.ACTIVE_AND_GENERATING_TOKENS
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Take its blocks. It keeps its tokens, and computes their KV again later."""
+        """Free its blocks. It keeps its tokens, and recomputes their KV when it is admitted again."""
         self._release(sequence)
         self.waiting_request_pool[sequence.request.request_id] = sequence.request
         sequence.request.status = compat.Status.WAITING_IN_QUEUE
@@ -334,6 +351,8 @@ class Scheduler(compat.Scheduler):
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.num_computed, sequence.num_published = [], 0, 0
+        sequence.blocks = []
+        sequence.num_computed = 0
+        sequence.num_published = 0
         self._running.pop(sequence.request.request_id, None)
         self.active_request_pool.pop(sequence.request.request_id, None)

@@ -10,9 +10,9 @@ from megaroll.controllers.request import Request
 @dataclass(eq=False, slots=True)
 class Sequence:
     request: Request
-    notify: Callable[[], None]  # called when the request has news for its caller
-    tokens: list[int]  # all that are fed to the model
-    to_score: range = range(0)  # the positions whose logits are yet to score the token after them
+    notify: Callable[[], None]  # called when the request has new output for its caller
+    tokens: list[int]  # all the tokens that are fed to the model
+    to_score: range = range(0)  # the positions whose logits are still needed to score the next token
     generates: bool = True
 
     num_computed: int = 0  # tokens whose KV is in `blocks`, or will be once the steps in flight have run
@@ -23,20 +23,22 @@ class Sequence:
     in_flight: bool = False
     abort_after_step: bool = False
 
-    # The other samples of its prompt wait, without blocks, as forks of the one that prefills for them all.
+    # Forks wait, without blocks, until their parent has computed the tokens that they share with it.
+    # They are the other samples of a prompt, or the members of a shared-prefix group, which form a tree.
     forks: list["Sequence"] = field(default_factory=list)
     parent: "Sequence | None" = None
     num_shared: int = 0  # this many first tokens are also the parent's
 
-    # For speculation.
-    samples: list["Sequence"] = field(default_factory=list)
-    spelling: str = ""
+    # For speculative decoding.
+    samples: list["Sequence"] = field(default_factory=list)  # all those of its prompt
+    token_string: str = ""  # one character for each token
 
     @classmethod
     def of(cls, request: Request, notify: Callable[[], None]) -> "Sequence":
-        prompt, continuation = request.prompt_tokens, request.decoding.continuation
+        prompt = request.prompt_tokens
+        continuation = request.decoding.continuation
         first = 0 if request.sampling_params.prompt_logprobs else len(prompt) - 1
-        if request.sampling_params.routed_experts:  # routing comes with logits, so the prompt is scored too
+        if request.sampling_params.routed_experts:  # routing is recorded only for rows with logits
             first = min(first, len(request.routed_experts or ()))
         if continuation is None:  # a resumed request has tokens already
             return cls(request, notify, prompt + request.generated_tokens, range(first, len(prompt) - 1))
@@ -58,15 +60,16 @@ class Sequence:
 
     @property
     def num_slots(self) -> int:
+        """The sequence slots of the batch that it and its forks will take."""
         return 1 + (len(self.forks) if self.generates else sum(fork.num_slots for fork in self.forks))
 
     @property
     def first_logits(self) -> int:
-        """The first position that must run, even if its KV is at hand."""
+        """The first position that must run, even if its KV is cached, because its logits are needed."""
         return min((positions.start for _, positions in self.scored()), default=len(self.tokens) - 1)
 
     def scored(self, start: int = 0, end: int | None = None) -> Iterator[tuple["Sequence", range]]:
-        """Who still needs the logits of which of its positions in [start, end). Descendants come first."""
+        """The sequences that still need logits from positions in [start, end), with those positions. Forks go first."""
         end = len(self.tokens) if end is None else end
         for fork in () if self.generates else self.forks:
             yield from fork.scored(start, min(end, fork.num_shared))
@@ -75,7 +78,7 @@ class Sequence:
 
 
 class ScheduledChunk(NamedTuple):
-    """The tokens [start, end) of a sequence in one step, and the guesses that are fed after them."""
+    """The tokens [start, end) of a sequence in one step, and the draft tokens that are fed after them."""
 
     sequence: Sequence
     start: int

@@ -1,6 +1,6 @@
-"""Guessing a sequence's next tokens from its own text and from the other samples of its prompt.
+"""Speculative decoding by n-gram lookup, in a sequence's own tokens and in the other samples of its prompt.
 
-A guess is kept only if the seeded sampler draws that very token, so guessing changes the speed and nothing else.
+A draft token is accepted only if the seeded sampler picks that very token, so drafts change the speed and nothing else.
 """
 
 import sys
@@ -8,69 +8,77 @@ import sys
 from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
 
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16)
+_MAX_MATCH_LENGTH = _MATCH_LENGTHS[-1]
 _MAX_SOURCES = 16
 _LEARNING_RATE = 0.04
-# What one more row adds to a step that is bound by memory, as a share of it, with a margin.
+# The share of its time that one more row adds to a memory-bound step, with a margin.
 _ROW_COST = 0.08
 
 
 class Drafter:
     def __init__(self, spare_rows: int) -> None:
         self._spare_rows = spare_rows  # a step of up to this many rows costs little more than one of a single row
-        # How often the token after a match of each length was the right guess.
-        self._hit_rates = [min(0.9, 0.1 * length) for length in range(_MATCH_LENGTHS[-1] + 1)]
-        self._guesses: dict[Sequence, tuple[int, int, list[int]]] = {}
+        # By match length: how often the token after such a match turned out to be the sampled one.
+        self._acceptance_rates = [min(0.9, 0.1 * length) for length in range(_MAX_MATCH_LENGTH + 1)]
+        # For each sequence in flight: its length, that of its match, and the tokens that followed the match.
+        self._matches: dict[Sequence, tuple[int, int, list[int]]] = {}
 
     def propose(self, chunks: list[ScheduledChunk]) -> list[list[int]]:
-        """A draft for each piece: the likeliest guesses, as far as the step has rows to spare and they pay."""
-        spare = self._spare_rows - sum(chunk.end - chunk.start for chunk in chunks)
+        """A draft for each chunk. The step's spare rows go to the likeliest tokens, if those are worth a row."""
         drafts: list[list[int]] = [[] for _ in chunks]
-        offers: list[tuple[float, int, int]] = []
-        for index, (sequence, _, end, _) in enumerate(chunks if spare > 0 else ()):
+        num_spare = self._spare_rows - sum(chunk.end - chunk.start for chunk in chunks)
+        if num_spare <= 0:
+            return drafts
+        min_chance = min(0.5, _ROW_COST * (1 + len(chunks)))
+        candidates: list[tuple[float, int, int]] = []
+        for index, (sequence, _, end, _) in enumerate(chunks):
             if not sequence.generates or sequence.forks or end < len(sequence.tokens):
                 continue
             request = sequence.request
-            length, guess = _longest_match(sequence, spare)
-            self._guesses[sequence] = (end, length, guess)
+            match_length, following = _longest_match(sequence, num_spare)
+            self._matches[sequence] = (end, match_length, following)
+            room = request.decoding.max_tokens - len(request.generated_tokens) - 1
             chance = 1.0
-            for offset, token in enumerate(guess[: request.decoding.max_tokens - len(request.generated_tokens) - 1]):
-                chance *= self._hit_rates[min(length + offset, _MATCH_LENGTHS[-1])]
-                if chance > min(0.5, _ROW_COST * (1 + len(chunks))):
-                    offers.append((-chance, index, token))
-        for _, index, token in sorted(offers, key=lambda offer: offer[0])[: max(spare, 0)]:
+            for offset, token in enumerate(following[:room]):
+                chance *= self._acceptance_rates[min(match_length + offset, _MAX_MATCH_LENGTH)]
+                if chance > min_chance:
+                    candidates.append((-chance, index, token))
+        for _, index, token in sorted(candidates, key=lambda candidate: candidate[0])[:num_spare]:
             drafts[index].append(token)
         return drafts
 
     def learn(self, sequence: Sequence) -> None:
-        """Compare the last guess with what came. Unused guesses count too, so drafting can start again."""
-        start, length, guess = self._guesses.pop(sequence, (0, 0, []))
-        for offset, (guessed, token) in enumerate(
-            zip(guess, sequence.tokens[start : start + len(guess)], strict=False)
-        ):
-            index = min(length + offset, _MATCH_LENGTHS[-1])
-            self._hit_rates[index] += _LEARNING_RATE * ((guessed == token) - self._hit_rates[index])
-            if guessed != token:
+        """Compare the last match with the sampled tokens. Matches that were not drafted count too, so rates recover."""
+        start, match_length, following = self._matches.pop(sequence, (0, 0, []))
+        sampled = sequence.tokens[start : start + len(following)]
+        for offset, (predicted, token) in enumerate(zip(following, sampled, strict=False)):
+            index = min(match_length + offset, _MAX_MATCH_LENGTH)
+            self._acceptance_rates[index] += _LEARNING_RATE * ((predicted == token) - self._acceptance_rates[index])
+            if predicted != token:
                 break
 
 
 def _longest_match(sequence: Sequence, count: int) -> tuple[int, list[int]]:
-    """The length of the longest earlier occurrence of the sequence's ending, and the `count` tokens after it."""
-    ours, best, guess = _spell(sequence), 0, list[int]()
+    """The length of the longest earlier occurrence of the sequence's suffix, and the `count` tokens after it."""
+    ours = _token_string(sequence)
+    best_length = 0
+    following: list[int] = []
     for source in [sequence, *(other for other in sequence.samples[:_MAX_SOURCES] if other is not sequence)]:
-        text = _spell(source)
+        text = _token_string(source)
         for length in _MATCH_LENGTHS:
-            if length <= best:
+            if length <= best_length:
                 continue
             if length > len(ours) or (at := text.rfind(ours[-length:], 0, len(text) - 1)) < 0:
                 break
-            best, guess = length, source.tokens[at + length : at + length + count]
-            if source is sequence:  # a match that runs into the present is a loop
-                guess = (guess * count)[:count]
-    return best, guess
+            best_length = length
+            following = source.tokens[at + length : at + length + count]
+            if source is sequence:  # a match that reaches the sequence's own end is a loop, so it is repeated
+                following = (following * count)[:count]
+    return best_length, following
 
 
-def _spell(sequence: Sequence) -> str:
+def _token_string(sequence: Sequence) -> str:
     """Its tokens as characters, so that `str.rfind` does the searching."""
-    if new := sequence.tokens[len(sequence.spelling) :]:
-        sequence.spelling += "".join([chr(token % sys.maxunicode) for token in new])
-    return sequence.spelling
+    if new := sequence.tokens[len(sequence.token_string) :]:
+        sequence.token_string += "".join([chr(token % sys.maxunicode) for token in new])
+    return sequence.token_string

@@ -6,15 +6,16 @@ from collections.abc import Callable
 
 from megaroll.engines.scheduling.sequence import Sequence
 
-LPM_WINDOW = 64  # `lpm` chooses among this many of the oldest, so that its cost does not grow with the queue
-LPM_PATIENCE = 32  # and takes the oldest once this many have passed it
+LPM_WINDOW = 64  # longest-prefix match chooses among this many of the oldest, so its cost does not grow with the queue
+LPM_PATIENCE = 32  # once this many have overtaken the oldest, it goes next
 
 
 class WaitingQueue:
-    """Sequences that finish while they wait are dropped when they surface, or once they are the majority."""
+    """Sequences that finish while they wait are removed lazily: at the front, or once they are the majority."""
 
     def __init__(self, policy: str, cached_tokens: Callable[[Sequence], int]) -> None:
-        self._policy, self._cached_tokens = policy, cached_tokens
+        self._policy = policy
+        self._cached_tokens = cached_tokens
         self._heap: list[tuple[tuple[int, int], Sequence]] = []
         self._front: list[Sequence] = []
         self._times_passed = 0
@@ -44,7 +45,7 @@ class WaitingQueue:
         self._front.remove(peeked)
 
     def drop_finished(self, num_waiting: int) -> None:
-        """Nothing ever surfaces on a rank that only follows its leader, or in an idle engine."""
+        """A follower or an idle engine never calls `peek`, so its finished sequences would otherwise pile up."""
         if len(self._heap) + len(self._front) > 2 * num_waiting:
             self._front = [sequence for sequence in self._front if not sequence.finished]
             self._heap = [entry for entry in self._heap if not entry[1].finished]

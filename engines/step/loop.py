@@ -17,12 +17,15 @@ class StepLoop:
     def __init__(
         self, scheduler: Scheduler, plan_class: type[StepPlan], runner: Runner, output_processor: OutputProcessor
     ) -> None:
-        self.scheduler, self.runner, self._ranks = scheduler, runner, runner.model.ranks
-        self.output_processor, self._plan_class = output_processor, plan_class
+        self.scheduler = scheduler
+        self.runner = runner
+        self._ranks = runner.model.ranks
+        self.output_processor = output_processor
+        self._plan_class = plan_class
         self._in_flight: deque[StepPlan] = deque()
         self._ep_leaders = self._ranks.ep_leaders
         self._lookahead = Lookahead(scheduler, runner.sampler.max_rows) if runner.can_run_ahead else None
-        self._ahead: StepPlan | None = None  # launched, and unknown to the scheduler
+        self._ahead: StepPlan | None = None  # a step that has been launched before the scheduler knows of it
 
     def step(self) -> None:
         """Fill the pipeline, and commit its oldest step. The lock is free while the model runs."""
@@ -40,6 +43,7 @@ class StepLoop:
                 raise
 
     def drain(self) -> None:
+        """Commit every step in flight."""
         while self._in_flight:
             self._finish_oldest()
 
@@ -68,7 +72,8 @@ class StepLoop:
     def _adopt_ahead(self) -> None:
         if self._lookahead is None or self._ahead is None:
             return
-        ahead, self._ahead = self._ahead, None
+        ahead = self._ahead
+        self._ahead = None
         with self.scheduler.lock:
             if self._lookahead.adopt(ahead):
                 self._in_flight.append(ahead)
@@ -93,7 +98,7 @@ class StepLoop:
         logger.debug("A step failed.", exc_info=error)
         with self.scheduler.lock:
             plan = self._in_flight.pop()
-            self.scheduler.pool.forget_prefixes()  # it may have published blocks that it never wrote
+            self.scheduler.pool.forget_prefixes()  # the step may have published blocks that it never wrote
             # The sample slots also name the forks, which have no chunk of their own.
             sequences = [slot.sequence for slot in plan.sample_slots] + [chunk.sequence for chunk in plan.step.chunks]
             for sequence in sequences:

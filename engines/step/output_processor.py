@@ -1,4 +1,4 @@
-"""A step's outcome, written into its requests."""
+"""Writes a step's sampled tokens and scores into its requests, and finishes those that stop."""
 
 import numpy as np
 import torch
@@ -18,9 +18,11 @@ from megaroll.ops.sampler_types import SamplerOutput
 
 class OutputProcessor:
     def __init__(self, scheduler: Scheduler, controller: TextGenerationController, runner: Runner) -> None:
-        self._scheduler, self._controller, self._runner = scheduler, controller, runner
+        self._scheduler = scheduler
+        self._controller = controller
+        self._runner = runner
         self.weight_version = 0
-        self._routes = np.empty(0)  # of the step being committed, by draw
+        self._routes = np.empty(0)  # of the step being committed, by sampling entry
 
     def commit(self, plan: StepPlan, output: ModelOutput) -> None:
         if plan.model_input.routes is not None:
@@ -30,8 +32,9 @@ class OutputProcessor:
         for slot in plan.sample_slots:
             if slot.sequence.forks:
                 self._scheduler.fork(slot.sequence)
-        # One token of each sequence at a time, so that logits are edited only for tokens that are emitted.
-        sample_slots, depth = plan.sample_slots, 0
+        # Draft tokens are verified one depth at a time, so that logits are processed only for tokens that are emitted.
+        sample_slots = plan.sample_slots
+        depth = 0
         while sample_slots := [slot for slot in sample_slots if wants_tokens(slot.sequence)]:
             if plan.model_input.needs_processing:
                 self._sample_processed(plan, output, sample_slots, depth)
@@ -68,21 +71,22 @@ class OutputProcessor:
         self, plan: StepPlan, output: ModelOutput, sample_slots: list[SampleSlot], depth: int
     ) -> None:
         needs_processing = set(plan.model_input.needs_processing)
-        by_added: dict[int, list[SampleSlot]] = {}  # only logits of one vocabulary can be stacked
+        by_added_tokens: dict[int, list[SampleSlot]] = {}  # only logits of one vocabulary can be stacked
         for slot in sample_slots:
             if slot.first_entry in needs_processing:
-                by_added.setdefault(slot.sequence.request.decoding.num_added_tokens, []).append(slot)
-        for added, some in by_added.items():
-            most = self._runner.sampler.max_rows  # at a time, as each sample of a prompt gets a copy of its logits
-            for first in range(0, len(some), most):
-                self._draw_edited(plan, output, some[first : first + most], depth, added)
+                by_added_tokens.setdefault(slot.sequence.request.decoding.num_added_tokens, []).append(slot)
+        for added, same_vocabulary in by_added_tokens.items():
+            # Each sample of a prompt gets its own copy of the logits, so their number is limited here too.
+            max_rows = self._runner.sampler.max_rows
+            for first in range(0, len(same_vocabulary), max_rows):
+                self._process_and_sample(plan, output, same_vocabulary[first : first + max_rows], depth, added)
 
-    def _draw_edited(
+    def _process_and_sample(
         self, plan: StepPlan, output: ModelOutput, sample_slots: list[SampleSlot], depth: int, added: int
     ) -> None:
         indexes = [slot.first_entry + depth for slot in sample_slots]
-        draws = plan.model_input.sampling_metadata[indexes]
-        logits = torch.from_numpy(np.stack([output.raw_logits[row] for row in draws["row"].tolist()]))
+        metadata = plan.model_input.sampling_metadata[indexes]
+        logits = torch.from_numpy(np.stack([output.raw_logits[row] for row in metadata["row"].tolist()]))
         logits = logits.to(self._runner.model.device)
         edited = logits[:, : self._controller.vocab_size + added].clone(memory_format=torch.contiguous_format)
         for slot, row in zip(sample_slots, edited, strict=True):
@@ -92,14 +96,14 @@ class OutputProcessor:
             except Exception as error:
                 failure = Failure(FailureKind.LOGITS_PROCESSOR, f"The logits processor raised {error!r}.")
                 self._scheduler.finish(slot.sequence, "error", failure)
-        draws["row"] = draws["edited_row"] = np.arange(len(sample_slots))
-        output.sampler_output.put(
-            indexes, self._runner.sampler.sample_processed(logits, draws, edited, plan.model_input.masks, added)
-        )
+        metadata["row"] = metadata["edited_row"] = np.arange(len(sample_slots))
+        sampled = self._runner.sampler.sample_processed(logits, metadata, edited, plan.model_input.masks, added)
+        output.sampler_output.put(indexes, sampled)
 
     def _emit(self, slot: SampleSlot, depth: int, sampler_output: SamplerOutput) -> bool:
-        """Give the sequence one token. Returns whether the draft had it too, so that the next draw stands."""
-        sequence, index = slot.sequence, slot.first_entry + depth
+        """Give the sequence one token. Returns whether it equals the draft token, which makes the next row valid."""
+        sequence = slot.sequence
+        index = slot.first_entry + depth
         if (token := sampler_output.tokens.item(index)) < 0:
             self._scheduler.finish(sequence, "error", sampling.FAILURES[token])
             return False

@@ -1,6 +1,7 @@
 """An engine's weights over time: updates, a trainer's steps, and sleep."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ from megaroll.ops import native
 
 class WeightManager:
     def __init__(self, driver: Driver, config_overrides: Mapping[str, Any] | None) -> None:
-        self._driver, self._loop, self._overrides = driver, driver.loop, config_overrides
+        self._driver = driver
+        self._loop = driver.loop
+        self._overrides = config_overrides
         self._model = driver.loop.runner.model
         self._ranks = self._model.ranks
         self._attached: TrainerWeights | None = None
@@ -31,23 +34,30 @@ class WeightManager:
         return not (self.asleep or self._dropped)
 
     def attach(self, attached: TrainerWeights) -> None:
-        self._attached, self._checksums, attached.moved = attached, attached.checksums, False
+        self._attached = attached
+        self._checksums = attached.checksums
+        attached.moved = False
 
     def start_call(self) -> None:
         """Refuse to run asleep, and take up a trainer's newest weights. Replicas that share experts must all call."""
         self._check_awake()
         if self._attached is not None:
             self._attached.trainer.finish_gathers()
-            self._look(self._attached, gathered=True)
+            self._sync_with_trainer(self._attached, gathered=True)
 
     def before_step(self) -> None:
-        """`start_call` for a single step. Replicas take different numbers of them, so they meet only after a change."""
+        """Like `start_call`, for a single step.
+
+        Replicas take different numbers of steps, so the trainer's gathers are awaited only if the weights have changed.
+        """
         self._check_awake()
         if self._attached is not None:
-            self._look(self._attached, gathered=False)
+            self._sync_with_trainer(self._attached, gathered=False)
 
-    def update(self, source: Any, iteration: int | str | None, version: int | None) -> None:
-        ranks, model, output_processor = self._ranks, self._model, self._loop.output_processor
+    def update(self, source: object, iteration: int | str | None, version: int | None) -> None:
+        ranks = self._ranks
+        model = self._model
+        output_processor = self._loop.output_processor
         if self._attached is not None:
             raise InvalidInputError("An attached engine always has its trainer's weights; leave update_weights out.")
         with ranks.together(ranks.world):
@@ -64,7 +74,8 @@ class WeightManager:
                 weights.tie(model)
                 if not self.asleep:
                     self._loop.runner.weights_changed()
-            output_processor.weight_version, self._dropped = version, False
+            output_processor.weight_version = version
+            self._dropped = False
 
     def sleep(self, level: int) -> None:
         checks.integer("level", level, 1, 2)
@@ -82,9 +93,8 @@ class WeightManager:
     def wake(self) -> None:
         with deferred_interrupt(), self._driver.paused():
             if self.asleep:
-                with self._ranks.together(
-                    self._ranks.ep_group
-                ):  # a trainer may have taken the memory on one rank alone
+                # A trainer may have taken the memory on only one rank.
+                with self._ranks.together(self._ranks.ep_group):
                     self._loop.runner.wake()
             self.asleep = False
 
@@ -94,21 +104,23 @@ class WeightManager:
         if self._dropped:
             raise InvalidInputError("This engine has no whole set of weights; call update_weights(...) first.")
 
-    def _look(self, attached: TrainerWeights, gathered: bool) -> None:
+    def _sync_with_trainer(self, attached: TrainerWeights, gathered: bool) -> None:
+        """Drop the KV cache if the trainer's weights have changed or moved on any rank of the EP group."""
         ranks = self._ranks
         with self._driver.paused():
             with ranks.together(ranks.ep_group), self._threads():
-                attached.look()
+                attached.refresh()
             reports = ranks.exchange(ranks.ep_group, (attached.checksums != self._checksums, attached.moved))
             changed, moved = (any(column) for column in zip(*reports, strict=True))
             if changed and not gathered and attached.trainer.finish_gathers():
-                return self._look(attached, gathered=True)
+                return self._sync_with_trainer(attached, gathered=True)
             if changed or moved:
                 with deferred_interrupt():
                     self._loop.scheduler.forget_all_kv()
                     self._loop.runner.weights_changed()
                     self._loop.output_processor.weight_version += changed
-                    self._checksums, attached.moved = attached.checksums, False
+                    self._checksums = attached.checksums
+                    attached.moved = False
 
-    def _threads(self) -> Any:
+    def _threads(self) -> AbstractContextManager[object]:
         return native.using_threads(self._loop.runner.num_threads)

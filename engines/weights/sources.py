@@ -27,11 +27,14 @@ from megaroll.models.weights import Shard
 
 Values = Iterable[tuple[Shard, Tensor]]
 
-_EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+_EMBEDDING = "embedding.word_embeddings.weight"
+_HEAD = "output_layer.weight"
 _KEPT = "The old weights stay in use."
 
 
-def open_together(ranks: Ranks, source: Source, iteration: int | str | None, overrides: Any) -> Checkpoint:
+def open_together(
+    ranks: Ranks, source: Source, iteration: int | str | None, overrides: Mapping[str, Any] | None
+) -> Checkpoint:
     """Rank 0 opens first: it alone downloads, and it decides which iteration of a growing run is the newest."""
     first = ranks.me == ranks.world[0]
     with ranks.together(ranks.world):
@@ -41,9 +44,12 @@ def open_together(ranks: Ranks, source: Source, iteration: int | str | None, ove
         return checkpoint or open_checkpoint(source, iteration=newest, config_overrides=overrides)
 
 
-def checked_values(model: LanguageModel, source: Any, iteration: int | str | None, overrides: Any) -> Values:
-    """All ranks must call, and then iterate to the end, which can no longer fail for a fault of `source`."""
-    ranks, first = model.ranks, source[0] if isinstance(source, list | tuple) and source else source
+def checked_values(
+    model: LanguageModel, source: Any, iteration: int | str | None, overrides: Mapping[str, Any] | None
+) -> Values:
+    """Check `source`, and return its values. All ranks must call, and then iterate over the result to its end."""
+    ranks = model.ranks
+    first = source[0] if isinstance(source, list | tuple) and source else source
     is_live = isinstance(first, torch.nn.Module) and not hasattr(first, "save_pretrained")
     kind = "a checkpoint" if isinstance(source, str | PathLike) else "a live model" if is_live else "tensors"
     calls = ranks.exchange(ranks.world, (kind, str(iteration)))
@@ -86,7 +92,7 @@ def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architectu
 
 
 def _from_checkpoint(model: LanguageModel, checkpoint: Checkpoint) -> Values:
-    """Read in full before any is used, as files can fail or vanish halfway."""
+    """All values are read before any is used, because files can fail or vanish halfway."""
     with model.ranks.together(model.ranks.world):
         _check_architecture(model.architecture, checkpoint.architecture, checkpoint.knows_vocab_size)
         staged = list(_read(model, checkpoint.tensors, torch.device("cpu")))
@@ -138,7 +144,8 @@ def _collect(source: Any) -> dict[str, LazyTensor]:
 
 def _read(model: LanguageModel, tensors: Mapping[str, LazyTensor], device: torch.device) -> Values:
     for shard in weights.shards(model):
-        tensor, part = tensors[shard.name], shard.part
+        tensor = tensors[shard.name]
+        part = shard.part
         rank = len(tensor.shape)
         shape = part.shape if rank == 2 else (part.shape[0], *tensor.shape[1:])
         value = torch.empty(shape, dtype=tensor.dtype, device=device)

@@ -1,4 +1,4 @@
-"""An attached engine's hold on its trainer's weights."""
+"""Tracks the trainer's weights for an attached engine, whose inference model shares them."""
 
 from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.models import weights
@@ -10,23 +10,22 @@ from megaroll.ops.checksums import checksums
 
 class TrainerWeights:
     def __init__(self, trainer: LiveModel, inference_model: LanguageModel) -> None:
-        self.trainer, self._inference_model, self._shards = (
-            trainer,
-            inference_model,
-            list(weights.shards(inference_model)),
-        )
-        self._places: list[object] = []
+        self.trainer = trainer
+        self._inference_model = inference_model
+        self._shards = list(weights.shards(inference_model))
+        self._addresses: list[object] = []
         self.checksums: list[int] = []
         self.moved = False  # set when any weight is found at a new address
 
-    def look(self) -> None:
-        """Bring the twin's matrices and `checksums` up to date."""
+    def refresh(self) -> None:
+        """Bring the inference model's packed matrices and `checksums` up to date."""
         self.trainer.bind(self._inference_model, self._shards)
         self.checksums = checksums([shard.tensor for shard in self._shards])
-        places: list[object] = [(shard.tensor.data_ptr(), shard.tensor.dtype) for shard in self._shards]
-        self.moved |= places != self._places
-        self._places, packs = places, not uses_triton(self._inference_model.device)
-        # Also when they are the ones that we saw last: the trainer may have packed others in between.
+        addresses: list[object] = [(shard.tensor.data_ptr(), shard.tensor.dtype) for shard in self._shards]
+        self.moved |= addresses != self._addresses
+        self._addresses = addresses
+        packs = not uses_triton(self._inference_model.device)
+        # This is needed even if the checksums are unchanged, since the trainer may have packed other values meanwhile.
         for shard, checksum in zip(self._shards, self.checksums, strict=True):
             if shard.is_matrix:
                 matrix = live_matrices.matrix_of(shard.tensor, shard.module.gated, checksum)

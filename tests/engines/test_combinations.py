@@ -25,7 +25,7 @@ CASES = {
 }
 FEATURES = [
     *("preempted for blocks", "chunked a prompt", "copied a shared block"),
-    *("accepted a guessed token", "rejected a guessed token", "accepted a forced token", "mixed adapters in a step"),
+    *("accepted a draft token", "rejected a draft token", "accepted a forced token", "mixed adapters in a step"),
     *("aborted after some tokens", "slept with open requests", "hit the cache", "spanned an update", "scored"),
     *("had an image", "finished a structure", "was refused", "had an adapter and an image", "had added tokens"),
 ]
@@ -90,7 +90,7 @@ def played(models, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def solo(models):
-    """For each model, an engine on each set of weights, which has had no others and keeps and guesses nothing."""
+    """For each model, a fresh engine on each set of weights, without prefix caching or speculative decoding."""
     plain = {
         "prefix_caching": False,
         "speculation": False,

@@ -31,7 +31,7 @@ def test_text_that_looks_like_a_special_token_stays_text(engine, pattern):
         assert result.finish_reason == "stop" and re.fullmatch(pattern, result.generated_text), result
 
 
-def test_a_guess_ends_at_a_placeholder_outside_the_vocabulary(model):
+def test_a_draft_ends_at_a_placeholder_outside_the_vocabulary(model):
     (letter,), guide = model[1].encode("a"), Guide(Compiler(model[1], 320, [0]), Regex("(?s).+"), [0])
     assert guide.draft([], [letter, -200, letter]) == [letter]
     assert guide.draft([], [-20000]) == []

@@ -55,7 +55,7 @@ def towards_closing(tokenizer, strength=5):
 def count_steps(engine, monkeypatch):
     runner, steps = engine._driver.loop.runner, []
     launch = runner.launch
-    monkeypatch.setattr(runner, "launch", lambda work: steps.append(work) or launch(work))
+    monkeypatch.setattr(runner, "launch", lambda model_input: steps.append(model_input) or launch(model_input))
     return steps
 
 
@@ -85,7 +85,7 @@ def test_forced_tokens_take_one_step_and_keep_the_models_log_probabilities(new_e
     structure = Regex("[12]: the light of the sun is scattered, by Rayleigh's law: [34]")
     (result,) = engine.generate("The", sampling_params=guided(structure))
     assert len(steps) == 2 and len(result.generated_tokens) > 20
-    assert not any(work.needs_processing for work in steps), "masks go to the kernels"
+    assert not any(model_input.needs_processing for model_input in steps), "masks go to the kernels"
     (scored,) = engine.score([result.prompt_tokens], [result.generated_tokens])
     assert result.generated_log_probs == scored.generated_log_probs
     (drawn,) = engine.generate("The", sampling_params=guided(structure, logprobs_mode="sampled", top_logprobs=3))
@@ -114,16 +114,16 @@ def test_bits_depend_on_neither_batch_nor_preemption_nor_speculation(new_engine)
         JsonObject(),
     ]
     params = [dataclasses.replace(each, structured_output=shapes[i % 5]) for i, each in enumerate(params)]
-    plain, guessing = new_engine(speculation=False, max_batch_tokens=1), new_engine(speculation=True, max_batch_size=1)
+    plain, drafting = new_engine(speculation=False, max_batch_tokens=1), new_engine(speculation=True, max_batch_size=1)
     expected = bits(plain.generate(prompts, sampling_params=params))
     assert all(row[4] in ("stop", "length") for row in expected)
     tight = new_engine(kv_cache_tokens=160, block_size=4, max_batch_tokens=31)
-    for engine in (new_engine(), guessing, tight):
+    for engine in (new_engine(), drafting, tight):
         assert bits(engine.generate(prompts, sampling_params=params)) == expected
     assert tight.scheduler.num_preemptions > 0
 
 
-def test_guesses_ride_within_the_grammar(new_engine, monkeypatch):
+def test_draft_tokens_stay_within_the_grammar(new_engine, monkeypatch):
     params = guided(Regex("[ab]{60}"), logit_bias={66: 20}, temperature=0)
     engine = new_engine(speculation=True)
     steps = count_steps(engine, monkeypatch)

@@ -21,7 +21,11 @@ KINDS = [
     {"top_p": 0.8, "prompt_logprobs": True},
     {"min_p": 0.1, "repetition_penalty": 1.3, "presence_penalty": 0.5},
     {"stop": ["e"], "min_tokens": 2},
-    {"temperature": 0.3, "logit_bias": {7: 7.0, 8: 5.5}, "max_tokens": 30},  # it repeats itself, so guesses hit
+    {
+        "temperature": 0.3,
+        "logit_bias": {7: 7.0, 8: 5.5},
+        "max_tokens": 30,
+    },  # it repeats itself, so draft tokens are accepted
 ]
 EVENTS = ["update", "update", "abort", "abort", "add", "add", "score", "sleep", "forget"]
 
@@ -200,5 +204,5 @@ class _Game:
             request = sequence.request
             fired["chunked a prompt"] += end < len(request.prompt_tokens) and sequence.generates
             if draft and len(sequence.tokens) > end:
-                kind = "forced" if request.sampling_params.structured_output else "guessed"
+                kind = "forced" if request.sampling_params.structured_output else "draft"
                 fired[f"{'accepted' if sequence.tokens[end] == draft[0] else 'rejected'} a {kind} token"] += 1

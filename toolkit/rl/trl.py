@@ -38,7 +38,8 @@ def trl_rollout_func(prompts: list[Any], trainer: Any, **options: Any) -> dict[s
 
     The engine is built from `trainer.model` at the first call, and takes its weights after each optimizer step.
     """
-    settings, step = trainer.args, trainer.state.global_step
+    settings = trainer.args
+    step = trainer.state.global_step
     if getattr(settings, "generation_kwargs", None):
         raise UnsupportedError("generation_kwargs are not supported; use GRPOConfig's own sampling settings.")
     params = SamplingParams(
@@ -80,7 +81,8 @@ def trl_rollout_func(prompts: list[Any], trainer: Any, **options: Any) -> dict[s
 
 
 def _new_engine(trainer: Any, tensors: dict[str, torch.Tensor], options: dict[str, Any]) -> TextEngine:
-    model, ranks = trainer.model, Ranks()
+    model = trainer.model
+    ranks = Ranks()
     with ranks.together(ranks.world):
         architecture = hf_config.to_architecture(hf_config.parse_config(model.config.to_dict()))
         ends = model.generation_config.eos_token_id

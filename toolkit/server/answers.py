@@ -15,7 +15,7 @@ from megaroll.server.output_stream import OutputStream
 from megaroll.web.app import wait_for_disconnect
 from megaroll.web.bodies import HttpError, error_body, to_json
 
-_MOST_TOKENS_ON_THE_LOOP = 512  # counting their top log-probabilities; more are serialized in a thread
+_MAX_TOKENS_ON_THE_LOOP = 512  # counting their top log-probabilities; more are serialized in a thread
 
 Write = Callable[[OutputStream], AsyncGenerator[bytes, None]]
 
@@ -108,4 +108,4 @@ def _num_tokens(deltas: list[Delta]) -> int:
 
 
 def _is_large(generation: GenerationRequest, num_tokens: int) -> bool:
-    return num_tokens * (1 + generation.top_logprobs) > _MOST_TOKENS_ON_THE_LOOP
+    return num_tokens * (1 + generation.top_logprobs) > _MAX_TOKENS_ON_THE_LOOP

@@ -22,7 +22,8 @@ _NOT_VARIABLES = {
 
 
 async def read(service: Service, fields: Fields) -> list[dict[str, Any]]:
-    messages, loader = fields.need("messages", list), images.Loader(service)
+    messages = fields.need("messages", list)
+    loader = images.Loader(service)
     checks.integer("The number of messages", len(messages), 1, MAX_MESSAGES)
     if not all(isinstance(message, dict) and isinstance(message.get("role"), str) for message in messages):
         raise InvalidInputError("Each of messages must be an object with a role; correct them.")
@@ -75,7 +76,8 @@ async def _content(content: Any, loader: images.Loader) -> str | list[dict[str, 
 def _call(call: Any) -> dict[str, Any]:
     """OpenAI writes a call's arguments as JSON text, and templates take them as an object."""
     function = Fields(call, "tool_calls.").inner("function")
-    name, arguments = function.need("name", str), function.take("arguments", default={})
+    name = function.need("name", str)
+    arguments = function.take("arguments", default={})
     try:
         arguments = parse_object(arguments.encode()) if isinstance(arguments, str) else arguments
     except HttpError:

@@ -21,8 +21,10 @@ class Loader:
     """For one request, whose downloads share one deadline, and may be as large as a body."""
 
     def __init__(self, service: Service, bare_base64: bool = False) -> None:
-        self._service, self._bare_base64 = service, bare_base64
-        self._bytes_left, self._deadline = service.settings.max_body_bytes, time.monotonic() + FETCH_SECONDS
+        self._service = service
+        self._bare_base64 = bare_base64
+        self._bytes_left = service.settings.max_body_bytes
+        self._deadline = time.monotonic() + FETCH_SECONDS
         self._images_left = MAX_IMAGES
 
     async def load(self, source: Any) -> str | bytes:

@@ -1,4 +1,4 @@
-"""Messages between rank 0 and another rank, which neither has to stop stepping for."""
+"""Carries messages between rank 0 and another rank in threads, so that neither has to stop stepping."""
 
 import threading
 from collections.abc import Callable
@@ -9,19 +9,21 @@ from megaroll.models.parallel.ranks import SERVER, Ranks
 
 
 class Link:
-    """A thread waits, without spinning, for what the peer sends. So it also learns at once of the peer's death."""
+    """A thread blocks on the peer's next message, so it also learns at once if the peer dies."""
 
     def __init__(self, ranks: Ranks, peer: int) -> None:
-        self._ranks, self._peer = ranks, peer
+        self._ranks = ranks
+        self._peer = peer
         self._sender = ThreadPoolExecutor(1, "megaroll-send")
 
     def start(self, on_message: Callable[[Any], None], on_failure: Callable[[Exception], None]) -> None:
-        self._on_message, self._on_failure = on_message, on_failure
+        self._on_message = on_message
+        self._on_failure = on_failure
         self._receiver = threading.Thread(target=self._receive, name="megaroll-receive", daemon=True)
         self._receiver.start()
 
     def send(self, message: object) -> None:
-        """From any thread. None is the last message."""
+        """May be called from any thread. None marks the end of the messages."""
         self._sender.submit(self._send, message)
 
     def join(self) -> None:

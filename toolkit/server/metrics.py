@@ -19,7 +19,8 @@ class _Seconds:
     """A histogram whose observations have weights, which prometheus_client's lacks."""
 
     def __init__(self) -> None:
-        self.counts, self.total = [0] * (len(_BOUNDS) + 1), 0.0
+        self.counts = [0] * (len(_BOUNDS) + 1)
+        self.total = 0.0
 
     def observe(self, total: float, count: int = 1) -> None:
         self.counts[bisect.bisect_left(_BOUNDS, total / count)] += count
@@ -32,7 +33,9 @@ class Totals:
     def __init__(self) -> None:
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self.reasons: Counter[str] = Counter()
-        self.first_token, self.between_tokens, self.whole = _Seconds(), _Seconds(), _Seconds()
+        self.first_token = _Seconds()
+        self.between_tokens = _Seconds()
+        self.whole = _Seconds()
 
     def count(self, delta: Delta, stats: FinishStats | None) -> None:
         self.generated_tokens += len(delta.tokens)
@@ -59,7 +62,9 @@ class Series:
     blocks_per_replica: int
 
     def collect(self) -> Iterator[Metric]:
-        totals, load, labels = self.totals, Load(*map(sum, zip(*self.loads, strict=True))), ["model_name"]
+        totals = self.totals
+        load = Load(*map(sum, zip(*self.loads, strict=True)))
+        labels = ["model_name"]
         usage = load.used_blocks / (self.blocks_per_replica * len(self.loads))
         for kind, name, meaning, value in (
             (GaugeMetricFamily, "num_requests_running", "Samples in the batch.", load.running),

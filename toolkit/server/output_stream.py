@@ -32,7 +32,7 @@ class OutputStream:
         """Returns once every prompt has passed its checks, and raises if one has not."""
         await self.prepared.wait()
         if self._refused:
-            self._raise_error()
+            self.raise_if_failed()
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
         """Yields whenever there are any, until all samples have finished."""
@@ -44,7 +44,7 @@ class OutputStream:
             self._unread = {}
             if deltas:
                 yield deltas
-            self._raise_error()
+            self.raise_if_failed()
             if finished:
                 return
 
@@ -83,7 +83,7 @@ class OutputStream:
         self._error = self._error or HttpError(status, message)
         self._changed.set()
 
-    def _raise_error(self) -> None:
+    def raise_if_failed(self) -> None:
         if self._error is not None:
             # A copy, because the stored error would keep the frames of its traceback alive.
             raise HttpError(self._error.status, str(self._error))

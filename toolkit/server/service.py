@@ -124,7 +124,8 @@ def _allowed_folder(path: str, roots: list[Path]) -> str:
     folder = resolved(path)
     if not os.path.isdir(folder):
         raise HttpError(400, f"{path!r:.200} is not a folder; check the path.")
-    seen, unseen = {folder}, [folder]
+    seen = {folder}
+    unseen = [folder]
     while unseen:
         for parent, folders, files in os.walk(unseen.pop()):
             links = filter(os.path.islink, (os.path.join(parent, name) for name in folders + files))

@@ -1,4 +1,4 @@
-"""Single tokens as text and bytes, for the dialects' lists of log-probabilities."""
+"""Single tokens as text and bytes, for the APIs' lists of log-probabilities."""
 
 import contextlib
 import functools
@@ -63,5 +63,5 @@ class Speller:
         return text.encode()
 
     def num_characters(self, token: int) -> int:
-        """Those that start in it."""
+        """How many characters start within the token."""
         return sum(byte & 0xC0 != 0x80 for byte in self.bytes(token))

@@ -28,15 +28,21 @@ class CallReader:
     """Text is passed on until a call may begin. The rest is held, and is text after all if it holds no valid call."""
 
     def __init__(self, form: Format, schemas: Schemas, many: bool, hidden: re.Pattern[str] | None = None) -> None:
-        self._format, self._schemas, self._many, self._hidden = form, schemas, many, hidden
-        self._held, self._in_calls, self._is_text = "", form.read is not _llama and not form.markers, False
+        self._format = form
+        self._schemas = schemas
+        self._many = many
+        self._hidden = hidden
+        self._held = ""
+        self._in_calls = form.read is not _llama and not form.markers
+        self._is_text = False
 
     def feed(self, text: str) -> str:
         self._held += self._hidden.sub("", text) if self._hidden else text
         if self._in_calls:
             return ""
         free = self._free_length()
-        text, self._held = self._held[:free], self._held[free:]
+        text = self._held[:free]
+        self._held = self._held[free:]
         return text
 
     def finish(self) -> tuple[str, list[dict[str, Any]]]:
@@ -90,7 +96,8 @@ def _json_list(text: str, _: Schemas) -> tuple[list[Call], str]:
 
 
 def _llama(text: str, _: Schemas) -> tuple[list[Call], str]:
-    calls, text = [], text.removeprefix("<|python_tag|>")
+    calls = []
+    text = text.removeprefix("<|python_tag|>")
     while text.startswith("{"):
         value, text = _value(text)
         calls += _from_json(value)
@@ -100,7 +107,8 @@ def _llama(text: str, _: Schemas) -> tuple[list[Call], str]:
 
 def _tagged(text: str, schemas: Schemas) -> tuple[list[Call], str]:
     """Qwen's and Hermes's JSON, or Qwen3-Coder's XML, between <tool_call> tags."""
-    calls, between = [], ""
+    calls = []
+    between = ""
     while "<tool_call>" in text:
         before, _, text = text.partition("<tool_call>")
         between += before

@@ -34,7 +34,8 @@ class Tools:
                 raise InvalidInputError("tool_choice forces a call, so the answer can have no other structure.")
             sampling["structured_output"] = JsonSchema(self._forced, self._strict)
         elif self.format is not None and (hidden := _other_special_tokens(self._tokenizer, self.format)) is not None:
-            sampling["skip_special_tokens"], self._hidden = False, hidden
+            sampling["skip_special_tokens"] = False
+            self._hidden = hidden
 
     def reader(self) -> CallReader:
         assert self.format is not None
@@ -63,7 +64,8 @@ class Tools:
         return found
 
     def _list_of_calls(self) -> dict[str, Any]:
-        definitions, calls = {}, []
+        definitions = {}
+        calls = []
         for number, (name, schema) in enumerate(self._schemas.items()):
             place = f"#/$defs/{number}"
             definitions[str(number)] = {"type": "object"} | _moved(schema, place)

@@ -20,7 +20,7 @@ from megaroll.web.bodies import HttpError
 
 # Clients must name a voice, and most send one of OpenAI's. These mean no reference, unless the operator took them.
 _PLAIN = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
-# New recordings wait their turn at the codec. In asyncio's own threads, a few would stop every request from being read.
+# New recordings wait their turn at the codec. In asyncio's default pool, a few of them would block all requests.
 _recording_threads = ThreadPoolExecutor(32, "megaroll-voice")
 
 
@@ -41,7 +41,8 @@ def encoded(engine: TextEngine, voices: Mapping[str, VoiceReference]) -> dict[st
 
 def asked_for(fields: Fields, named: Mapping[str, VoiceReference]) -> VoiceReference | None:
     """`reference` wins over `voice`."""
-    name, given = fields.take("voice", default="default"), fields.take("reference")
+    name = fields.take("voice", default="default")
+    given = fields.take("reference")
     if (given is None) != ((text := fields.take("reference_text", str)) is None):
         raise InvalidInputError("reference and reference_text go together; give both, or neither.")
     if isinstance(given, list):

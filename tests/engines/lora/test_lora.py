@@ -154,16 +154,19 @@ def test_the_prefix_cache_goes_by_an_adapters_contents(engine, loras, tmp_path):
     def cached(lora):
         return engine.generate([list(range(40))], sampling_params=lasting(lora, 1))[0].num_cached_tokens
 
-    inference_model = LoRARequest("twin", 50, edited_copy(loras[0], tmp_path / "twin"))
-    assert [cached(lora) for lora in (None, loras[0], loras[1], loras[0], inference_model)] == [0, 0, 0, 32, 32]
+    duplicate = LoRARequest("duplicate", 50, edited_copy(loras[0], tmp_path / "duplicate"))
+    assert [cached(lora) for lora in (None, loras[0], loras[1], loras[0], duplicate)] == [0, 0, 0, 32, 32]
     assert engine.remove_lora(1)
     assert cached(LoRARequest("rescaled", 1, edited_copy(loras[0], tmp_path / "rescaled", lora_alpha=1))) == 0
 
 
 @pytest.mark.parametrize("options", [{}, {"max_loras": 1, "max_batch_size": 2}, {"prefix_caching": False}], ids=str)
 def test_scoring_under_adapters(new_engine, made, loras, tmp_path, options):
-    engine, inference_model = new_engine(**options), LoRARequest("twin", 50, edited_copy(loras[0], tmp_path / "twin"))
-    each = [loras[0], inference_model, None, loras[-1], loras[0], loras[-1]]
+    engine, duplicate = (
+        new_engine(**options),
+        LoRARequest("duplicate", 50, edited_copy(loras[0], tmp_path / "duplicate")),
+    )
+    each = [loras[0], duplicate, None, loras[-1], loras[0], loras[-1]]
     params = [lasting(lora, seed=seed) for seed, lora in enumerate(each)]
     drawn = engine.generate(PROMPTS[:1] * 6, sampling_params=params)
     scored = new_engine(**options).score(PROMPTS[:1] * 6, [result.generated_tokens for result in drawn], lora=each)

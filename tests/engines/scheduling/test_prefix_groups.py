@@ -1,4 +1,4 @@
-"""Scoring sequences that begin alike."""
+"""Scoring sequences that share a prefix."""
 
 import random
 
@@ -23,10 +23,10 @@ def count_work(engine):
     """The tokens that the model is fed, and the rows of logits that it makes."""
     runner, counts = engine._driver.loop.runner, [0, 0]
 
-    def launch(work, real=runner.launch):
-        counts[0] += len(work.batch.tokens)
-        counts[1] += len(work.batch.outputs)
-        real(work)
+    def launch(model_input, real=runner.launch):
+        counts[0] += len(model_input.batch.tokens)
+        counts[1] += len(model_input.batch.outputs)
+        real(model_input)
 
     runner.launch = launch
     return counts
@@ -68,14 +68,14 @@ def test_examples_before_every_question_are_computed_once(engine):
 
 
 @pytest.mark.parametrize("aborted", range(4))
-def test_the_others_of_a_family_outlive_one_that_is_aborted(new_engine, aborted):
+def test_the_others_of_a_group_outlive_one_that_is_aborted(new_engine, aborted):
     pairs = [[1, 2]] * 4, [[3, 4, 5, 6], [3, 7, 8, 9], [3, 7, 10, 11], [3, 7, 10, 12, 13]]
     expected, engine = bits(new_engine().score(*pairs)), new_engine()
     runner = engine._driver.loop.runner
 
-    def launch(work, real=runner.launch):
+    def launch(model_input, real=runner.launch):
         engine.scheduler.abort_request(aborted)
-        real(work)
+        real(model_input)
 
     runner.launch = launch
     found = bits(engine.score(*pairs))

@@ -22,8 +22,8 @@ class Simulation:
         self.stages, self.size = stages, limits["block_size"]
         self.closed, self.slots, self.in_flight, self.computed = [], {}, deque(), 0
 
-    def close(self, request, reason, error):
-        request.close(reason, error)
+    def close(self, request, reason, failure):
+        request.close(reason, failure)
         self.closed.append(request.request_id)
 
     def submit(self, prompt, max_tokens=1, n=1, priority=0):
@@ -62,13 +62,13 @@ class Simulation:
             samples = [sequence, *sequence.forks]
             self.scheduler.fork(sequence)
             for sample in (sample for sample in samples if not sample.abort_after_step):
-                for guess in [*draft, None]:
+                for draft_token in [*draft, None]:
                     token = (sum(sample.tokens[-2:]) + sample.request.request_id) % 3
                     sample.tokens.append(token)
                     sample.request.generated_tokens.append(token)
                     if len(sample.request.generated_tokens) == sample.request.decoding.max_tokens:
                         self.scheduler.finish(sample, "length")
-                    if sample.finished or token != guess:
+                    if sample.finished or token != draft_token:
                         break
                     sample.num_computed += 1
         self.scheduler.update_from_output(step)

@@ -87,7 +87,7 @@ def test_after_an_abort_nothing_more_goes_to_the_codec_or_the_stream(new, decode
     if when == "between chunks":
         abort()
     elif when == "in a step":
-        monkeypatch.setattr(runner, "launch", lambda work: (launch(work), abort()))
+        monkeypatch.setattr(runner, "launch", lambda model_input: (launch(model_input), abort()))
     else:
         decoded.after_piece = abort
     later = list(chunks)

@@ -20,11 +20,13 @@ def test_it_changes_no_bit_and_leaks_no_block(new_engine, options):
     loop, fed = engine._driver.loop, []
     loop._lookahead, launch = Lookahead(engine.scheduler, 128), loop.runner.launch
 
-    def feed_and_launch(work):
-        fed.append(bool(work.batch.feed))
-        if work.batch.feed:
-            work.batch.tokens = array("i", loop.runner._outputs[-1].sampler_output.tokens[work.batch.feed].tolist())
-        launch(work)
+    def feed_and_launch(model_input):
+        fed.append(bool(model_input.batch.feed))
+        if model_input.batch.feed:
+            model_input.batch.tokens = array(
+                "i", loop.runner._outputs[-1].sampler_output.tokens[model_input.batch.feed].tolist()
+            )
+        launch(model_input)
 
     loop.runner.launch = feed_and_launch
     assert bits(engine.generate(prompts, sampling_params=params)) == expected

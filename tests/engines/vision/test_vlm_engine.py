@@ -243,6 +243,16 @@ def test_rollouts_over_several_turns_have_exact_log_probs(folder):
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 
+def test_a_rollout_turn_that_is_refused_fails_its_sample_alone(engine):
+    def environment(sample):
+        """The first prompt's reply is a placeholder for which there is no image."""
+        return [engine.text_generation_controller.tiles.token] if sample.prompt_index == 0 else None
+
+    bad, good = rl.rollout(engine, ["Why?", "How?"], sampling_params=SEEDED, environment=environment).samples
+    assert bad.finish_reason == "error" and "image" in bad.error
+    assert good.finish_reason == "length"
+
+
 def test_a_long_run_in_windows_draws_as_one_call(engine, monkeypatch):
     params = SamplingParams(max_tokens=3)
     whole = sibling(engine, random_seed=1).generate(PROMPTS, IMAGES, params)

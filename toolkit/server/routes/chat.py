@@ -19,7 +19,8 @@ router = APIRouter()
 
 @router.post("/v1/chat/completions")
 async def chat(request: Request) -> Response:
-    service, fields = Service.of(request), await Fields.of(request)
+    service = Service.of(request)
+    fields = await Fields.of(request)
     messages = await conversations.read(service, fields)
     return (await asyncio.to_thread(_Chat, service, fields, messages)).response
 

@@ -1,4 +1,4 @@
-"""The routes by which a trainer steers the server, in vLLM's dialect and in SGLang's. `megaroll.web` lists them."""
+"""The routes by which a trainer steers the server, in vLLM's API and in SGLang's. `megaroll.web` lists them."""
 
 from fastapi import APIRouter, Request, Response
 
@@ -26,7 +26,8 @@ def _query(request: Request, name: str, choices: tuple[str, ...]) -> str:
 
 @router.post("/pause")
 async def pause(request: Request) -> Response:
-    dispatcher, mode = Service.of(request).dispatcher, _query(request, "mode", ("abort", "wait", "keep"))
+    dispatcher = Service.of(request).dispatcher
+    mode = _query(request, "mode", ("abort", "wait", "keep"))
     clears = _query(request, "clear_cache", ("true", "false")) == "true"
     waits = _query(request, "wait_for_inflight_requests", ("false", "true")) == "true"
     await dispatcher.pause("wait" if waits else mode)
@@ -54,7 +55,8 @@ async def resume(request: Request) -> Response:
 @router.post("/abort_request")
 async def abort_request(request: Request) -> Response:
     fields = await Fields.of(request)
-    name, everything = fields.name("rid"), fields.take("abort_all", bool, False)
+    name = fields.name("rid")
+    everything = fields.take("abort_all", bool, False)
     fields.done()
     if not name and not everything:
         raise InvalidInputError("Give a rid, or set abort_all.")
@@ -86,8 +88,10 @@ async def update_weights_from_disk(request: Request) -> Response:
     service = Service.of(request)
     try:
         fields = await Fields.of(request)
-        path, iteration = fields.need("model_path", str), fields.take("iteration")
-        label, aborts = fields.take("weight_version"), fields.take("abort_all_requests", bool, False)
+        path = fields.need("model_path", str)
+        iteration = fields.take("iteration")
+        label = fields.take("weight_version")
+        aborts = fields.take("abort_all_requests", bool, False)
         if not isinstance(label, str | None):
             label = str(checks.integer("weight_version", label, 0))
         checks.integer("The length of weight_version", len(label or ""), high=MAX_NAME_CHARACTERS)
@@ -110,7 +114,9 @@ async def update_weights_from_disk(request: Request) -> Response:
 @router.post("/v1/load_lora_adapter")
 async def load_lora_adapter(request: Request) -> Response:
     fields = await Fields.of(request)
-    name, path, replace = fields.name("lora_name"), fields.need("lora_path", str), fields.take("load_inplace", bool)
+    name = fields.name("lora_name")
+    path = fields.need("lora_path", str)
+    replace = fields.take("load_inplace", bool)
     fields.done()
     await Service.of(request).load_lora(name or "", path, bool(replace))
     return _done(f"Loaded {name!r}.")

@@ -17,9 +17,12 @@ router = APIRouter()
 
 @router.put("/api")
 async def generate(request: Request) -> Response:
-    service, fields = Service.of(request), await Fields.of(request)
-    model, prompts = service.base, prompts_of("prompts", fields.need("prompts", list))
-    count, seed = fields.integer("tokens_to_generate", 0, default=64), fields.integer("random_seed", -1, default=-1)
+    service = Service.of(request)
+    fields = await Fields.of(request)
+    model = service.base
+    prompts = prompts_of("prompts", fields.need("prompts", list))
+    count = fields.integer("tokens_to_generate", 0, default=64)
+    seed = fields.integer("random_seed", -1, default=-1)
     scores = fields.take("logprobs", bool, False)
     sampling = fields.some("temperature", "top_k", "top_p")
     if sampling.get("top_p") == 0:
@@ -48,6 +51,5 @@ async def generate(request: Request) -> Response:
             reply["logprobs"].append(list(map(finite, result.prompt.log_probs + result.log_probs)))
         return reply | ({} if scores else {"logprobs": None})
 
-    return answers.whole(
-        service.dispatcher, GenerationRequest(prompts=prompts, params=params, generates=count > 0), render
-    )
+    generation = GenerationRequest(prompts=prompts, params=params, generates=count > 0)
+    return answers.whole(service.dispatcher, generation, render)

@@ -27,7 +27,8 @@ class Exchange:
     """One request and its answer. A route reads its own fields too, and then says what a choice is."""
 
     def __init__(self, service: Service, fields: Fields) -> None:
-        self._service, self._fields = service, fields
+        self._service = service
+        self._fields = fields
         self.model = service.model(fields.take("model"))
         self.streamed = fields.take("stream", bool, False)
         options = fields.inner("stream_options")

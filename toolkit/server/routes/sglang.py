@@ -27,7 +27,8 @@ _SAME_NAMES = (
 
 @router.post("/generate")
 async def generate(request: Request) -> Response:
-    service, fields = Service.of(request), await Fields.of(request)
+    service = Service.of(request)
+    fields = await Fields.of(request)
     if len(given := fields.some("text", "input_ids")) != 1:
         raise InvalidInputError("Give one of text and input_ids.")
     ((name, value),) = given.items()
@@ -119,7 +120,8 @@ class _Generation:
 
     def _text(self, sample: Delta) -> str:
         """The engine leaves out a stop string, and keeps an end token's text. Here no_stop_trim decides on both."""
-        params, controller = self._params, self._model.controller
+        params = self._params
+        controller = self._model.controller
         if sample.finish is None or sample.finish.reason != "stop" or controller.tokenizer is None:
             return sample.text
         if self._keeps_stop and params.stop:

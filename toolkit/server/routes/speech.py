@@ -1,4 +1,4 @@
-"""OpenAI's POST /v1/audio/speech. The ranks make frames, and rank 0 makes the sound."""
+"""OpenAI's POST /v1/audio/speech. The ranks make frames, and rank 0 decodes them to audio."""
 
 import asyncio
 import dataclasses
@@ -32,16 +32,19 @@ _codec_thread = ThreadPoolExecutor(1, "megaroll-codec")
 
 @router.post("/v1/audio/speech")
 async def speak(request: Request) -> Response:
-    service, fields = Service.of(request), await Fields.of(request)
+    service = Service.of(request)
+    fields = await Fields.of(request)
     controller: Any = service.model(fields.take("model")).controller
-    text, name = fields.need("input", str), fields.take("response_format", str, "wav")
+    text = fields.need("input", str)
+    name = fields.take("response_format", str, "wav")
     checks.one_of("response_format", name, FORMATS)
     if (framing := fields.take("stream_format", str)) not in (None, "audio"):
         raise InvalidInputError("stream_format can only be audio; use that, or leave it out.")
     if (streamed := fields.take("stream", bool, framing is not None)) and FORMATS[name].codec is not None:
         raise InvalidInputError(f"{name} cannot be streamed; use wav or pcm, or ask for it whole.")
     params = SpeechParams(**fields.some(*(each.name for each in dataclasses.fields(SpeechParams))))
-    reference, salt = voices.asked_for(fields, service.voices), fields.name("cache_salt")
+    reference = voices.asked_for(fields, service.voices)
+    salt = fields.name("cache_salt")
     fields.only(speed=1, instructions="")
     fields.ignore("user", "session_id")
     fields.done()
@@ -61,7 +64,8 @@ class _Audio(answers.Answer):
         self, dispatcher: Dispatcher, generation: GenerationRequest, codec: Codec, writer: Writer, media_type: str
     ) -> None:
         super().__init__(dispatcher, generation, self._pieces, media_type)
-        self._codec, self._writer = codec, writer
+        self._codec = codec
+        self._writer = writer
 
     async def _pieces(self, stream: OutputStream) -> AsyncGenerator[bytes, None]:
         loop = asyncio.get_running_loop()
@@ -72,20 +76,20 @@ class _Audio(answers.Answer):
                 if delta.finish.reason == "abort":
                     raise HttpError(503, "The server aborted the request; send it again.")
                 self.late_headers["x-finish-reason"] = delta.finish.reason
-            sound = self._codec.decode(np.array(delta.frames), layer_states)
+            segments = self._codec.decode(np.array(delta.frames), layer_states)
             while True:
-                await stream.accepted()  # raises once the client has left, or a step has failed
-                if (samples := await loop.run_in_executor(_codec_thread, next, sound, None)) is None:
+                stream.raise_if_failed()  # so that the codec stops once the client has left
+                if (samples := await loop.run_in_executor(_codec_thread, next, segments, None)) is None:
                     break
                 if stream.generation.streamed:
                     yield self._writer.write(samples, last=False)
                 else:
                     unsent.append(samples)
-        await stream.accepted()
+        stream.raise_if_failed()
         yield await asyncio.to_thread(self._writer.write, joined(unsent), True)
 
     async def _stream(self, pieces: AsyncGenerator[bytes, None], send: Send) -> None:
-        first = await anext(pieces)  # before the status, so that a request which makes no sound gets its error
+        first = await anext(pieces)  # before the status, so that a request which makes no audio gets its error
 
         async def every() -> AsyncGenerator[bytes, None]:
             yield first

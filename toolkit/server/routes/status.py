@@ -20,7 +20,8 @@ async def health(request: Request) -> Response:
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
     service = Service.of(request)
-    dispatcher, num_blocks = service.dispatcher, service.engine.scheduler.limits.num_blocks
+    dispatcher = service.dispatcher
+    num_blocks = service.engine.scheduler.limits.num_blocks
     series = Series(service.base.name, dispatcher.totals, list(dispatcher.loads.values()), num_blocks)
     return Response(prometheus_client.generate_latest(series), media_type="text/plain; version=0.0.4")
 
@@ -40,7 +41,9 @@ async def models(request: Request) -> Response:
 async def server_info(request: Request) -> Response:
     """The parts of vLLM's configuration that TRL reads."""
     service = Service.of(request)
-    engine, config, limits = service.engine, service.engine.model.config, service.engine.scheduler.limits
+    engine = service.engine
+    config = service.engine.model.config
+    limits = service.engine.scheduler.limits
     described = {
         "model_config": {
             "model": service.base.name,
@@ -59,9 +62,8 @@ async def server_info(request: Request) -> Response:
         "weight_transfer_config": None,
     }
     version = service.dispatcher.state.weight_version
-    return json_response(
-        {"vllm_config": described, "replicas": len(service.dispatcher.loads), "weight_version": version}
-    )
+    num_replicas = len(service.dispatcher.loads)
+    return json_response({"vllm_config": described, "replicas": num_replicas, "weight_version": version})
 
 
 @router.get("/is_paused")

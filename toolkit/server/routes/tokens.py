@@ -21,8 +21,10 @@ MAX_TOKENIZED = 1 << 20  # characters to tokenize, or tokens to detokenize
 
 @router.post("/tokenize")
 async def tokenize(request: Request) -> Response:
-    service, fields = Service.of(request), await Fields.of(request)
-    model, spells = service.model(fields.take("model")), fields.take("return_token_strs", bool, False)
+    service = Service.of(request)
+    fields = await Fields.of(request)
+    model = service.model(fields.take("model"))
+    spells = fields.take("return_token_strs", bool, False)
     settings: dict[str, Any]
     if (prompt := fields.take("prompt", str)) is not None:
         checks.integer("The length of prompt", len(prompt), high=MAX_TOKENIZED)
@@ -46,7 +48,8 @@ async def tokenize(request: Request) -> Response:
 @router.post("/detokenize")
 async def detokenize(request: Request) -> Response:
     fields = await Fields.of(request)
-    controller, tokens = Service.of(request).model(fields.take("model")).controller, fields.need("tokens", list)
+    controller = Service.of(request).model(fields.take("model")).controller
+    tokens = fields.need("tokens", list)
     fields.done()
     checks.integer("The number of tokens", len(tokens), high=MAX_TOKENIZED)
 
