@@ -96,9 +96,12 @@ class Checkpoint:
                 self.architecture.vocab_size,
             )
             return self
+        null = self.tokenizer_source.null
+        if null and not hasattr(tokenizer, "__len__") and not hasattr(tokenizer, "vocab_size"):
+            tokenizer = null  # a user's own class need not tell its size
         size = min(count_tokens(tokenizer), self.architecture.padded_vocab_size)
         end_tokens = self.end_tokens
-        if null := self.tokenizer_source.null:
+        if null:
             if size > null.vocab_size:  # it stood in for this tokenizer, so its end token is an ordinary one
                 end_tokens = tuple(token for token in end_tokens if token != null.eod)
             size = max(size, self.architecture.vocab_size)

@@ -18,6 +18,7 @@ from megaroll.checkpoints.huggingface import reader as hf_reader
 from megaroll.checkpoints.lazy import LazyTensor, looks_equal
 from megaroll.checkpoints.megatron import args as megatron_args
 from megaroll.checkpoints.megatron import config as megatron_config
+from megaroll.checkpoints.megatron import known_settings
 from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.tokenizers import TokenizerSource
@@ -112,7 +113,7 @@ def open_checkpoint(
         tokenizer_source=TokenizerSource(places=(base.folder,), special_tokens=base.added_tokens),
         end_tokens=hf_reader.end_tokens(base.folder, config, vocab_size, overrides),
         saved_layout=megatron_settings.saved_layout(base.megatron_fields) if base.megatron_fields else None,
-        unknown_settings=unknown,
+        unknown_settings=unknown | known_settings.find_unknown(base.megatron_fields | field_changes),
     )
 
 

@@ -13,7 +13,7 @@ from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.megatron import config as megatron_config
-from megaroll.checkpoints.megatron import known_settings
+from megaroll.checkpoints.megatron import known_settings, model_classes
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron import vision as megatron_vision
 from megaroll.models import compat
@@ -54,6 +54,7 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any]) -> Archit
     }
     checks.known_names("config override", overrides, sorted({*settings, *megatron_settings.DEFAULTS}))
     settings |= overrides
+    model_classes.refuse_stray_yarn(settings)
     architecture = megatron_config.to_architecture(settings, model.vocab_size, model.vocab_size)
     unknown_settings.warn(known_settings.find_unknown(settings))
     if model.position_embedding_type != "rope":

@@ -56,8 +56,7 @@ def completed_config(settings: Mapping[str, Any], overridden: Collection[str]) -
         config["activation_func"] = _unsaved_activation(config)
     if config.get("position_embedding_type") == "yarn":
         config |= _yarn(config)
-    elif config.get("position_embedding_type") == "rope":
-        _refuse_stray_yarn(config)
+    refuse_stray_yarn(config)
     # Some classes keep the model's limit beside the training length.
     has_table = config.get("position_embedding_type") in (None, "learned_absolute")
     if config.get("max_position_embeddings") and not has_table and "seq_length" not in overridden:
@@ -141,8 +140,9 @@ def _yarn(config: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _refuse_stray_yarn(config: Mapping[str, Any]) -> None:
-    if (config.get("yarn_rotary_scaling_factor") or 1) > 1:
+def refuse_stray_yarn(config: Mapping[str, Any]) -> None:
+    """Megatron's attention reads YaRN's factor from the config whatever the type of positions."""
+    if config.get("position_embedding_type") == "rope" and (config.get("yarn_rotary_scaling_factor") or 1) > 1:
         raise UnsupportedError(
             "With position_embedding_type=rope, yarn_rotary_scaling_factor scales attention under some RoPE kernels "
             f"and not under others. To run without it, pass {override_flags({'yarn_rotary_scaling_factor': None})}."

@@ -35,7 +35,8 @@ def read_run_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         model = content["model"]
         tokenizer = dict(content.get("tokenizer") or {})
         settings = flatten((model.get("transformer") or {}) | model)
-        if not tokenizer.get("tokenizer_type"):  # imported, and not trained since
+        kind = tokenizer.get("tokenizer_type")
+        if not kind or (kind == "HuggingFaceTokenizer" and not tokenizer.get("tokenizer_model")):  # as after an import
             tokenizer |= imported_tokenizer(settings)
         dataset = content.get("dataset") or {}
         if length := dataset.get("seq_length") or dataset.get("sequence_length"):

@@ -6,7 +6,7 @@ import json
 import pytest
 from megatron.core.transformer import MLATransformerConfig
 from support import stock_megatron as stock
-from support.checkpoint_runs import PROMPT, greedy
+from support.checkpoint_runs import PROMPT, greedy, our_warnings
 from support.command import run_here
 from support.stock_megatron import LLAMA_ARGS, MOE_ARGS
 
@@ -50,8 +50,8 @@ def test_harmless_fields_leave_stocks_outputs_alone():
 def test_an_unknown_setting_gets_one_warning_and_shows_in_inspect(legacy, trained, caplog, capfd):
     run = legacy(logit_scale=0.5, router_temperature=2, unset=None, off=False, zero=0, empty=[], lr=0.1)
     assert greedy(run) == trained().output
-    (record,) = caplog.records
-    assert "logit_scale=0.5, router_temperature=2." in record.message
+    (warning,) = our_warnings(caplog)
+    assert "logit_scale=0.5, router_temperature=2." in warning
     shown = json.loads(run_here(capfd, "inspect", run, "--json").stdout)
     assert shown["unknown_settings"] == {"logit_scale": "0.5", "router_temperature": "2"}
     assert ["logit_scale", "0.5"] in [line.split() for line in run_here(capfd, "inspect", run).stdout.splitlines()]
@@ -86,10 +86,12 @@ def test_a_live_model_goes_through_the_same_tables(caplog):
         model.config.logit_scale = 0.5
         model.config.mtp_num_layers = 1
         megaroll.attach(model, vocab_size=128).close()
-        assert [record.message.count("logit_scale=0.5.") for record in caplog.records] == [1]
+        assert [warning.count(": logit_scale=0.5.") for warning in our_warnings(caplog)] == [1]
         with pytest.raises(UnsupportedError, match="mtp_num_layers"):
             model.config.attention_dropout = 0
             megaroll.rl.layer_spec(model.config)
-        model.config.rotary_base_per_layer = [100, 200]
-        with pytest.raises(UnsupportedError, match="rotary_base_per_layer"):
-            megaroll.attach(model, vocab_size=128)
+        for name, value in (("rotary_base_per_layer", [100, 200]), ("yarn_rotary_scaling_factor", 4.0)):
+            setattr(model.config, name, value)
+            with pytest.raises(UnsupportedError, match=name):
+                megaroll.attach(model, vocab_size=128)
+            delattr(model.config, name)

@@ -163,6 +163,8 @@ def test_verl_follows_the_config_that_megatron_had(tmp_path, caplog):
     assert greedy(tmp_path, config_overrides={"moe_router_pre_softmax": False}) == as_transformers != as_trained
 
     path = actor / "transformer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"logit_scale": 0.5}))
+    assert open_checkpoint(tmp_path).unknown_settings == {"logit_scale": "0.5"}
     path.write_text(json.dumps(json.loads(path.read_text()) | {"attention_output_gate": True}))
     with pytest.raises(UnsupportedError, match="attention_output_gate"):
         open_checkpoint(tmp_path)

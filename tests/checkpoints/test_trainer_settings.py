@@ -2,13 +2,14 @@
 
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
 from megatron.core import dist_checkpointing
 from support import stock_megatron as stock
-from support.checkpoint_runs import assert_matches, greedy
+from support.checkpoint_runs import assert_matches, greedy, our_warnings
 from support.stock_megatron import GPT_ARGS, LLAMA_ARGS, MOE_ARGS
 from support.tiny_hf import tiny_tokenizer
 from transformers import LlamaConfig
@@ -162,11 +163,11 @@ def test_a_factor_that_only_some_trainers_apply(factor, evidence, is_applied, sa
     run = saved(SCALED, SCALED | factor | evidence | {"seq_length": 32})
     as_saved = greedy(run, config_overrides=factor)
     assert_matches(as_saved, partial(stock.log_probs, stock.build(SCALED | factor)), tolerance=2e-5)
-    assert not caplog.text
+    assert not our_warnings(caplog)
     output = greedy(run)
     assert_matches(output, partial(stock.log_probs, stock.build(SCALED | factor if is_applied else SCALED)), 2e-5)
     assert (output == as_saved) == is_applied
-    assert len(caplog.records) == len(describe(run)["warnings"]) == (0 if is_applied else 1)
+    assert len(our_warnings(caplog)) == len(describe(run)["warnings"]) == (0 if is_applied else 1)
     assert greedy(convert(run, tmp_path / "copy", to="megatron")) == output
 
 
@@ -210,10 +211,11 @@ def test_ms_swift_takes_its_frequencies_from_transformers(scaling, percent, save
         scaling = scaling | {"original_max_position_embeddings": 16}
     parameters = scaling | {"rope_theta": 10000.0, "partial_rotary_factor": percent or 1.0}
     config = LlamaConfig(head_dim=16, max_position_embeddings=64, rope_parameters=parameters)
-    model = stock.build(LLAMA_ARGS)
-    model.rotary_pos_emb.inv_freq, attention_factor = ROPE_INIT_FUNCTIONS[scaling["rope_type"]](config, "cpu")
-    if attention_factor != 1:  # this is how stock's attention comes to scale the cosines and sines by it
-        vars(model.config).update(yarn_rotary_scaling_factor=4.0, yarn_mscale=1.0, yarn_mscale_all_dim=0.0)
+    frequencies, attention_factor = ROPE_INIT_FUNCTIONS[scaling["rope_type"]](config, "cpu")
+    # Stock's attention scales the cosines and sines only in a model that was built for YaRN.
+    model = stock.build(LLAMA_ARGS if attention_factor == 1 else LLAMA_ARGS | YARN_32 | {"rotary_scaling_factor": 4.0})
+    model.position_embedding_type, model.rotary_pos_emb = "rope", stock.build(LLAMA_ARGS).rotary_pos_emb
+    model.rotary_pos_emb.inv_freq = frequencies
     run = saved(LLAMA_ARGS, LLAMA_ARGS | SWIFT | {"rope_scaling": scaling, "partial_rotary_factor": percent})
     assert_runs_as(run, model)
     assert greedy(convert(run, tmp_path / "copy", to="megatron")) == greedy(run)
@@ -242,6 +244,11 @@ def test_modelopt_gpt_oss(positions, saved, tmp_path):
 def test_modelopt_l2_norm(saved):
     built = LLAMA_ARGS | {"qk_l2_norm": True}
     assert_runs_as(saved(built, LLAMA_ARGS | {"qk_l2_norm": False, "export_qk_l2_norm": True}), built)
+
+
+def test_transformer_engines_fused_mlp_approximates_gelu(saved):
+    fused = GPT_ARGS | {"bias_gelu_fusion": True}
+    assert_runs_as(saved(fused, GPT_ARGS | {"use_transformer_engine_op_fuser": True}), fused)
 
 
 @pytest.mark.parametrize("save", ["dist", "legacy"])
@@ -361,6 +368,8 @@ def test_a_named_tokenizer_replaces_a_smaller_null_tokenizer(saved):
     with megaroll.load(run, device="cpu", tokenizer=tokenizer) as engine:
         assert (engine.model.architecture.vocab_size, engine.model.end_tokens) == (len(tokenizer), ())
         engine.update_weights(run)
+    sizeless = SimpleNamespace(tokenize=lambda text: [1], detokenize=str)
+    assert open_checkpoint(run).with_tokenizer(sizeless).architecture.vocab_size == 32
 
 
 def test_a_length_that_may_not_be_the_limit_gets_a_warning(bridge, saved, caplog):

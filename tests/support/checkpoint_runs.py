@@ -30,6 +30,11 @@ def assert_matches(output, reference, tolerance=1e-4, prompt=PROMPT):
     assert log_probs == pytest.approx(best.values.tolist(), abs=tolerance)
 
 
+def our_warnings(caplog):
+    """Newer releases of megatron-core log some of their own."""
+    return [record.message for record in caplog.records if record.name.startswith("megaroll")]
+
+
 def _run(job):
     try:
         return greedy(**job)
