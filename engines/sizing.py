@@ -20,7 +20,8 @@ class Defaults(NamedTuple):
     logits_rows: int  # at a time: scoring a long text would otherwise hold tokens x vocabulary floats
 
 
-_CPU, _GPU = Defaults(128, 512, 0.5, 128), Defaults(512, 8192, 0.9, 1024)
+_CPU = Defaults(128, 512, 0.5, 128)
+_GPU = Defaults(512, 8192, 0.9, 1024)
 _GPU_DRAFT_ROWS = 16  # the smallest tile of a product
 _MAX_AUTOMATIC_TOKENS = 1 << 22  # for small models, whose blocks cost less than keeping track of them
 
@@ -72,12 +73,15 @@ def _spare_memory(options: EngineOptions, model: LanguageModel) -> int:
 
 def step_bytes(options: EngineOptions, model: LanguageModel) -> int:
     """A bound on what a GPU step needs beside the weights and the KV cache."""
-    shape, experts = model.architecture, model.architecture.experts
-    tokens, shards = options.max_batch_tokens or _GPU.batch_tokens, model.config.tensor_model_parallel_size
+    shape = model.architecture
+    experts = model.architecture.experts
+    tokens = options.max_batch_tokens or _GPU.batch_tokens
+    shards = model.config.tensor_model_parallel_size
     inner = max(shape.ffn_hidden_size, 2 * shape.num_attention_heads * shape.kv_channels)
     outer = (4 + shards) * shape.hidden_size  # residuals, and the partial sums of products and of ranks
     if experts is not None:
-        inner, outer = max(inner, experts.topk * experts.ffn_hidden_size), experts.topk * outer
+        inner = max(inner, experts.topk * experts.ffn_hidden_size)
+        outer = experts.topk * outer
     logits = min(tokens, _GPU.logits_rows) * shape.padded_vocab_size * (2 if shards == 1 else 3)
     # The last term is for graphs, attention's splits, and the buffers of NCCL and cuBLAS.
     return 4 * (tokens * (2 * inner // shards + outer) + logits) + (1 << 30)

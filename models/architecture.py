@@ -197,7 +197,7 @@ class Vision:
 
 @dataclass(frozen=True, kw_only=True)
 class Speech:
-    """A frame of audio is a code from each codebook. The model draws the first, and `fast` the others in turn."""
+    """A frame of audio is a code from each codebook. The model samples the first, and `fast` the others in turn."""
 
     fast: Architecture  # its vocabulary is a codebook, and its positions are the codebooks
     num_codebooks: int

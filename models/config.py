@@ -54,7 +54,8 @@ def transformer_config(architecture: Architecture, layout: Layout, dtype: torch.
 
 
 def _attention(architecture: Architecture) -> dict[str, Any]:
-    layers, settings = range(architecture.num_layers), dict[str, Any]()
+    layers = range(architecture.num_layers)
+    settings = dict[str, Any]()
     if architecture.rope is not None:
         settings["rotary_interleaved"] = architecture.rope.interleaved
         settings["no_rope_freq"] = [int(layer in architecture.rope.skipped_layers) for layer in layers]

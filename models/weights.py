@@ -113,7 +113,8 @@ def load(model: LanguageModel, read: Read, dtype: torch.dtype | None) -> None:
             store(model, shard, torch.cat([shard.read(read, run) for run in shard.part.rows]))
             continue
         _make_matrix(model, shard, precision_for(model, shard, read(shard.name, slice(0, 1), slice(0, 1)).dtype))
-        step, written = max(1, _READ_ELEMENTS // len(shard.part.columns)), 0
+        step = max(1, _READ_ELEMENTS // len(shard.part.columns))
+        written = 0
         for run in shard.part.rows:
             for start in run[::step]:
                 rows = shard.read(read, range(start, min(start + step, run.stop)))
@@ -135,7 +136,8 @@ def load_for_training(model: LanguageModel, read: Read, dtype: torch.dtype) -> N
             value = torch.nn.Parameter(value)
             vars(value).update(vars(blank), tensor_model_parallel=blank.shape != shapes[shard.name])
             if shard.name == _EMBEDDING and model.architecture.tied_embeddings and model.ranks.num_stages > 1:
-                value.shared_embedding, value.shared = True, model.post_process
+                value.shared_embedding = True
+                value.shared = model.post_process
         setattr(shard.module, shard.attribute, value)
     for module in model.modules():
         if isinstance(module, ExactRouter) and module.expert_bias is not None:
@@ -152,7 +154,8 @@ def precision_for(model: LanguageModel, shard: Shard, given: torch.dtype) -> tor
 
 def store(model: LanguageModel, shard: Shard, value: Tensor) -> None:
     """Overwrite one weight, in place where its precision allows. Call `tie` after the last."""
-    dtype, old = precision_for(model, shard, value.dtype), shard.tensor
+    dtype = precision_for(model, shard, value.dtype)
+    old = shard.tensor
     if shard.is_matrix:
         if shard.module.matrix is None or shard.dtype != dtype:
             _make_matrix(model, shard, dtype)
@@ -190,6 +193,7 @@ def _unsharded_name(model: LanguageModel, name: str) -> str:
         return _EMBEDDING
     if not (match := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name)):
         return name
-    layer, rest = model.decoder.layers[int(match[1])], match[2]
+    layer = model.decoder.layers[int(match[1])]
+    rest = match[2]
     rest = re.sub(r"(?<=local_experts\.)\d+", lambda found: str(layer.mlp.local_expert_indices[int(found[0])]), rest)
     return f"decoder.layers.{layer.layer_number - 1}.{rest}"

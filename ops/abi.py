@@ -9,7 +9,9 @@ PRECISIONS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 FUNCTIONS = ("identity", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu", "exp", "sigmoid")
 PAGE = 16
 
-_pointer, _int, _real = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
+_pointer = ctypes.c_void_p
+_int = ctypes.c_int64
+_real = ctypes.c_double
 
 
 def _struct(name: str, *groups: tuple[Any, str]) -> Any:
@@ -24,7 +26,8 @@ Heads = _struct("Heads", (_pointer, "data"), (_int, "token_stride group_stride")
 Cache = _struct("Cache", (_pointer, "data"), (_int, "page_stride groups head_size block_size"))
 Tokens = _struct("Tokens", (_pointer, "positions table_starts tables"))
 
-_rows, _out = (_pointer, "rows"), (_pointer, "out")
+_rows = (_pointer, "rows")
+_out = (_pointer, "out")
 Pack = _struct("Pack", _rows, (Matrix, "matrix"), (_pointer, "source"), (_int, "first_row"))
 Embed = _struct("Embed", _rows, (Matrix, "table"), (_pointer, "ids"), (_int, "first_id"), _out)
 Linear = _struct(

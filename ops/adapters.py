@@ -40,7 +40,9 @@ class Bank:
         self, output_parts: np.ndarray, inputs: int, num_slots: int, max_ranks: int, tile: int, device: torch.device
     ) -> None:
         """`output_parts` has each output's part, `max_ranks` is for all parts, and `tile` is `ADAPTER_TILE`."""
-        self.inputs, self.outputs, self.tile = inputs, len(output_parts), tile
+        self.inputs = inputs
+        self.outputs = len(output_parts)
+        self.tile = tile
         self.width = round_up(max_ranks, RANK_TILE)  # of the intermediate
         borders = [0, *(np.flatnonzero(np.diff(output_parts)) + 1).tolist(), self.outputs]
         tiles = [
@@ -59,13 +61,15 @@ class Bank:
 
     def write(self, slot: int, factors: LowRank, memory: Tensor) -> None:
         """Lay `factors`, which are on the host, out in `memory`: `num_floats` of float32 on our device."""
-        rank_tiles, depth = cdiv(len(factors.a), RANK_TILE), factors.b.shape[1]
+        rank_tiles = cdiv(len(factors.a), RANK_TILE)
+        depth = factors.b.shape[1]
         parts = (*factors.parts, Part(), Part())[:MAX_PARTS]
         assert factors.a.shape[1] == self.inputs and len(factors.b) == self.outputs
         assert all(part.rank <= depth and part.first_rank + part.rank <= len(factors.a) for part in parts)
         assert rank_tiles * RANK_TILE <= self.width and len(memory) == self.num_floats(factors)
         a, b = memory.tensor_split([rank_tiles * RANK_TILE * self.inputs])
-        a, b = a.view(rank_tiles, self.inputs, RANK_TILE), b.view(len(self.tiles), depth, self.tile)
+        a = a.view(rank_tiles, self.inputs, RANK_TILE)
+        b = b.view(len(self.tiles), depth, self.tile)
         padded = torch.nn.functional.pad(factors.a, (0, 0, 0, -len(factors.a) % RANK_TILE))
         a.copy_(padded.view(rank_tiles, RANK_TILE, self.inputs).transpose(1, 2))
         scales = torch.from_numpy(np.array([part.scale for part in parts], np.float32)[self._tiles[:, 2]])
@@ -84,18 +88,21 @@ class Groups:
 
     def __init__(self, max_rows: int, num_slots: int, device: torch.device, padded: bool = False) -> None:
         """When `padded`, empty groups make `count` the same for all steps that share a CUDA graph."""
-        self._num_slots, self._padded = num_slots, padded
+        self._num_slots = num_slots
+        self._padded = padded
         self.table = torch.empty(self._most(max_rows), 2 + GROUP_ROWS, dtype=torch.int32, device=device)
         self.count = ctypes.c_int64()
 
     def assign(self, slots: np.ndarray) -> None:
         """`slots` has each row's slot, or NO_SLOT."""
-        table, count = np.zeros((self._most(len(slots)), 2 + GROUP_ROWS), np.int32), 0
+        table = np.zeros((self._most(len(slots)), 2 + GROUP_ROWS), np.int32)
+        count = 0
         for slot in sorted({*slots.tolist()} - {NO_SLOT}):
             rows = (slots == slot).nonzero()[0]
             for first in range(0, len(rows), GROUP_ROWS):
                 some = rows[first : first + GROUP_ROWS]
-                table[count, :2], table[count, 2 : 2 + len(some)] = (slot, len(some)), some
+                table[count, :2] = (slot, len(some))
+                table[count, 2 : 2 + len(some)] = some
                 count += 1
         self.count.value = len(table) if self._padded else count
         _upload(table, self.table[: len(table)])

@@ -65,7 +65,8 @@ def choose_device(device: str | torch.device) -> torch.device:
 
 
 def _gpu_index() -> int:
-    rank, count = os.environ.get("LOCAL_RANK", ""), torch.cuda.device_count()
+    rank = os.environ.get("LOCAL_RANK", "")
+    count = torch.cuda.device_count()
     if not rank.isdigit() or count == 1:  # some launchers show each rank only its own GPU
         return torch.cuda.current_device()
     return int(rank)

@@ -10,7 +10,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-_ROW_WORDS, _BLOCK_ROWS = 4096, 4096
+_ROW_WORDS = 4096
+_BLOCK_ROWS = 4096
 _PIECE_BYTES = 16 << 20  # worth a thread
 
 

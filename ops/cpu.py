@@ -39,14 +39,16 @@ def embed(table: PackedMatrix, ids: Tensor, first_id: int = 0) -> Tensor:
 
 
 def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None, leaves: int = 1, wide: bool = False) -> Tensor:
-    program, out = Program(matrix.instruction_set), x.new_empty(*x.shape[:-1], matrix.outputs)
+    program = Program(matrix.instruction_set)
+    out = x.new_empty(*x.shape[:-1], matrix.outputs)
     program.linear(_rows(x), x.contiguous(), matrix, out, bias=bias, leaves=leaves)
     program.run()
     return out
 
 
 def shrink(x: Tensor, bank: Bank, groups: Groups, leaves: int = 1) -> Tensor:
-    program, out = Program(), x.new_zeros(len(x), bank.width)
+    program = Program()
+    out = x.new_zeros(len(x), bank.width)
     program.shrink(x.contiguous(), bank, groups, out, leaves)
     program.run()
     return out
@@ -59,14 +61,16 @@ def expand(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
-    program, out = Program(), x.new_empty(x.shape)
+    program = Program()
+    out = x.new_empty(x.shape)
     program.normalize(_rows(x), x.contiguous(), norm, out)
     program.run()
     return out
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
-    program, out = Program(), x.new_empty(*x.shape[:-1], x.shape[-1] // (2 if activation.gated else 1))
+    program = Program()
+    out = x.new_empty(*x.shape[:-1], x.shape[-1] // (2 if activation.gated else 1))
     program.activate(_rows(x), x.contiguous(), activation, out)
     program.run()
     return out
@@ -83,7 +87,9 @@ def attend(
     softmax: Softmax,
 ) -> Tensor:
     qkv = torch.cat([queries.unflatten(1, (cache.groups, -1)), keys[:, :, None], values[:, :, None]], dim=2)
-    program, rows, out = Program(), Rows(len(queries)), queries.new_empty(queries.shape)
+    program = Program()
+    rows = Rows(len(queries))
+    out = queries.new_empty(queries.shape)
     program.store(rows, qkv, cos_sin, cache, layer, metadata)
     program.attend(rows, qkv, cache, layer, metadata, softmax, out.flatten(1))
     program.run()
@@ -98,7 +104,8 @@ def sample(
     edited: Tensor | None = None,
     masks: np.ndarray | None = None,
 ) -> SamplerOutput:
-    program, output = Program(), SamplerOutput.empty(metadata)
+    program = Program()
+    output = SamplerOutput.empty(metadata)
     program.sample(logits, metadata, vocab_size, softmax_size, edited, output, masks=masks)
     program.run()
     return output

@@ -22,8 +22,10 @@ class RecordedHead:
     """`hidden` is a buffer that each step fills, and `rows` says how far."""
 
     def __init__(self, rows: Rows, hidden: Tensor, matrix: PackedMatrix, vocab_size: int, softmax_size: int) -> None:
-        self._num_entries, metadata = Rows(), np.zeros(MAX_ENTRIES, SAMPLING_METADATA)
-        self._address, self._output = metadata.ctypes.data, SamplerOutput.empty(metadata)
+        self._num_entries = Rows()
+        metadata = np.zeros(MAX_ENTRIES, SAMPLING_METADATA)
+        self._address = metadata.ctypes.data
+        self._output = SamplerOutput.empty(metadata)
         logits = memory.zeros(MAX_ENTRIES * matrix.outputs, torch.float32).view(MAX_ENTRIES, -1)
         self._program = Program(matrix.instruction_set)
         self._program.linear(rows, hidden, matrix, logits)

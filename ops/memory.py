@@ -54,6 +54,7 @@ def pooled_zeros(count: int, dtype: torch.dtype) -> torch.Tensor:
     region = _arena.region() if _arena.region else None
     if region is None or _arena.used + size > _ARENA_BYTES:
         region = _map(_ARENA_BYTES)
-        _arena.region, _arena.used = weakref.ref(region), 0
+        _arena.region = weakref.ref(region)
+        _arena.used = 0
     _arena.used += size
     return torch.frombuffer(region, dtype=dtype, count=count, offset=_arena.used - size)

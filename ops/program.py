@@ -107,7 +107,8 @@ class Program:
         key_norm: Norm | None = None,
     ) -> None:
         """Normalize and rotate `qkv` [tokens, groups, query heads + 2, size] in place, and fill the cache."""
-        size, heads = cache.head_size, qkv.shape[2] - 2
+        size = cache.head_size
+        heads = qkv.shape[2] - 2
         parts = [self._heads(qkv, cache, first) for first in (0, heads, heads + 1)]
         rope: tuple[int | None, int, bool] = (None, 0, False)
         if cos_sin is not None:

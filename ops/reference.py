@@ -114,7 +114,8 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
         return function(x)
     gate, up = x.chunk(2, dim=-1)
     if activation.clamp is not None:
-        gate, up = gate.clamp(max=activation.clamp), up.clamp(-activation.clamp, activation.clamp)
+        gate = gate.clamp(max=activation.clamp)
+        up = up.clamp(-activation.clamp, activation.clamp)
     return function(gate) * (up + activation.linear_offset)
 
 
@@ -124,7 +125,8 @@ def rotate(heads: Tensor, cos_sin: CosSin | None) -> Tensor:
         return heads
     cosines, sines = cos_sin.rows[:, :, None].unbind(1)
     pairs = cosines.shape[-1]
-    turned, rest = heads[..., : 2 * pairs], heads[..., 2 * pairs :]
+    turned = heads[..., : 2 * pairs]
+    rest = heads[..., 2 * pairs :]
     a, b = (turned[..., 0::2], turned[..., 1::2]) if cos_sin.interleaved else turned.chunk(2, dim=-1)
     halves = [a * cosines - b * sines, b * cosines + a * sines]
     return torch.cat([torch.stack(halves, dim=-1 if cos_sin.interleaved else -2).flatten(-2), rest], dim=-1)
@@ -146,7 +148,8 @@ def attend(
     def slots_of(starts: Tensor, positions: Tensor) -> Tensor:
         return metadata.tables[starts + positions // block_size].long() * block_size + positions % block_size
 
-    queries, keys = rotate(queries, cos_sin), rotate(keys, cos_sin)
+    queries = rotate(queries, cos_sin)
+    keys = rotate(keys, cos_sin)
     slots[:, slots_of(metadata.table_starts, metadata.positions)] = torch.stack([keys, values]).to(slots.dtype)
     out = torch.empty_like(queries)
     for token, position in enumerate(metadata.positions.tolist()):
@@ -164,9 +167,11 @@ def attend(
 def uniform(seed: int, sample: int, position: int) -> float:
     """Philox4x32-10 (Salmon et al., 2011), as a number in [0, 1)."""
     low = 0xFFFFFFFF
-    counter, key = (position, sample, 0, 0), (seed & low, seed >> 32)
+    counter = (position, sample, 0, 0)
+    key = (seed & low, seed >> 32)
     for _ in range(10):
-        a, b = 0xD2511F53 * counter[0], 0xCD9E8D57 * counter[2]
+        a = 0xD2511F53 * counter[0]
+        b = 0xCD9E8D57 * counter[2]
         counter = (b >> 32 ^ counter[1] ^ key[0], b & low, a >> 32 ^ counter[3] ^ key[1], a & low)
         key = (key[0] + 0x9E3779B9 & low, key[1] + 0xBB67AE85 & low)
     return ((counter[0] << 32 | counter[1]) >> 11) / 2**53
@@ -182,7 +187,9 @@ def sample(
 ) -> SamplerOutput:
     output = SamplerOutput.empty(metadata)
     for index, entry in enumerate(metadata):
-        row, token, mode = logits[entry["row"]].double(), int(entry["target"]), LOGPROBS_MODES[entry["mode"]]
+        row = logits[entry["row"]].double()
+        token = int(entry["target"])
+        mode = LOGPROBS_MODES[entry["mode"]]
         reported = (row[:softmax_size] / (1 if mode == "raw" else entry["temperature"] or 1)).log_softmax(-1)
         if token == NONE:
             source = row[:vocab_size] if edited is None or entry["edited_row"] == NONE else edited[entry["edited_row"]]
@@ -195,7 +202,8 @@ def sample(
         output.log_probs[index] = reported[token]
         top, top_tokens = reported[:vocab_size].sort(descending=True, stable=True)
         count = min(entry["num_top"], int(top.isfinite().sum()))
-        output.top_tokens[index, :count], output.top_log_probs[index, :count] = top_tokens[:count], top[:count]
+        output.top_tokens[index, :count] = top_tokens[:count]
+        output.top_log_probs[index, :count] = top[:count]
     return output
 
 

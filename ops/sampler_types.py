@@ -52,8 +52,10 @@ class SamplerOutput(NamedTuple):
 
     def put(self, indexes: np.ndarray | list[int], part: "SamplerOutput") -> None:
         width = part.top_tokens.shape[1]
-        self.tokens[indexes], self.log_probs[indexes] = part.tokens, part.log_probs
-        self.top_tokens[indexes, :width], self.top_log_probs[indexes, :width] = part.top_tokens, part.top_log_probs
+        self.tokens[indexes] = part.tokens
+        self.log_probs[indexes] = part.log_probs
+        self.top_tokens[indexes, :width] = part.top_tokens
+        self.top_log_probs[indexes, :width] = part.top_log_probs
 
 
 class SamplerFuture(Protocol):

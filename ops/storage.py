@@ -16,7 +16,10 @@ class PackedMatrix:
     """A weight in panels (csrc/packing.h). Their width belongs to the instruction set that packed them."""
 
     def __init__(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> None:
-        self.outputs, self.inputs, self.dtype, self.gated = outputs, inputs, dtype, gated
+        self.outputs = outputs
+        self.inputs = inputs
+        self.dtype = dtype
+        self.gated = gated
         self.instruction_set = native.chosen()
         panel = self.instruction_set.panel_outputs
         self.data = memory.pooled_zeros(round_up(outputs, panel) * inputs, dtype)
@@ -47,7 +50,10 @@ class PagedCache:
     """Pages of 16 slots, each with all its layers together, so that the pages in use are one run of memory."""
 
     def __init__(self, layers: int, groups: int, head_size: int, blocks: int, block_size: int) -> None:
-        self.layers, self.groups, self.head_size, self.block_size = layers, groups, head_size, block_size
+        self.layers = layers
+        self.groups = groups
+        self.head_size = head_size
+        self.block_size = block_size
         self._shape = cdiv(blocks * block_size, abi.PAGE), self.page_floats(layers, groups, head_size)
         self._padded = _padded(head_size)
         self.release()

@@ -51,7 +51,8 @@ def load(
             layout = Layout(
                 tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel, expert_parallel=expert_parallel
             )
-            place, precision = choose_device(device), choose_dtype(dtype)
+            place = choose_device(device)
+            precision = choose_dtype(dtype)
         checkpoint, tokenizer = open_for(
             layout, ranks, source, iteration, overrides, tokenizer, options.get("max_length")
         )

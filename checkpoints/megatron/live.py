@@ -70,7 +70,8 @@ class LiveModel:
         self.first = self.chunks[0]
         if self.own:
             self.own.architecture.require_text("a trainer's call")
-        self.groups, config = self.first.pg_collection, self.first.config
+        self.groups = self.first.pg_collection
+        config = self.first.config
         if any(_is_a(_FSDP, part) for part in self.wrappers + self.chunks):
             raise UnsupportedError(_NO_FSDP)
         if max(config.context_parallel_size, collectives.size_of(getattr(self.groups, "cp", None))) > 1:
@@ -102,8 +103,9 @@ class LiveModel:
         _vocab_sizes[self.first] = vocab_size
 
     def tensors(self) -> dict[str, Tensor]:
-        """This rank's parameters and buffers, under their paths in a twin."""
-        found, offset = {}, 0
+        """This rank's parameters and buffers, under their paths in an inference model."""
+        found = {}
+        offset = 0
         for chunk in self.chunks:
             biased = chunk.config.moe_router_enable_expert_bias
             buffers = [item for item in chunk.named_buffers() if item[0].endswith(".expert_bias")] if biased else []
@@ -119,7 +121,7 @@ class LiveModel:
         return found
 
     def share_vision(self, ranks: Ranks) -> None:
-        """Before `new_twin`: only a LLaVAModel's first stage knows its tower. All ranks must call."""
+        """Before `new_inference_model`: only a LLaVAModel's first stage knows its tower. All ranks must call."""
         if self._llava is not None:
             with ranks.together(ranks.world):
                 ours = live_architecture.of_vision(self._llava)
@@ -170,7 +172,7 @@ class LiveModel:
         return inference_model
 
     def bind(self, inference_model: LanguageModel, shards: list[weights.Shard]) -> None:
-        """Point `twin`, of which these are the `shards`, at the tensors that the trainer has now."""
+        """Point `inference_model`, of which these are the `shards`, at the tensors that the trainer has now."""
         vision = inference_model.architecture.vision
         tensors = {path: tensor for path, tensor in self.tensors().items() if not vision_names.is_unused(path, vision)}
         faults = [f"it has no {shard.path}" for shard in shards if shard.path not in tensors]
@@ -232,7 +234,7 @@ class LiveModel:
 
 @functools.cache
 def _path(name: str, first_layer: int) -> str | None:
-    """Where a twin has the trainer's tensor `name`, or None if it has no bearing on the outputs."""
+    """Where an inference model has the trainer's tensor `name`, or None if it has no bearing on the outputs."""
     if name.endswith((".experts.weight1", ".experts.weight2")):
         raise UnsupportedError("The legacy GroupedMLP is not supported; use Transformer Engine's grouped experts.")
     path = next(iter(megatron_names.normalize({name: zeros((1,), torch.float32)})), None)

@@ -57,7 +57,8 @@ class SpeechPlan(StepPlan):
 
 class SpeechCommitter(OutputProcessor):
     def commit(self, plan: StepPlan, output: ModelOutput) -> None:
-        frames, log_probs = output.sampler_output.tokens.tolist(), output.sampler_output.log_probs.tolist()
+        frames = output.sampler_output.tokens.tolist()
+        log_probs = output.sampler_output.log_probs.tolist()
         for sequence, index, _ in plan.sample_slots:
             if not wants_tokens(sequence):
                 continue
@@ -70,7 +71,8 @@ class SpeechCommitter(OutputProcessor):
         self, sequence: Sequence, frame: list[int], log_probs: list[float]
     ) -> tuple[str, Failure | None] | None:
         """Returns the reason to finish, with its error, if there is one."""
-        request, speech = _request(sequence), self._runner.model.architecture.speech
+        request = _request(sequence)
+        speech = self._runner.model.architecture.speech
         assert speech is not None
         if min(frame) < 0:
             return "error", _NOT_FINITE

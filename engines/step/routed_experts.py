@@ -40,7 +40,7 @@ def recorded(model: LanguageModel, model_input: ModelInput) -> Iterator[None]:
 
 
 def collect(model: LanguageModel, model_input: ModelInput) -> np.ndarray:
-    """On the leader, once for each recorded step and in their order: [draw, expert layer, top-k]."""
+    """On the leader, once for each recorded step and in their order: [sampler entry, expert layer, top-k]."""
     routes = dict(model_input.routes or {})
     if model.ranks.num_stages > 1:
         for rank in dist.get_process_group_ranks(model.pg_collection.pp)[1:]:

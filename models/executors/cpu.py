@@ -106,7 +106,8 @@ class CpuExecutor:
             return self._ready(branch)
         total = self._ready(residual)
         if isinstance(branch, PendingProduct) and branch.x is not None and branch.x is not total:
-            x, branch.x = branch.x, None
+            x = branch.x
+            branch.x = None
             x, total = self._same_rows(x, total)
             return self._record_product(x, branch.linear, total)
         term, total = self._same_rows(self._ready(branch), total)

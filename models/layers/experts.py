@@ -28,7 +28,8 @@ from megaroll.models.parallel import collectives, mappings
 # From rows sorted by expert, their weights and each expert's count, to this rank's float32 part of their outputs.
 Partials = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-_exp, _sigmoid = Function("exp"), Function("sigmoid")
+_exp = Function("exp")
+_sigmoid = Function("sigmoid")
 
 
 class ExactRouter(HasMatrix, Router):
@@ -69,7 +70,8 @@ class ExactRouter(HasMatrix, Router):
         return experts, weights * (config.moe_router_topk_scaling_factor or 1.0)
 
     def _choose(self, scores: Tensor) -> Tensor:
-        topk, group_topk = self.config.moe_router_topk, self.config.moe_router_group_topk
+        topk = self.config.moe_router_topk
+        group_topk = self.config.moe_router_group_topk
         if group_topk:
             grouped = scores.unflatten(1, (self.config.moe_router_num_groups, -1))
             strengths = _row_sums(grouped.topk(topk // group_topk).values)[..., 0]
@@ -133,7 +135,8 @@ class ExpertLayer(MoELayer, Block):
         BaseMoELayer.__init__(self, config=config, layer_number=layer_number, pg_collection=pg_collection)
         self.token_group = pg_collection.tp if sequence_parallel else None
         self.routes: list[Tensor] | None = None  # if a list, each call adds its tokens' experts
-        self.tp_group, self.expert_tp_group = pg_collection.tp, pg_collection.expt_tp
+        self.tp_group = pg_collection.tp
+        self.expert_tp_group = pg_collection.expt_tp
         if (shards := collectives.size_of(self.expert_tp_group)) > collectives.size_of(self.tp_group):
             raise UnsupportedError(f"expert_tensor_parallel_size={shards} is above the TP size; use at most that.")
         # Where experts are sharded less finely than attention, several ranks bring them the same tokens.
@@ -155,7 +158,8 @@ class ExpertLayer(MoELayer, Block):
         if self.routes is not None:
             self.routes.append(experts)
         order = experts.flatten().argsort(stable=True)
-        counts, topk = _count(experts, self.config.num_moe_experts), experts.shape[1]
+        counts = _count(experts, self.config.num_moe_experts)
+        topk = experts.shape[1]
         run = self._run_local if collectives.size_of(self.ep_group) == 1 else self._run_everywhere
         # No index repeats, so that the gradients of a token's copies are added in a fixed order too.
         inputs = x[:, None].expand(-1, topk, -1)[order // topk, order % topk], weights.flatten()[order]
@@ -188,10 +192,12 @@ class ExpertLayer(MoELayer, Block):
 
     def _run_everywhere(self, rows: Tensor, weights: Tensor, counts: Tensor, partials: Partials) -> Tensor:
         """Like `_run_local` over all experts: rows go to their experts' ranks, and come back unsummed."""
-        group, local = self.ep_group, self.num_local_experts
+        group = self.ep_group
+        local = self.num_local_experts
         ones = [1] * collectives.size_of(group)
         arriving = collectives.exchange_rows(counts.view(-1, local), ones, ones, group)  # [rank, our expert]
-        sent, received = counts.view(-1, local).sum(1).tolist(), arriving.sum(1).tolist()
+        sent = counts.view(-1, local).sum(1).tolist()
+        received = arriving.sum(1).tolist()
         rows, weights = (mappings.exchange_rows(part, sent, received, group) for part in (rows, weights))
         experts = torch.arange(local, device=rows.device).repeat(len(ones)).repeat_interleave(arriving.flatten())
         order = experts.argsort(stable=True)

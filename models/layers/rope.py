@@ -78,10 +78,13 @@ def _yarn(frequencies: np.ndarray, scaling: YarnScaling, base: float, size: int)
     def pair_with(turns: float) -> float:
         return size * math.log(scaling.original_max_positions / (turns * 2 * math.pi)) / (2 * math.log(base))
 
-    low, high = pair_with(scaling.beta_fast), pair_with(scaling.beta_slow)
+    low = pair_with(scaling.beta_fast)
+    high = pair_with(scaling.beta_slow)
     if scaling.round_range:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, size - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, size - 1)
     kept = 1 - np.clip((np.arange(len(frequencies), dtype=np.float32) - low) / ((high - low) or 0.001), 0, 1)
     return _blend(frequencies, kept, scaling.factor)
 

@@ -23,7 +23,8 @@ from megaroll.ops import memory
 from megaroll.ops.adapters import Bank, Groups, LowRank
 from megaroll.ops.backends import uses_triton
 
-EMBEDDING, HEAD = "embedding.word_embeddings", "output_layer"
+EMBEDDING = "embedding.word_embeddings"
+HEAD = "output_layer"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -53,7 +54,8 @@ class _Slot:
 def output_parts(architecture: Architecture, name: str, outputs: int) -> np.ndarray:
     """For each row of a layer: 0, 1 or 2 for query, key or value, and 0 or 1 for gate or up."""
     if name.endswith("linear_qkv"):
-        groups, size = architecture.num_query_groups, architecture.kv_channels
+        groups = architecture.num_query_groups
+        size = architecture.kv_channels
         return np.tile(np.repeat([0, 1, 2], [outputs // groups - 2 * size, size, size]), groups)
     count = 2 if name.endswith("linear_fc1") and architecture.gated_linear_unit else 1
     return np.repeat(np.arange(count), outputs // count)
@@ -63,7 +65,9 @@ class AdapterSlots:
     """Takes no memory until an adapter is loaded. All ranks of a replica load the same adapters in the same steps."""
 
     def __init__(self, model: LanguageModel, num_slots: int, max_rank: int, max_tokens: int) -> None:
-        self._model, self._max_rank, self._max_tokens = model, max_rank, max_tokens
+        self._model = model
+        self._max_rank = max_rank
+        self._max_tokens = max_tokens
         self._slots = [_Slot() for _ in range(num_slots)]
         self._banks: dict[str, Bank] = {}
         self._layers: dict[torch.nn.Module, Adapted] = {}
@@ -73,7 +77,8 @@ class AdapterSlots:
         return {slot: adapter for slot, adapter in adapters.items() if self._slots[slot].digest != adapter.digest}
 
     def load(self, slot: int, adapter: AdapterWeights) -> None:
-        model, old = self._model, self._slots[slot].memory
+        model = self._model
+        old = self._slots[slot].memory
         self._empty(slot)
         ours = {name: factors for name, factors in adapter.factors.items() if name in self._places}
         sharded = {name: self._shard(name, factors) for name, factors in ours.items()}
@@ -101,7 +106,8 @@ class AdapterSlots:
         """Around a stage's forward pass."""
         if not batch.slots:
             return contextlib.nullcontext()
-        slots, (tokens, outputs) = np.frombuffer(batch.slots, np.int32), self._groups
+        slots = np.frombuffer(batch.slots, np.int32)
+        tokens, outputs = self._groups
         tokens.assign(slots)
         outputs.assign(output_slots(batch))
         embedders = {
@@ -117,7 +123,9 @@ class AdapterSlots:
 
     def logits(self, hidden: Tensor, slots: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, int]]:
         """Rows of `hidden` that share a vocabulary, their logits, and how many tokens it adds to the model's."""
-        model, outputs, used = self._model, self._groups[1], self._among(slots)
+        model = self._model
+        outputs = self._groups[1]
+        used = self._among(slots)
         layers: dict[torch.nn.Module, Adapted] = {}
         if any(slot.adapts_head for slot in used.values()):
             outputs.assign(slots)
@@ -142,7 +150,8 @@ class AdapterSlots:
     @functools.cached_property
     def _places(self) -> dict[str, tuple[Any, weights.Part]]:
         """The modules of this rank that adapters can change, and their parts of the unsharded weights."""
-        model, shape = self._model, self._model.architecture
+        model = self._model
+        shape = self._model.architecture
         places = {
             shard.name.removesuffix(".weight"): (shard.module, shard.part)
             for shard in weights.shards(model)
@@ -158,7 +167,8 @@ class AdapterSlots:
         return places
 
     def _shard(self, name: str, factors: LowRank) -> LowRank:
-        part, b = self._places[name][1], factors.b
+        part = self._places[name][1]
+        b = factors.b
         if (missing := part.rows[-1].stop - len(b)) > 0:  # the vocabulary's padding
             b = torch.nn.functional.pad(b, (0, 0, 0, missing))
         b = torch.cat([b[run.start : run.stop] for run in part.rows])
@@ -167,7 +177,8 @@ class AdapterSlots:
     def _bank(self, name: str) -> Bank:
         if name in self._banks:
             return self._banks[name]
-        model, (module, part) = self._model, self._places[name]
+        model = self._model
+        module, part = self._places[name]
         outputs = part.shape[0] * collectives.size_of(model.pg_collection.tp)
         whole = output_parts(model.architecture, name, outputs)
         parts = np.concatenate([whole[run.start : run.stop] for run in part.rows])
@@ -193,8 +204,11 @@ class AdapterSlots:
         return {index: self._slots[index] for index in sorted({*slots.tolist()}) if index >= 0}
 
     def _embed(self, slots: "array[int]", embedders: dict[int, _Slot], ids: Tensor, out: Tensor) -> None:
-        model, bank = self._model, self._banks.get(EMBEDDING)
-        ids, out, first_added = ids.flatten().long(), out.view(-1, out.shape[-1]), model.architecture.vocab_size
+        model = self._model
+        bank = self._banks.get(EMBEDDING)
+        ids = ids.flatten().long()
+        out = out.view(-1, out.shape[-1])
+        first_added = model.architecture.vocab_size
         shrunk = out.new_zeros(len(ids), bank.width if bank else 0, dtype=torch.float32)
         for index, slot in embedders.items():
             rows = torch.from_numpy(np.flatnonzero(np.frombuffer(slots, np.int32) == index)).to(ids.device)

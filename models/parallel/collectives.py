@@ -9,7 +9,7 @@ from torch import Tensor
 
 Group = dist.ProcessGroup | None
 
-MAX_LEAVES = 8  # TP 1, 2, 4 and 8 all cut a sum at the same places
+MAX_LEAVES = 8  # TP 1, 2, 4 and 8 all divide a sum at the same places
 _SCATTERED_SUM = 1 << 18  # elements; below it, one collective is quicker than two
 
 
@@ -23,7 +23,8 @@ def rank_in(group: Group) -> int:
 
 def local_leaves(inputs: int, group: Group) -> int:
     """How many leaves of a sum over `inputs` (unsharded) fall to each rank."""
-    leaves, ranks = math.gcd(inputs, MAX_LEAVES), size_of(group)
+    leaves = math.gcd(inputs, MAX_LEAVES)
+    ranks = size_of(group)
     return leaves // ranks if leaves % ranks == 0 else 1
 
 

@@ -39,8 +39,12 @@ def new_groups(layout: Layout, backend: str) -> tuple[ProcessGroupCollection, li
     pp, dp, ep, tp = range(4)
     groups = ProcessGroupCollection()
     groups.tp = groups.expt_tp = groups.tp_cp = along(tp)
-    groups.pp, groups.ep, groups.cp = along(pp), along(ep), along()
+    groups.pp = along(pp)
+    groups.ep = along(ep)
+    groups.cp = along()
     groups.dp = groups.dp_cp = along(dp, ep)
-    groups.expt_dp, groups.tp_ep, groups.tp_dp_cp = along(dp), along(ep, tp), along(dp, ep, tp)
+    groups.expt_dp = along(dp)
+    groups.tp_ep = along(ep, tp)
+    groups.tp_dp_cp = along(dp, ep, tp)
     groups.embd = None  # each end of the pipeline reads a tied table for itself
     return groups, [group for group in made.values() if group is not None]

@@ -1,4 +1,4 @@
-"""Collectives under autograd: the ways into and out of work that ranks share.
+"""Collectives under autograd, like Megatron's mappings: the ways into and out of a model-parallel region.
 
 Outside such a region every rank holds the whole gradient, as all ranks call `backward` on the same loss.
 """
@@ -64,7 +64,8 @@ def receive(link: Tensor, shape: tuple[int, ...], dtype: torch.dtype, stages: Gr
 
 def from_last_stage(link_or_values: Tensor, count: int, stages: Group) -> Tensor:
     """The last stage's `count` float32 values, on every stage. The others pass their link."""
-    last, x = collectives.size_of(stages) - 1, link_or_values
+    last = collectives.size_of(stages) - 1
+    x = link_or_values
     is_last = collectives.rank_in(stages) == last
 
     def broadcast(x: Tensor) -> Tensor:
@@ -121,7 +122,9 @@ class _Mapped(torch.autograd.Function):
 class _Send(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, link: Tensor, peer: int, stages: Group) -> Tensor:
-        ctx.shape, ctx.dtype, ctx.route = hidden.shape, hidden.dtype, (peer, stages)
+        ctx.shape = hidden.shape
+        ctx.dtype = hidden.dtype
+        ctx.route = (peer, stages)
         dist.send(hidden.contiguous(), *ctx.route)
         return link.clone()
 
@@ -135,7 +138,8 @@ class _Send(torch.autograd.Function):
 class _Receive(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, link: Tensor, shape: tuple[int, ...], dtype: torch.dtype, peer: int, stages: Group) -> Tensor:
-        hidden, ctx.route = link.new_empty(shape, dtype=dtype), (peer, stages)
+        hidden = link.new_empty(shape, dtype=dtype)
+        ctx.route = (peer, stages)
         dist.recv(hidden, *ctx.route)
         return hidden
 

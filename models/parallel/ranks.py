@@ -17,7 +17,12 @@ from megaroll.base.errors import MegarollError, RankError
 T = TypeVar("T")
 
 # Tags: messages of one kind between two ranks arrive in order.
-MODEL_INPUT, MODEL_OUTPUT, ROUTES, SERVER, _EXCHANGE, _NEVER_SENT = 1, 2, 3, 4, 5, 99
+MODEL_INPUT = 1
+MODEL_OUTPUT = 2
+ROUTES = 3
+SERVER = 4
+_EXCHANGE = 5
+_NEVER_SENT = 99
 # Ranks wait on the control group while others work or idle. A dead peer closes its sockets, which ends the wait.
 _PATIENCE = timedelta(days=20)
 
@@ -51,7 +56,7 @@ class Ranks:
         self._owned = [] if self._control is None else [self._control]
         self._used = list(self._owned)
         self._unsent: dict[tuple[int, int], deque[Any]] = defaultdict(deque)
-        self.broken = False  # cut off from the others, for good
+        self.broken = False  # disconnected from the others, for good
 
     @property
     def is_leader(self) -> bool:
@@ -59,7 +64,7 @@ class Ranks:
 
     @property
     def ep_leaders(self) -> list[int]:
-        """The leaders of the replicas in our team."""
+        """The leaders of the replicas in our EP group."""
         return [rank for rank in self.leaders if rank in self.ep_group]
 
     @property
@@ -77,16 +82,19 @@ class Ranks:
         table = self.exchange(self.world, ours)
 
         def reached(*names: str) -> list[int]:
-            found, new = set[int](), {self.me}
+            found = set[int]()
+            new = {self.me}
             while new:
                 found |= new
                 new = {other for rank in new for name in names for other in table[rank][name]} - found
             return sorted(found)
 
-        self.replica, self.ep_group = reached("tp", "pp"), reached(*kinds)
+        self.replica = reached("tp", "pp")
+        self.ep_group = reached(*kinds)
         self.leaders = [rank for rank in self.world if table[rank]["tp"][0] == table[rank]["pp"][0] == rank]
         self.leader = next(rank for rank in self.leaders if rank in self.replica)
-        self.sampler, self.num_stages = table[self.leader]["pp"][-1], len(ours["pp"])
+        self.sampler = table[self.leader]["pp"][-1]
+        self.num_stages = len(ours["pp"])
 
     def bulk_route(self, device: torch.device) -> tuple[dist.ProcessGroup | None, torch.device]:
         """The group of all ranks, and the device, by which tensors on `device` travel fastest. All ranks must call."""
@@ -142,7 +150,7 @@ class Ranks:
             yield
         except Exception as error:
             ours = isinstance(error, MegarollError)
-            if not self.broken:  # or the others have been cut off, and know
+            if not self.broken:  # or the others have been disconnected, and know
                 self.exchange(ranks, (type(error), str(error)) if ours else (RankError, repr(error)))
             raise
         for rank, failure in zip(ranks, self.exchange(ranks, None), strict=True):
@@ -152,7 +160,7 @@ class Ranks:
 
     @contextmanager
     def fatal(self) -> Iterator[None]:
-        """A block that other ranks depend on. If it fails they are cut off, so that they fail too and do not hang."""
+        """A block that other ranks depend on. If it fails we disconnect, so that they fail too and do not hang."""
         if self.broken:
             raise RankError("This engine lost its other ranks earlier; start the job again.")
         try:

@@ -34,12 +34,15 @@ def fetch(source: LanguageModel, wanted: Mapping[str, Part], ranks: Ranks) -> It
 
     All ranks must call, and iterate `to_the_end`. Only what a rank does not hold itself is sent to it.
     """
-    held, shapes = {shard.name: shard for shard in weights.shards(source)}, tensor_shapes(source.architecture)
+    held = {shard.name: shard for shard in weights.shards(source)}
+    shapes = tensor_shapes(source.architecture)
     ours = {name: (shard.part, shard.dtype) for name, shard in held.items()}
     offers, requests = zip(*ranks.exchange(ranks.world, (ours, dict(wanted))), strict=True)
     group, device = ranks.bulk_route(source.device)
     for names in _rounds(shapes):
-        outs, messages, arrivals = {}, [], []
+        outs = {}
+        messages = []
+        arrivals = []
         # All of a round's memory is taken before any message starts, so that a rank without it leaves nobody waiting.
         with ranks.together(ranks.world):
             for name in names:
@@ -81,11 +84,13 @@ def to_the_end(values: Iterable[T], ranks: Ranks) -> Iterator[Iterator[T]]:
 
 
 def _rounds(shapes: Shapes) -> Iterator[list[str]]:
-    names, total = list[str](), 0
+    names = list[str]()
+    total = 0
     for name, shape in shapes.items():
         if (total := total + math.prod(shape)) > _ROUND_ELEMENTS and names:
             yield names
-            names, total = [], math.prod(shape)
+            names = []
+            total = math.prod(shape)
         names.append(name)
     yield names
 

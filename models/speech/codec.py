@@ -22,9 +22,11 @@ from megaroll.models.speech.codec_layers import (
     Weights,
 )
 
-_ENCODER_STRIDES, _LATENT_STRIDES = (2, 4, 8, 8), (2, 2)
+_ENCODER_STRIDES = (2, 4, 8, 8)
+_LATENT_STRIDES = (2, 2)
 _DILATIONS = (1, 3, 9)
-_FRAME_WINDOW, _ENCODER_WINDOW = 128, 512
+_FRAME_WINDOW = 128
+_ENCODER_WINDOW = 512
 
 SAMPLE_RATE = 44100
 FRAME_SAMPLES = math.prod(_ENCODER_STRIDES + _LATENT_STRIDES)
@@ -35,7 +37,8 @@ class Codec:
     """It keeps no state, so several threads may use it. It takes from `unread` the tensors that it uses."""
 
     def __init__(self, unread: dict[str, Callable[[], Tensor]], device: torch.device) -> None:
-        self._device, weights = device, Weights(unread, device)
+        self._device = device
+        weights = Weights(unread, device)
         quantizer = weights.under("quantizer")
         books = quantizer.numbered("semantic_quantizer.quantizers") + quantizer.numbered("quantizer.quantizers")
         self._codebooks = [_Codebook(book) for book in books]
@@ -68,7 +71,8 @@ class Codec:
             padded = F.pad(torch.tensor(samples, dtype=torch.float32), (0, -len(samples) % FRAME_SAMPLES))
             for piece in padded.to(self._device).split(PIECE_FRAMES * FRAME_SAMPLES):
                 between()
-                rest, codes = self._encoder(piece[None], state), []
+                rest = self._encoder(piece[None], state)
+                codes = []
                 for book in self._codebooks:
                     codes.append(book.nearest(rest))
                     rest = rest - book.look_up(codes[-1])
@@ -86,7 +90,8 @@ class _Codebook:
     def __init__(self, weights: Weights) -> None:
         self.entries = weights.take("codebook.weight")
         self._directions = F.normalize(self.entries, dim=1)
-        self._inward, self._outward = Convolution(weights.under("in_proj")), Convolution(weights.under("out_proj"))
+        self._inward = Convolution(weights.under("in_proj"))
+        self._outward = Convolution(weights.under("out_proj"))
 
     def look_up(self, codes: Tensor) -> Tensor:
         """The fast transformer can name more entries than the later codebooks have."""

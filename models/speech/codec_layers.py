@@ -29,7 +29,9 @@ class Weights:
     """The tensors under a prefix. Each is read once, and leaves `unread`."""
 
     def __init__(self, unread: dict[str, Callable[[], Tensor]], device: torch.device, prefix: str = "") -> None:
-        self._unread, self._device, self._prefix = unread, device, prefix
+        self._unread = unread
+        self._device = device
+        self._prefix = prefix
 
     def under(self, name: object) -> "Weights":
         return Weights(self._unread, self._device, f"{self._prefix}{name}.")
@@ -75,8 +77,10 @@ class Convolution:
     """The input's length must be a multiple of `stride`."""
 
     def __init__(self, weights: Weights, stride: int = 1, dilation: int = 1) -> None:
-        self._weight, self._bias = weights.weight(), weights.take("bias")
-        self._stride, self._dilation = stride, dilation
+        self._weight = weights.weight()
+        self._bias = weights.take("bias")
+        self._stride = stride
+        self._dilation = dilation
 
     def __call__(self, x: Tensor, state: State) -> Tensor:
         _, inputs, taps = self._weight.shape
@@ -93,7 +97,8 @@ class TransposedConvolution(Convolution):
         super().__init__(weights)
         by_tap = self._weight.unflatten(2, (-1, stride)).flip(2)  # [inputs, outputs, taps from the oldest, samples]
         self._weight = by_tap.permute(1, 3, 0, 2).flatten(0, 1).contiguous()
-        self._bias, self._samples = self._bias.repeat_interleave(stride), stride
+        self._bias = self._bias.repeat_interleave(stride)
+        self._samples = stride
 
     def __call__(self, x: Tensor, state: State) -> Tensor:
         return super().__call__(x, state).unflatten(0, (-1, self._samples)).transpose(1, 2).flatten(1)
@@ -111,7 +116,8 @@ class Snake:
 
 class ConvNeXt:
     def __init__(self, weights: Weights) -> None:
-        self._depthwise, self._gamma = Convolution(weights.under("dwconv.conv")), weights.take("gamma")
+        self._depthwise = Convolution(weights.under("dwconv.conv"))
+        self._gamma = weights.take("gamma")
         self._norm, self._up, self._down = (
             (weights.take(f"{name}.weight"), weights.take(f"{name}.bias")) for name in ("norm", "pwconv1", "pwconv2")
         )
@@ -126,7 +132,8 @@ class Transformer:
 
     def __init__(self, weights: Weights, window: int) -> None:
         self._layers = [_TransformerLayer(layer, window) for layer in weights.numbered("layers")]
-        self._norm, self._window = weights.take("norm.weight"), window
+        self._norm = weights.take("norm.weight")
+        self._window = window
 
     def __call__(self, x: Tensor, state: State) -> Tensor:
         start = state.get(self, 0)
@@ -134,7 +141,8 @@ class Transformer:
         turns = _turns(1 << max(12, end.bit_length()), x.device)[start:end]
         keys = torch.arange(max(0, start - self._window + 1), end, device=x.device)
         distances = torch.arange(start, end, device=x.device)[:, None] - keys
-        visible, x = (distances >= 0) & (distances < self._window), x.T
+        visible = (distances >= 0) & (distances < self._window)
+        x = x.T
         for layer in self._layers:
             x = layer(x, turns, visible, state)
         return _normalize(x, self._norm).T

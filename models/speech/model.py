@@ -46,14 +46,15 @@ class SpeechModel(LanguageModel):
 
     def embed_frames(self, semantic_embeddings: Tensor, frames: Tensor) -> Tensor:
         """The first layer's input at audio positions, from their tokens' embeddings and `frames` [time, codebook]."""
-        count, size = self.speech.num_codebooks, self.speech.codebook_size
+        count = self.speech.num_codebooks
+        size = self.speech.codebook_size
         rows = self.codebook_embeddings(frames + size * torch.arange(count, dtype=frames.dtype, device=frames.device))
         # Not `sum`, whose order depends on the number of frames.
         total = collectives.tree_sum([semantic_embeddings.float(), *rows.float().unbind(1)])
         return (total * (count + 1) ** -0.5).to(semantic_embeddings.dtype)
 
     def semantic_head(self) -> Matrix:
-        """A copy of the output layer's rows for the tokens that can be drawn: the semantic ones, then the end token.
+        """A copy of the output layer's rows for the tokens that can be sampled: the semantic ones, then the end token.
 
         All ranks of a TP group must call, and each gets the whole of it.
         """

@@ -86,7 +86,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (weight, x), needs = ctx.saved_tensors, ctx.needs_input_grad
+        weight, x = ctx.saved_tensors
+        needs = ctx.needs_input_grad
         rows = grad.flatten(0, -2).to(x.dtype)
         of_weight = rows.T @ x.flatten(0, -2) if needs[0] else None
         if of_weight is not None and ctx.main_grad is not None:
@@ -107,13 +108,16 @@ class _Embed(torch.autograd.Function):
         ctx: Any, weight: Tensor, table: Matrix, ids: Tensor, first_id: int, tied: bool, main_grad: Any
     ) -> Tensor:
         ctx.main_grad = main_grad
-        ctx.rows, ctx.shape, ctx.tied = ids.flatten().long() - first_id, weight.shape, tied
+        ctx.rows = ids.flatten().long() - first_id
+        ctx.shape = weight.shape
+        ctx.tied = tied
         return kernels_for(ids.device).embed(table, ids, first_id)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         ours = (ctx.rows >= 0) & (ctx.rows < ctx.shape[0])
-        rows, values = ctx.rows[None, ours], grad.flatten(0, -2)[ours].float()
+        rows = ctx.rows[None, ours]
+        values = grad.flatten(0, -2)[ours].float()
         table = torch.sparse_coo_tensor(rows, values, ctx.shape, check_invariants=False).coalesce()
         if ctx.main_grad is not None:  # as in _Linear
             ctx.main_grad.index_add_(0, table.indices()[0], table.values().to(ctx.main_grad.dtype))

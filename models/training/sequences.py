@@ -153,13 +153,15 @@ def _in_torch(
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
     """On [sequences, heads, length, size]."""
-    length, bias = query.shape[2], None
+    length = query.shape[2]
+    bias = None
     window = min(softmax.window or length, length)
     if window < length or softmax.sinks is not None:
         seen = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
         bias = query.new_zeros(length, length).masked_fill(~seen, -torch.inf)
         if softmax.sinks is not None:  # one more position, with a score of its own and no value
-            key, value = F.pad(key, (0, 0, 0, 1)), F.pad(value, (0, 0, 0, 1))
+            key = F.pad(key, (0, 0, 0, 1))
+            value = F.pad(value, (0, 0, 0, 1))
             sinks = softmax.sinks.to(query.dtype)[:, None, None].expand(-1, length, 1)
             bias = torch.cat([bias.expand(len(sinks), -1, -1), sinks], dim=-1)
     return F.scaled_dot_product_attention(

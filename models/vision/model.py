@@ -84,9 +84,11 @@ class _ProjectorInput(ColumnLinear):
 
 
 def _projector(vision: Vision, outputs: int, tower_config: Any, groups: Any) -> Any:
-    config, projector = copy.copy(tower_config), vision.projector
+    config = copy.copy(tower_config)
+    projector = vision.projector
     vars(config).update(vars(projector), hidden_size=outputs, activation_func=Function(projector.activation))
-    config.activation_func_clamp_value, config.glu_linear_offset = None, 0.0
+    config.activation_func_clamp_value = None
+    config.glu_linear_offset = 0.0
     linears = compat.MLPSubmodules(linear_fc1=_ProjectorInput, linear_fc2=RowLinear)
     kind = "affine" if projector.ffn_hidden_size is None else "mlp"
     return compat.MultimodalProjector(config, linears, kind, vision.feature_size, tp_group=groups.tp)

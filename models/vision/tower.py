@@ -67,7 +67,8 @@ class _Patches(torch.nn.Module):
 
     def __init__(self, convolution: Any) -> None:
         super().__init__()
-        self.weight, self.bias = convolution.weight, convolution.bias
+        self.weight = convolution.weight
+        self.bias = convolution.bias
 
     def forward(self, pixels: Tensor) -> Tensor:
         size = self.weight.shape[-1]

@@ -10,7 +10,7 @@ using i64 = int64_t;
 enum Precision : i64 { kFloat32, kBFloat16, kFloat16 };
 enum Function : i64 { kIdentity, kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu, kSquaredRelu, kExp, kSigmoid };
 enum LogProbsMode : int32_t { kRaw, kScaled, kSampled };
-enum DrawFailure : int32_t { kNotFinite = -1, kNothingAllowed = -2 };
+enum SamplingFailure : int32_t { kNotFinite = -1, kNothingAllowed = -2 };
 enum Kind : i64 {
   kPack, kEmbed, kLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample, kShrink, kExpand, kAdd, kScale
 };
@@ -120,7 +120,7 @@ struct Attend {
   float* out;
 };
 
-struct Draw {
+struct SamplingMetadata {
   uint64_t seed;
   double temperature, top_p, min_p;
   int32_t row, edited_row, sample, position, top_k, mode, target, num_top;
@@ -129,12 +129,12 @@ struct Draw {
 
 struct Sample {
   const i64* rows;
-  const Draw* draws;
+  const SamplingMetadata* metadata;
   const float *logits, *edited;
   i64 logits_stride, vocab_size, softmax_size, max_top;
   int32_t *tokens, *top_tokens;
   float *log_probs, *top_log_probs;
-  const uint32_t* masks;  // a bit for each token that may be drawn
+  const uint32_t* masks;  // a bit for each token that may be sampled
   i64 masks_stride;
 };
 

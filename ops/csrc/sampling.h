@@ -127,22 +127,22 @@ class Sampler {
   explicit Sampler(const Sample& op) : op_(op) {}
 
   void run(i64 index) {
-    const Draw& draw = op_.draws[index];
-    const float* logits = op_.logits + draw.row * op_.logits_stride;
+    const SamplingMetadata& entry = op_.metadata[index];
+    const float* logits = op_.logits + entry.row * op_.logits_stride;
     op_.log_probs[index] = NAN;
     std::fill_n(op_.top_tokens + index * op_.max_top, op_.max_top, -1);
     kept_.clear();
-    const int32_t token = draw.target >= 0 ? draw.target : choose(draw, logits);
+    const int32_t token = entry.target >= 0 ? entry.target : choose(entry, logits);
     if ((op_.tokens[index] = token) < 0) return;
 
-    const bool as_drawn = draw.mode == kSampled && draw.target < 0;
-    if (!as_drawn) softmax_.compute(logits, op_.softmax_size, draw.mode == kRaw ? 1 : draw.temperature);
+    const bool as_sampled = entry.mode == kSampled && entry.target < 0;
+    if (!as_sampled) softmax_.compute(logits, op_.softmax_size, entry.mode == kRaw ? 1 : entry.temperature);
     if (!softmax_.finite()) return void(op_.tokens[index] = kNotFinite);
-    const bool filtered = as_drawn && !kept_.empty();
+    const bool filtered = as_sampled && !kept_.empty();
     const double sum = filtered ? mass_of(kept_.begin(), kept_.end()) * 0x1p-38 : softmax_.sum;
     op_.log_probs[index] = softmax_.log_prob(token, sum);
-    if (draw.num_top == 0) return;
-    softmax_.best(filtered ? std::min<i64>(draw.num_top, kept_.size()) : draw.num_top, op_.vocab_size, spare_);
+    if (entry.num_top == 0) return;
+    softmax_.best(filtered ? std::min<i64>(entry.num_top, kept_.size()) : entry.num_top, op_.vocab_size, spare_);
     for (size_t i = 0; i < spare_.size(); ++i) {
       op_.top_tokens[index * op_.max_top + i] = spare_[i].token;
       op_.top_log_probs[index * op_.max_top + i] = softmax_.log_prob(spare_[i].token, sum);
@@ -151,24 +151,24 @@ class Sampler {
 
  private:
   // Leaves the tokens that pass the filters in `kept_`, if there are any filters.
-  int32_t choose(const Draw& draw, const float* logits) {
-    if (draw.edited_row >= 0) logits = op_.edited + draw.edited_row * op_.vocab_size;
-    if (op_.masks && draw.mask_row >= 0) logits = masked(logits, op_.masks + draw.mask_row * op_.masks_stride);
-    softmax_.compute(logits, op_.vocab_size, draw.temperature);
+  int32_t choose(const SamplingMetadata& entry, const float* logits) {
+    if (entry.edited_row >= 0) logits = op_.edited + entry.edited_row * op_.vocab_size;
+    if (op_.masks && entry.mask_row >= 0) logits = masked(logits, op_.masks + entry.mask_row * op_.masks_stride);
+    softmax_.compute(logits, op_.vocab_size, entry.temperature);
     if (!softmax_.finite()) return softmax_.all_masked() ? kNothingAllowed : kNotFinite;
-    const double quantile = uniform(draw.seed, draw.sample, draw.position);
-    const i64 top_k = draw.temperature == 0 ? 1 : draw.top_k < op_.vocab_size ? draw.top_k : 0;
-    if (top_k == 0 && draw.top_p >= 1 && draw.min_p <= 0) return softmax_.invert(quantile);
+    const double quantile = uniform(entry.seed, entry.sample, entry.position);
+    const i64 top_k = entry.temperature == 0 ? 1 : entry.top_k < op_.vocab_size ? entry.top_k : 0;
+    if (top_k == 0 && entry.top_p >= 1 && entry.min_p <= 0) return softmax_.invert(quantile);
 
     // Tokens under this floor hold less than 1 - top_p between them, so none is in the nucleus.
-    const float floor = std::min(1.0, std::max(draw.min_p, (1 - draw.top_p) * softmax_.sum / op_.vocab_size));
+    const float floor = std::min(1.0, std::max(entry.min_p, (1 - entry.top_p) * softmax_.sum / op_.vocab_size));
     top_k ? softmax_.best(top_k, op_.vocab_size, kept_) : softmax_.above(floor, kept_);
     Candidate edge{-kInfinity, 0, 0};
-    if (draw.top_p < 1) {
+    if (entry.top_p < 1) {
       const double mass = top_k ? mass_of(kept_.begin(), kept_.end()) : softmax_.sum * 0x1p38;
-      edge = nucleus_edge(spare_ = kept_, std::ceil(draw.top_p * mass));
+      edge = nucleus_edge(spare_ = kept_, std::ceil(entry.top_p * mass));
     }
-    const auto dropped = [&](const Candidate& candidate) { return edge < candidate || candidate.weight < float(draw.min_p); };
+    const auto dropped = [&](const Candidate& candidate) { return edge < candidate || candidate.weight < float(entry.min_p); };
     kept_.erase(std::remove_if(kept_.begin(), kept_.end(), dropped), kept_.end());
 
     uint64_t left = quantile * mass_of(kept_.begin(), kept_.end());
@@ -187,7 +187,7 @@ class Sampler {
       const Bits allowed = Bits((lanes & (mask[i / 32] >> (i & 31))) == lanes);
       store(out + i, Vec((Bits(load_some(logits + i, op_.vocab_size - i)) & allowed) | (Bits(splat(-kInfinity)) & ~allowed)));
     }
-    softmax_.forget();  // the last draw's row had this address too
+    softmax_.forget();  // the last entry's row had this address too
     return out;
   }
 

@@ -11,8 +11,11 @@ from megaroll.ops.adapters import Bank, Groups
 from megaroll.ops.cuda import products, runtime
 
 TILE = 64  # outputs
-_ROWS, _RANKS, _INPUTS = constexpr(adapters.GROUP_ROWS), constexpr(adapters.RANK_TILE), constexpr(64)
-_WORDS, _PARTS = constexpr(adapters.FACTORS_WORDS), constexpr(adapters.MAX_PARTS)
+_ROWS = constexpr(adapters.GROUP_ROWS)
+_RANKS = constexpr(adapters.RANK_TILE)
+_INPUTS = constexpr(64)
+_WORDS = constexpr(adapters.FACTORS_WORDS)
+_PARTS = constexpr(adapters.MAX_PARTS)
 
 
 def shrink(x: Tensor, bank: Bank, groups: Groups, leaves: int = 1) -> Tensor:

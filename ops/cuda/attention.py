@@ -63,10 +63,14 @@ def attend_stored(
     queries: Tensor, cache: PagedCache, layer: int, metadata: AttentionMetadata, softmax: Softmax, hints: Hints
 ) -> Tensor:
     """`queries`, as `store` returns them, and the result are [tokens, groups, heads, size]."""
-    (tokens, groups, heads, size), device = queries.shape, queries.device
+    tokens, groups, heads, size = queries.shape
+    device = queries.device
     tiles = torch.arange(tokens, dtype=torch.int32, device=device) if hints.tiles is None else hints.tiles
-    rows, columns, limits = _tile_rows(queries.dtype), max(16, power_of_two(size)), runtime.limits(device)
-    programs, splits = groups * cdiv(heads, rows), 1 if softmax.length else cdiv(hints.length or 1, SPLIT)
+    rows = _tile_rows(queries.dtype)
+    columns = max(16, power_of_two(size))
+    limits = runtime.limits(device)
+    programs = groups * cdiv(heads, rows)
+    splits = 1 if softmax.length else cdiv(hints.length or 1, SPLIT)
     scratch_floats = tokens * groups * heads * splits * (columns + 4)
     if not worth_splitting(len(tiles) * programs, device) or 4 * scratch_floats > _SCRATCH_BYTES:
         splits = 1

@@ -32,7 +32,10 @@ class PagedCache:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self.groups, self.head_size, self.block_size, self.dtype = groups, head_size, block_size, dtype
+        self.groups = groups
+        self.head_size = head_size
+        self.block_size = block_size
+        self.dtype = dtype
         self._shape = (layers, blocks, groups, 2, block_size, head_size)  # the 2 are keys and values
         self.addresses = torch.empty(layers, dtype=torch.int64, device=device)
         self.blocks: Tensor | None = None
@@ -79,7 +82,8 @@ def store(
     tokens, groups, heads, size = queries.shape
     assert cache.blocks is not None and queries.dtype == keys.dtype == values.dtype == cache.dtype
     assert queries.stride(3) == keys.stride(2) == values.stride(2) == 1
-    out, columns = queries.new_empty(queries.shape), power_of_two(size)
+    out = queries.new_empty(queries.shape)
+    columns = power_of_two(size)
     rows = max(1, 1024 // columns)
     query_programs = cdiv(tokens * groups * heads, rows)
     runtime.launch(

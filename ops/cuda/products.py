@@ -58,7 +58,8 @@ class _Tile(NamedTuple):
 
 
 def linear(x: Tensor, matrix: PlainMatrix, bias: Tensor | None = None, leaves: int = 1, wide: bool = False) -> Tensor:
-    rows, dtype = x.reshape(-1, x.shape[-1]), torch.float32 if wide else x.dtype
+    rows = x.reshape(-1, x.shape[-1])
+    dtype = torch.float32 if wide else x.dtype
     if leaves == 1:
         out = multiply(rows, matrix.weight, bias, dtype=dtype)[0]
     else:
@@ -89,11 +90,13 @@ def multiply(
     With an activation, the product is rounded to `dtype` before and after the bias, as in Megatron's MLP.
     """
     matrix = weight.like if isinstance(weight, Stack) else weight
-    (rows, inputs), is_gated = x.shape, activation is not None and activation.gated
+    rows, inputs = x.shape
+    is_gated = activation is not None and activation.gated
     assert matrix.shape[1] == inputs and inputs % leaves == 0 and (matrix.stride(1) == 1 or inputs == 1)
     assert leaves == 1 or (bias is None and activation is None)
     assert all(part.like.dtype == x.dtype for part in (weight, bias) if isinstance(part, Stack))
-    outputs, experts = len(matrix) // (2 if is_gated else 1), 1 if routed is None else len(routed.counts)
+    outputs = len(matrix) // (2 if is_gated else 1)
+    experts = 1 if routed is None else len(routed.counts)
     on_tensor_cores = x.dtype == matrix.dtype != torch.float32
     expected = rows if routed is None else cdiv(2 * rows, experts)  # twice the mean, since routing is uneven
     busy = min(experts, rows)
@@ -128,16 +131,29 @@ def _choose_tile(
 ) -> _Tile:
     multiprocessors, shared_bytes = runtime.limits(device)
     if not on_tensor_cores:
-        tokens, width, depth, stages = 16 if rows <= 32 else 64, 64, 32, 3
+        tokens = 16 if rows <= 32 else 64
+        width = 64
+        depth = 32
+        stages = 3
     elif rows <= 64:  # bound by memory: narrow tiles, with many loads under way
-        tokens, width, depth, stages = max(16, rows), 64, 64 if is_gated else 128, 5 if rows <= 16 else 4
+        tokens = max(16, rows)
+        width = 64
+        depth = 64 if is_gated else 128
+        stages = 5 if rows <= 16 else 4
     elif rows * outputs * leaves < 128 * 128 * multiprocessors * 3 // 4:
-        tokens, width, depth, stages = 64, 64, 64, 4
+        tokens = 64
+        width = 64
+        depth = 64
+        stages = 4
     else:
         roomy = not is_gated and leaves == 1 and rows >= 256 and rows * outputs >= 4 * 256 * 128 * multiprocessors
-        tokens, width, depth, stages = 256 if roomy else 128, 128, 64, 4
+        tokens = 256 if roomy else 128
+        width = 128
+        depth = 64
+        stages = 4
     stage_bytes = (tokens + width * (2 if is_gated else 1)) * depth * (2 if on_tensor_cores else 4)
-    parts, programs = cdiv(leaves, _MOST_LEAVES), cdiv(rows, tokens) * cdiv(outputs, width)
+    parts = cdiv(leaves, _MOST_LEAVES)
+    programs = cdiv(rows, tokens) * cdiv(outputs, width)
     # Two narrow tiles fit on a multiprocessor, and one wide tile.
     while parts < leaves and 2 * parts * programs <= multiprocessors * (1 if width == 128 else 2):
         parts *= 2

@@ -16,7 +16,8 @@ _ELEMENTS = 2048  # a program, where rows are shorter than that
 
 def embed(table: PlainMatrix, ids: Tensor, first_id: int = 0) -> Tensor:
     weight = table.weight
-    size, out = weight.shape[1], weight.new_empty(*ids.shape, weight.shape[1])
+    size = weight.shape[1]
+    out = weight.new_empty(*ids.shape, weight.shape[1])
     grid, tile = _tiles(ids.numel(), size)
     launch(
         _embed, grid, weight, ids.contiguous(), out, ids.numel(), first_id, len(weight), weight.stride(0), size, **tile
@@ -25,7 +26,8 @@ def embed(table: PlainMatrix, ids: Tensor, first_id: int = 0) -> Tensor:
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
-    size, rows = x.shape[-1] // (2 if activation.gated else 1), x.numel() // x.shape[-1]
+    size = x.shape[-1] // (2 if activation.gated else 1)
+    rows = x.numel() // x.shape[-1]
     out = x.new_empty(*x.shape[:-1], size)
     grid, tile = _tiles(rows, size)
     launch(_activate, grid, x.contiguous(), out, rows, size, **activation_settings(activation), **tile)
@@ -73,7 +75,8 @@ def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, flo
 def activation_settings(activation: Activation | None) -> dict[str, object]:
     if activation is None:
         return {"clamp": None, "offset": None, "FUNCTION": None, "GATED": False}
-    clamp, offset = None if activation.clamp is None else float(activation.clamp), float(activation.linear_offset)
+    clamp = None if activation.clamp is None else float(activation.clamp)
+    offset = float(activation.linear_offset)
     return {"clamp": clamp, "offset": offset, "FUNCTION": activation.function, "GATED": activation.gated}
 
 

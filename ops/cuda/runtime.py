@@ -67,7 +67,8 @@ class Download:
     """A queued copy to the host. `wait` waits for that copy, and not for what was queued after it."""
 
     def __init__(self, values: Tensor) -> None:
-        self._host, self._done = values, None
+        self._host = values
+        self._done = None
         if values.is_cuda:
             self._host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
             self._host.copy_(values, non_blocking=True)
@@ -85,13 +86,15 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         if device.type == "cuda":
-            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+            self._pool = torch.cuda.graph_pool_handle()
+            self._stream = torch.cuda.Stream(device)
 
     def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """`function` is run once meanwhile, so running it twice must do no harm."""
         if self._device.type != "cuda":
             return function
-        graph, ours = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        graph = torch.cuda.CUDAGraph()
+        ours = torch.cuda.current_stream(self._device)
         with torch.cuda.device(self._device), torch.cuda.stream(ours):  # a failed capture would leave its own current
             # Compiling kernels, and connecting NCCL or cuBLAS, are not allowed during a capture.
             self._stream.wait_stream(ours)

@@ -20,7 +20,8 @@ _ONE = constexpr(float(1 << 40))  # the mass of the likeliest token
 _LOWEST = constexpr(float(np.finfo(np.float32).min))
 _ANY_ID = constexpr(2**31 - 1)
 _RAW, _SAMPLED = (constexpr(records.LOGPROBS_MODES.index(mode)) for mode in ("raw", "sampled"))
-_NOT_FINITE, _NOTHING_ALLOWED = constexpr(records.NOT_FINITE), constexpr(records.NOTHING_ALLOWED)
+_NOT_FINITE = constexpr(records.NOT_FINITE)
+_NOTHING_ALLOWED = constexpr(records.NOTHING_ALLOWED)
 # An entry's size, and where its fields are, in words of 32 bits.
 _WORDS = constexpr(SAMPLING_METADATA.itemsize // 4)
 _FIELDS = {name: constexpr(field[1] // 4) for name, field in (SAMPLING_METADATA.fields or {}).items()}
@@ -60,11 +61,13 @@ class PendingSamplerOutput:
             BLOCK=block,
             num_warps=max(4, block // 512),
         )
-        self.tokens, self._download = results[:, 0, 0], runtime.Download(results)
+        self.tokens = results[:, 0, 0]
+        self._download = runtime.Download(results)
 
     def wait(self) -> SamplerOutput:
         results = self._download.wait()
-        tokens, log_probs = results[..., 0].copy(), results[..., 1].copy().view(np.float32)
+        tokens = results[..., 0].copy()
+        log_probs = results[..., 1].copy().view(np.float32)
         return SamplerOutput(tokens[:, 0], log_probs[:, 0], tokens[:, 1:], log_probs[:, 1:])
 
 

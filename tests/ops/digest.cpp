@@ -143,9 +143,9 @@ void sampling(i64 vocab_size) {
   masks[2 * words - 1] = 1u << (vocab_size - 1) % 32;
   std::generate(masks.end() - words, masks.end(), next);
   constexpr double kTemperatures[] = {0, 1e-40, 0.4, 1, 1, 1e6}, kTopP[] = {1, 1, 0.7, 1e-30}, kMinP[] = {0, 0, 0.1, 1};
-  std::vector<Draw> draws(count);
-  for (Draw& draw : draws)
-    draw = {.seed = next(), .temperature = kTemperatures[next() % 6], .top_p = kTopP[next() % 4], .min_p = kMinP[next() % 4],
+  std::vector<SamplingMetadata> metadata(count);
+  for (SamplingMetadata& entry : metadata)
+    entry = {.seed = next(), .temperature = kTemperatures[next() % 6], .top_p = kTopP[next() % 4], .min_p = kMinP[next() % 4],
             .row = int32_t(among({0, 0, 1, 2, 3, 4, 5, 5})), .edited_row = std::max(-1, between(-5, 1)),
             .sample = between(0, 9), .position = between(0, 999),
             .top_k = int32_t(among({0, 0, 0, 1, 6, vocab_size - 1, vocab_size + 1})), .mode = between(kRaw, kSampled),
@@ -153,7 +153,7 @@ void sampling(i64 vocab_size) {
             .mask_row = std::max(-1, between(-5, 2))};
   Ints tokens(count), top_tokens(count * max_top);
   Floats log_probs(count), top_log_probs(count * max_top);
-  run({op(kSample, Sample{&count, draws.data(), logits.data(), edited.data(), softmax_size, vocab_size, softmax_size, max_top,
+  run({op(kSample, Sample{&count, metadata.data(), logits.data(), edited.data(), softmax_size, vocab_size, softmax_size, max_top,
                           tokens.data(), top_tokens.data(), log_probs.data(), top_log_probs.data(), masks.data(), words})});
   absorb(tokens, top_tokens, log_probs, top_log_probs);
 }

@@ -22,7 +22,9 @@ def with_images(
         if images is not None:
             raise InvalidInputError("This is a text model, which reads no images; leave them out.")
         return (each := prompt_forms.as_list(prompts)), [[] for _ in each]
-    reader, expanded, placeholders = tile_reader(trainer, inference_model), [], []
+    reader = tile_reader(trainer, inference_model)
+    expanded = []
+    placeholders = []
     for given in multimodal_prompts(prompts, images):
         if not isinstance(given.prompt, list | tuple) or prompt_forms.is_chat(given.prompt):
             raise InvalidInputError("log_probs takes token ids, not text; pass those of the rollouts.")
@@ -35,7 +37,7 @@ def with_images(
 def embed_with_images(
     model: LanguageModel, hidden: Tensor, placeholders: list[tuple[int, MultimodalPlaceholder]]
 ) -> Tensor:
-    """`hidden` with each insert's embeddings from its row on. Equal tiles pass through the tower once."""
+    """`hidden` with each placeholder's embeddings from its row on. Equal tiles pass through the tower once."""
     if not placeholders:
         return hidden
     distinct = {placeholder.key: placeholder for _, placeholder in placeholders}

@@ -62,7 +62,9 @@ def training_model(
     try:
         with ranks.together(ranks.world):
             checks.known_names("argument", layout, [field.name for field in fields(Layout)])
-            chosen, place, precision = Layout(**layout), choose_device(device), choose_dtype(dtype)
+            chosen = Layout(**layout)
+            place = choose_device(device)
+            precision = choose_dtype(dtype)
         checkpoint, tokenizer = open_for(chosen, ranks, source, iteration, config_overrides, tokenizer)
         checkpoint.architecture.require_text("rl.training_model")
         precision = precision or (torch.float32 if place.type == "cpu" else checkpoint.dtype)
@@ -75,7 +77,7 @@ def training_model(
 
 
 def layer_spec(config: Any, *, vp_stage: int | None = None, pp_rank: int | None = None) -> Any:
-    """The `transformer_layer_spec` that gives a stock GPTModel our layers.
+    """The `transformer_layer_spec` that gives an unmodified GPTModel our layers.
 
     `pp_rank` defaults to this rank's in Megatron's global parallel state.
     """
@@ -99,7 +101,8 @@ def finalize_grads(model: Any) -> None:
     All ranks must call. Under Megatron's DistributedDataParallel the result is in `main_grad`, else in `grad`.
     """
     live = LiveModel(model)
-    inference_model, groups = live.differentiable(), live.groups
+    inference_model = live.differentiable()
+    groups = live.groups
     trained = [shard for shard in weights.shards(inference_model) if shard.tensor.requires_grad]
     if syncing := [wrapper for wrapper in live.wrappers if hasattr(wrapper, "bucket_groups")]:
         for wrapper in syncing:
@@ -128,7 +131,8 @@ def save_checkpoint(
     """
     live = LiveModel(model)
     inference_model = live.differentiable()
-    ranks, tokenizer = inference_model.ranks, inference_model.tokenizer if tokenizer is None else tokenizer
+    ranks = inference_model.ranks
+    tokenizer = inference_model.tokenizer if tokenizer is None else tokenizer
     architecture = replace(inference_model.architecture, vocab_size=live.vocab_size(vocab_size, tokenizer))
     live.finish_gathers()
     writes = ranks.me == ranks.world[0]
@@ -177,12 +181,14 @@ def _buckets(grads: list[Tensor]) -> Iterator[list[Tensor]]:
     for end, grad in enumerate(grads, 1):
         if (size := size + grad.numel()) >= _BUCKET_ELEMENTS or end == len(grads):
             yield grads[start:end]
-            start, size = end, 0
+            start = end
+            size = 0
 
 
 def _add_other_end(grad: Tensor, stages: dist.ProcessGroup) -> None:
     """Both ends of the pipeline hold the tied table."""
-    peer, theirs = dist.get_global_rank(stages, stages.size() - 1 - stages.rank()), torch.empty_like(grad)
+    peer = dist.get_global_rank(stages, stages.size() - 1 - stages.rank())
+    theirs = torch.empty_like(grad)
     if stages.rank() == 0:
         dist.send(grad, peer, stages)
     dist.recv(theirs, peer, stages)

@@ -1,4 +1,4 @@
-"""`rl.log_probs`: the trainer's forward pass, on the kernels that drew the samples."""
+"""`rl.log_probs`: the trainer's forward pass, on the kernels that sampled the rollouts."""
 
 import contextlib
 import hashlib
@@ -43,7 +43,8 @@ def log_probs(
     live.finish_gathers(as_forward=True)
     inference_model = live.differentiable()
     with inference_model.ranks.together(inference_model.ranks.ep_group):
-        temperature, vocab_size = checks.positive("temperature", temperature), live.vocab_size(vocab_size)
+        temperature = checks.positive("temperature", temperature)
+        vocab_size = live.vocab_size(vocab_size)
         prompts, placeholders = with_images(live.first, inference_model, prompts, images)
         pairs = [_checked(inference_model, *pair, vocab_size) for pair in intake.pairs(prompts, continuations)]
     tree = _PrefixTree(pairs, placeholders)
@@ -71,7 +72,10 @@ class _PrefixTree:
         self.placeholders: list[tuple[int, MultimodalPlaceholder]] = []  # each with its first row
         children: dict[tuple[int, object], int] = {}
         for (prompt, continuation), own in (item for item in zip(pairs, placeholders, strict=True) if item[0][1]):
-            known, row, rows, position_delta = len(children), -1, [], 0
+            known = len(children)
+            row = -1
+            rows = []
+            position_delta = 0
             starting = {placeholder.start: placeholder for placeholder in own}
             for position, token in enumerate((prompt + continuation)[:-1]):
                 if placeholder := starting.get(position):
@@ -96,7 +100,8 @@ def _checked(model: LanguageModel, prompt: Any, continuation: Any, vocab_size: i
     prompt, continuation = (prompt_forms.token_ids(part, vocab_size) for part in (prompt, continuation))
     if continuation and not prompt:
         raise InvalidInputError("A prompt is empty; give it at least one token.")
-    architecture, length = model.architecture, len(prompt) + len(continuation) - 1
+    architecture = model.architecture
+    length = len(prompt) + len(continuation) - 1
     if architecture.learned_positions and length > architecture.max_positions:
         raise InvalidInputError(
             f"A sequence needs {length:,} positions, but the model has {architecture.max_positions:,}; shorten it."
@@ -123,7 +128,8 @@ def _agree(model: LanguageModel, arguments: object, has_tokens: bool) -> bool:
 
 
 def _run(model: LanguageModel, tree: _PrefixTree, temperature: float, vocab_size: int) -> Tensor:
-    device, stages = model.device, model.pg_collection.pp
+    device = model.device
+    stages = model.pg_collection.pp
     sequences = WholeSequences(tree.sequences, device, np.array(tree.position_ids))
     with model.ranks.fatal() if len(model.ranks.ep_group) > 1 else contextlib.nullcontext():
         if model.pre_process:
@@ -137,8 +143,11 @@ def _run(model: LanguageModel, tree: _PrefixTree, temperature: float, vocab_size
             return mappings.from_last_stage(mappings.send_on(hidden, stages), len(tree.targets), stages)
         scored = np.zeros(len(tree.targets), sampler_types.SAMPLING_METADATA)
         outputs, scored["row"] = np.unique(tree.outputs, return_inverse=True)
-        scored["target"], scored["temperature"], scored["top_p"] = tree.targets, temperature, 1
-        scored["mode"], scored["edited_row"] = sampler_types.LOGPROBS_MODES.index("scaled"), sampler_types.NONE
+        scored["target"] = tree.targets
+        scored["temperature"] = temperature
+        scored["top_p"] = 1
+        scored["mode"] = sampler_types.LOGPROBS_MODES.index("scaled")
+        scored["edited_row"] = sampler_types.NONE
         logits = model.logits(hidden.index_select(0, torch.from_numpy(outputs).to(device)))
         return mappings.from_last_stage(_Scores.apply(logits, scored, vocab_size), len(tree.targets), stages)
 
@@ -147,15 +156,18 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, scored: np.ndarray, vocab_size: int) -> Tensor:
         ctx.save_for_backward(logits)
-        ctx.scored, ctx.vocab_size = scored, vocab_size
-        drawn = kernels_for(logits.device).sample(logits, scored, vocab_size, vocab_size)
-        return torch.from_numpy(drawn.log_probs).to(logits.device)
+        ctx.scored = scored
+        ctx.vocab_size = vocab_size
+        output = kernels_for(logits.device).sample(logits, scored, vocab_size, vocab_size)
+        return torch.from_numpy(output.log_probs).to(logits.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (logits,), temperature = ctx.saved_tensors, float(ctx.scored["temperature"][0])
+        (logits,) = ctx.saved_tensors
+        temperature = float(ctx.scored["temperature"][0])
         rows, targets = (torch.tensor(ctx.scored[name].tolist(), device=grad.device) for name in ("row", "target"))
-        grad, result = grad / temperature, logits / temperature
+        grad = grad / temperature
+        result = logits / temperature
         result[:, ctx.vocab_size :] = -torch.inf
         result.sub_(result.amax(1, keepdim=True)).exp_()
         result *= -(grad.new_zeros(len(result)).index_add_(0, rows, grad) / result.sum(1))[:, None]
