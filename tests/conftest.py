@@ -1,6 +1,8 @@
 import functools
 import gc
+import os
 import signal
+from contextlib import suppress
 
 import pytest
 
@@ -8,6 +10,10 @@ import pytest
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would the processes to which tests send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # With more ranks than cores, gloo's polling thread preempts the thread whose lock it needs, and then spins.
+    # Under this policy, which children inherit, a thread that wakes preempts nobody. Only Linux has it.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_finish():

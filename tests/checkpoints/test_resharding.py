@@ -71,7 +71,7 @@ def smollm2(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def two_ranks(saved, smollm2):
+def two_ranks(saved):
     """Each job's result on both ranks of one launch."""
     jobs = {str(case): {"source": str(saved / case[0]), case[1]: 2} for case in LOADS}
     # Every file has its length, so only the rank that reads the wiped one can notice.
@@ -79,9 +79,11 @@ def two_ranks(saved, smollm2):
     file = max(wiped.glob("*/__3_*.distcp"), key=lambda path: path.stat().st_size)
     file.write_bytes(bytes(file.stat().st_size))
     jobs["wiped"] = {"source": str(wiped), "pipeline_parallel": 2}
-    if smollm2:
-        jobs["smollm2"] = {"source": str(smollm2[1]), "prompt": SMOLLM2_PROMPT, "pipeline_parallel": 2}
-    (path := saved / "loads.json").write_text(json.dumps(jobs))
+    return on_two_ranks(saved, jobs)
+
+
+def on_two_ranks(folder, jobs):
+    (path := folder / "loads.json").write_text(json.dumps(jobs))
     done = forked.run_ranks(2, checkpoint_runs.__file__, path)
     assert done.returncode == 0, done.stderr[-6000:]
     ranks = [json.loads(path.with_suffix(f".{rank}.json").read_text()) for rank in range(2)]
@@ -119,6 +121,7 @@ def test_damage_that_one_rank_reads_is_reported_on_both(two_ranks):
     assert first == second.replace(": ", ": On rank 1: ", 1)
 
 
+@pytest.mark.heavy
 class TestSmolLM2:
     @pytest.fixture(scope="class")
     def output(self, smollm2):
@@ -134,8 +137,9 @@ class TestSmolLM2:
             stock.load_dist(model, folder)
             assert_matches(output, partial(stock.log_probs, model), 5e-4, SMOLLM2_PROMPT)
 
-    def test_two_stages_give_the_bits_of_the_original(self, output, two_ranks):
-        assert two_ranks["smollm2"] == [output, output]
+    def test_two_stages_give_the_bits_of_the_original(self, output, smollm2, tmp_path):
+        job = {"source": str(smollm2[1]), "prompt": SMOLLM2_PROMPT, "pipeline_parallel": 2}
+        assert on_two_ranks(tmp_path, {"smollm2": job})["smollm2"] == [output, output]
 
     def test_converted_back(self, output, smollm2):
         original, run = smollm2

@@ -143,6 +143,7 @@ def test_a_pickle_cannot_point_a_tensor_at_another_file(legacy, trained):
     fails(legacy(trained().state | {"decoder.final_layernorm.weight": Redirected()}), "sets attributes on a tensor")
 
 
+@pytest.mark.heavy
 def test_fuzzed_settings_run_or_give_our_error(trained):
     """Any value for any setting: never another exception, in the reader or in the model built from it."""
     source, rng = trained(stock.MOE_ARGS), random.Random(0)

@@ -82,7 +82,11 @@ def launched(folder, tmp_path_factory):
     return results
 
 
-@pytest.mark.parametrize(("world", "case"), [(world, case) for world in LAYOUTS for case in LAYOUTS[world]], ids=str)
+@pytest.mark.parametrize(
+    ("world", "case"),
+    [*((2, case) for case in LAYOUTS[2]), *(pytest.param(4, case, marks=pytest.mark.heavy) for case in LAYOUTS[4])],
+    ids=str,
+)
 def test_layout_gives_the_bits_of_one_process(launched, alone, world, case):
     expected = alone(case[0])
     assert expected[-3:] == [0, 0, 0]

@@ -10,6 +10,7 @@ PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time,
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.heavy
 def test_greedy_tokens_and_log_probabilities(name):
     try:
         theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

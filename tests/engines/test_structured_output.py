@@ -230,6 +230,7 @@ def check_schemastore(engine, prompt_for, **fields):
     assert reasons.count("stop") > len(results) / 2
 
 
+@pytest.mark.heavy
 def test_schemastore(engine, model):
     check_schemastore(engine, lambda name: name, n=2, logit_bias=towards_closing(model[1]))
 

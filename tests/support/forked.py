@@ -6,6 +6,7 @@ To test any of that, or imports, or torchrun itself, start a fresh interpreter w
 """
 
 import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -18,8 +19,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
+import torch
+import torch.distributed as dist
 from support import command
 from support.paths import ROOT
 
@@ -86,8 +91,6 @@ def started(script, *arguments, before=None, **env):
 
 def run_ranks(world, script, *arguments, **env):
     """Run a script on `world` ranks, with the variables and the store that torchrun gives. A failure ends them all."""
-    import torch.distributed as dist
-
     listener = socket.create_server(("127.0.0.1", 0))
     address, port = listener.getsockname()
     store = dist.TCPStore(address, port, is_master=True, master_listen_fd=listener.detach(), use_libuv=False)
@@ -124,6 +127,14 @@ def write_streams_to(path):
             os.dup2(file.fileno(), number)
 
 
+def close_groups():
+    """On all ranks, between jobs. Each gloo group left open has a thread that wakes 100 times a second."""
+    dist.barrier()
+    for group in [group for group in dist.distributed_c10d._world.pg_map if group is not dist.group.WORLD]:
+        dist.destroy_process_group(group)
+    gc.collect()
+
+
 @functools.cache
 def _start_server():
     paths = filter(None, [_ORIGINAL_ENVIRONMENT.get("PYTHONPATH"), str(ROOT / "tests")])
@@ -151,9 +162,6 @@ def _read(pipe):
 
 
 def _main(args, before, env, streams):
-    import numpy as np
-    import torch
-
     os.setsid()
     for number, stream in enumerate(streams, 1):
         os.dup2(stream.fileno(), number)
@@ -169,15 +177,13 @@ def _main(args, before, env, streams):
 
 
 def _run_jobs(path):
-    import torch.distributed as dist
-
     dist.init_process_group("gloo")
-    with open(path, "rb") as file:
-        results = {name: function(*arguments) for name, (function, *arguments) in pickle.load(file).items()}
-    with open(f"{path}.{dist.get_rank()}", "wb") as file:
-        pickle.dump(results, file)
-    dist.barrier()
+    results = {}
+    for name, (function, *arguments) in pickle.loads(path.read_bytes()).items():
+        results[name] = function(*arguments)
+        close_groups()
+    path.with_suffix(f".{dist.get_rank()}").write_bytes(pickle.dumps(results))
 
 
 if __name__ == "__main__":
-    _run_jobs(sys.argv[1])
+    _run_jobs(Path(sys.argv[1]))

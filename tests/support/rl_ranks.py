@@ -15,7 +15,7 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from support import stock_megatron, training
+from support import forked, stock_megatron, training
 from support.training import MODELS, TEMPERATURE, VOCAB_SIZE
 
 import megaroll
@@ -296,5 +296,6 @@ if __name__ == "__main__":
     results = {}
     for call, *arguments in json.loads((FOLDER / "jobs.json").read_text()):
         results[json.dumps([call, *arguments])] = globals()[call](*arguments)
+        forked.close_groups()
     (FOLDER / f"results.{RANK}.json").write_text(json.dumps(results))
     dist.barrier()

@@ -132,7 +132,7 @@ def test_the_keys_of_generated_frames_cover_every_codebook(tmp_path):
     assert not {*old.keys[shared:]} & {*young.keys[shared:]}
 
 
-@pytest.mark.parametrize("kind", ["folder", pytest.param("megatron names", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["folder", pytest.param("megatron names", marks=pytest.mark.heavy)])
 def test_a_weight_update_goes_on_from_the_frames_so_far(talker, tmp_path, kind):
     later = save_tiny_speech(tmp_path, seed=1, change=never_ending)
     with megaroll.load(talker, **SMALL) as engine, megaroll.load(later, **SMALL) as other:

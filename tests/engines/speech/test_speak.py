@@ -144,7 +144,7 @@ def test_the_other_commands(capfd, talker, tiny, here):
     assert_one_line(run_here(capfd, "speak", tiny(), "--text", "Hi", "-o", "a.wav"), "no speech model")
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("layout", ["--tp", "--dp"])
 def test_on_two_ranks(talker, here, new, layout):
     (here / "texts.txt").write_text("One.\nTwo.\nThree.\n")

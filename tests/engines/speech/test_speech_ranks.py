@@ -7,7 +7,7 @@ from support import forked, speech_ranks
 
 @pytest.mark.parametrize(
     ("world", "layouts"),  # TP and PP; ranks left over are data-parallel. At TP 4, two ranks share a query group.
-    [(2, [(2, 1), (1, 2)]), pytest.param(4, [(4, 1), (2, 2), (2, 1)], marks=pytest.mark.slow)],
+    [(2, [(2, 1), (1, 2)]), pytest.param(4, [(4, 1), (2, 2), (2, 1)], marks=pytest.mark.heavy)],
 )
 def test_layouts(speaker, tmp_path, world, layouts):
     expected = speech_ranks.run(speaker)

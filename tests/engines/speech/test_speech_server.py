@@ -190,7 +190,7 @@ def test_a_bad_voice_stops_the_server_from_starting(capfd, talker, tiny, recordi
         assert_one_line(run_here(capfd, "serve", source, "--port", 0, "--kv-cache-tokens", 512, "--voice", pair), cause)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("layout", ["--tp", "--dp"])
 def test_on_two_ranks(talker, recording, new, layout):
     (result,) = new().generate("Hi.", references=VoiceReference("Said.", recording), sampling_params=lasting(17))

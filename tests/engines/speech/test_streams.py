@@ -18,7 +18,7 @@ def count_closes(engine, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("ends", "frames"), [(False, 30), (True, 30), pytest.param(False, 132, marks=pytest.mark.slow)]
+    ("ends", "frames"), [(False, 30), (True, 30), pytest.param(False, 132, marks=pytest.mark.heavy)]
 )
 def test_streamed_audio_equals_whole_audio(new, ends, frames):
     engine, texts = new(ends), ["One.", "Two.", ""]

@@ -37,11 +37,14 @@ def interpreter(request, tmp_path_factory):
         yield None
         return
     folder = tmp_path_factory.mktemp("interpreted")
+    with interpreting(folder, *sorted(HERE.glob("test_triton_*.py"))) as process:
+        yield process, folder
+
+
+def interpreting(folder, *tests):
     flags = ["-q", "-p", "no:cacheprovider", f"--basetemp={folder}/tmp", f"--junitxml={folder}/report.xml"]
     variables = triton_interpreter.ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    files = sorted(HERE.glob("test_triton_*.py"))
-    with command.started(sys.executable, "-m", "pytest", *flags, *files, **variables) as process:
-        yield process, folder
+    return command.started(sys.executable, "-m", "pytest", *flags, *tests, **variables)
 
 
 def blank(*shape, dtype=torch.bfloat16):
@@ -74,6 +77,7 @@ def launch_attention(size, dtype):
 
 
 @pytest.mark.parametrize(("capability", "instruction"), [(80, r"mma\.sync\.aligned\.m16n8k16"), (90, r"wgmma\S+k16")])
+@pytest.mark.heavy
 def test_every_kernel_compiles_within_shared_memory(capability, instruction):
     with compiling_for(capability) as compiled:
         launch_products()
@@ -171,6 +175,14 @@ def test_a_missing_device_is_one_clear_error(monkeypatch):
         backends.choose_device("auto")
 
 
+def test_one_model_matches_transformers_on_the_interpreter(tmp_path):
+    """The first tier's sample of the next test."""
+    with interpreting(tmp_path, HERE / "test_triton_engine.py::test_matches_transformers[True]") as process:
+        result = command.finish(process)
+    assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout + result.stderr
+
+
+@pytest.mark.heavy
 def test_the_gpu_tests_pass_on_the_interpreter(interpreter):
     process, folder = interpreter
     result = command.finish(process)

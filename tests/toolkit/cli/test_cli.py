@@ -197,6 +197,7 @@ def test_a_converted_checkpoint_is_described_and_gives_the_same_rows(capfd, mode
     assert rows[0] == rows[1] and rows[0][0]["tokens"]
 
 
+@pytest.mark.heavy
 def test_a_real_model_answers():
     command = [MEGAROLL, "generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "--chat"]
     result = run(*command, "--prompt", "Why is the sky blue?", "--max-tokens", 64, "--seed", 0)

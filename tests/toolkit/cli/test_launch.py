@@ -36,6 +36,7 @@ def has_rows(path):
     return lambda: path.exists() and path.stat().st_size > 0
 
 
+@pytest.mark.heavy
 def test_a_killed_run_takes_its_ranks_along_and_resumes_on_another_layout(capfd, generate, tmp_path):
     output = tmp_path / "out.jsonl"
     with started(MEGAROLL, *generate, "--output", output, "--tp", 2, "--max-batch-size", 2) as process:
@@ -63,6 +64,7 @@ def test_a_killed_rank_ends_the_others_with_one_message(generate, tmp_path):
 
 
 @linux_only
+@pytest.mark.heavy
 def test_ctrl_c_ends_the_ranks_quietly(generate):
     with started(MEGAROLL, *generate, "--tp", 2) as process:
         wait_until(lambda: len(ranks_of(process)) == 2, process)
@@ -71,6 +73,7 @@ def test_ctrl_c_ends_the_ranks_quietly(generate):
     assert result.returncode == 130 and "Traceback" not in result.stderr
 
 
+@pytest.mark.heavy
 def test_an_error_on_all_ranks_is_printed_once(generate):
     assert_one_line(run(MEGAROLL, *generate, "--ep", 2), "expert")
 
@@ -87,6 +90,7 @@ def test_a_wrong_world_size_under_torchrun(generate):
 
 
 @linux_only
+@pytest.mark.heavy
 def test_a_rank_killed_on_one_node_ends_the_other_node(generate, tmp_path):
     output = tmp_path / "out.jsonl"
     command = [LAUNCH / "multi-node", *generate, "--output", output, "--tp", 2, "--max-batch-size", 2]
@@ -99,6 +103,7 @@ def test_a_rank_killed_on_one_node_ends_the_other_node(generate, tmp_path):
     assert result.stderr.count("Error: Rank 0 failed, or lost another rank") == 1, result.stderr
 
 
+@pytest.mark.heavy
 def test_two_nodes_give_the_bits_of_one_process(capfd, generate, tmp_path):
     """Through the Slurm script and the multi-node script, with stand-ins for Slurm's two commands."""
     stand_ins = {

@@ -11,6 +11,7 @@ from megaroll.checkpoints.source import list_iterations
 SCRIPT = command.ROOT / "scripts/examples/grpo.py"
 
 
+@pytest.mark.heavy
 def test_it_trains_plots_and_saves_under_torchrun(tiny, tmp_path):
     settings = f"--model={tiny()} --output={tmp_path} --steps=3 --every=2 --prompts=2 --unseen=4".split()
     done = command.run(*command.torchrun(2), SCRIPT, *settings)

@@ -151,7 +151,7 @@ def test_a_web_page_cannot_call_a_control_route(server):
     assert server.send("/flush_cache", method="GET", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_sigterm_does_not_wait_for_a_paused_request(root):
     with serving(root / "first", "--enable-control", "--drain-seconds", 3600) as server:
         kept = frozen_midway(server, completion(PROMPT, **LONG))
@@ -160,7 +160,7 @@ def test_sigterm_does_not_wait_for_a_paused_request(root):
         assert server.process.wait(TIMEOUT) == 0
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_what_outlasts_the_drain_is_aborted(root):
     with serving(root / "first", "--drain-seconds", 1) as server:
         events = server.events("/v1/completions", completion([PROMPT] * 64, **LONG))  # a million tokens

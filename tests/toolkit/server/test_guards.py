@@ -43,7 +43,8 @@ def vlm(tmp_path_factory):
 @pytest.fixture(scope="module")
 def guarded(vlm):
     flags = ["--max-queue", 64, "--max-body-bytes", MAX_BODY, "--image-host", "127.0.0.1"]
-    with serving(vlm, *flags, MEGAROLL_API_KEY="sesame") as server:
+    # In a fresh interpreter, since test_sigterm_drains reads what that prints as it exits.
+    with serving(vlm, *flags, launcher=(MEGAROLL,), MEGAROLL_API_KEY="sesame") as server:
         yield server
 
 

@@ -2,23 +2,18 @@
 
 import os
 import signal
-import sys
 import time
 
 import psutil
 import pytest
 from support import clients
-from support.command import MEGAROLL, TIMEOUT
+from support.command import MEGAROLL, TIMEOUT, torchrun
 from support.server import serving
 from support.traffic import LONG, bits_of, completion, expected_bits, frozen_midway, later
 
 import megaroll
 
 PROMPTS = [[5, 6, 7], [8] * 40, [9, 10]]
-
-
-def torchrun(count):
-    return sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}", "-m", "megaroll"
 
 
 def ranks_of(server):
@@ -76,20 +71,28 @@ def check_life(server, first, second, folder):
         (2, []),
         pytest.param(4, ["--pp", 2], marks=pytest.mark.slow),
         pytest.param(4, ["--tp", 2], marks=pytest.mark.slow),
-        pytest.param(4, ["--tp", 2, "--pp", 2], marks=pytest.mark.slow),
+        pytest.param(4, ["--tp", 2, "--pp", 2], marks=pytest.mark.heavy),
     ],
     ids=["dp2", "pp2-dp2", "tp2-dp2", "tp2-pp2"],
 )
 def test_under_torchrun(root, engine, second_engine, count, layout):
     with serving(
-        root / "first", *layout, "--enable-control", "--control-root", root, launcher=torchrun(count)
+        root / "first",
+        *layout,
+        "--enable-control",
+        "--control-root",
+        root,
+        launcher=(*torchrun(count), "-m", "megaroll"),
     ) as server:
         clients.check_trl(server.url, engine, root / "adapter")
         check_life(server, engine, second_engine, root / "second")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", [["--ep", 2], ["--ep", 2, "--pp", 2]], ids=["ep2", "ep2-pp2"])
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(["--ep", 2], marks=pytest.mark.heavy), pytest.param(["--ep", 2, "--pp", 2], marks=pytest.mark.slow)],
+    ids=["ep2", "ep2-pp2"],
+)
 def test_replicas_that_share_experts_and_our_own_launcher(tiny, layout):
     first, second = tiny("mixtral"), tiny("mixtral", seed=1)
     with (
@@ -101,7 +104,7 @@ def test_replicas_that_share_experts_and_our_own_launcher(tiny, layout):
         assert server.process.returncode == 0
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize(("layout", "busy"), [(["--tp", 2], True), (["--dp", 2], False)], ids=["busy", "idle"])
 def test_a_dead_rank_ends_the_server(root, layout, busy):
     """The launcher is stopped, so rank 0 has to notice by itself, as it must when the rank is on another node."""
