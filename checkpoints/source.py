@@ -87,6 +87,10 @@ def _open_folder(
 def _open_part_of_step(source: Source, folder: Path, overrides: Mapping[str, Any] | None) -> Checkpoint:
     """A trainer's step, or a folder between it and its model, such as verl's `global_step_5/actor`."""
     if (model := trainers.find_model(folder)) is None:
+        if versions := runs.versions_in(folder):
+            raise CheckpointError(
+                f"{source} holds a folder for each start of training; point at one, such as {versions[-1]}."
+            )
         raise CheckpointError(
             f"{source} holds no checkpoint. Point at a run folder (with iter_*, global_step_*, step_* or "
             "checkpoint-* folders), at one iteration, or at a Hugging Face folder (with config.json)."

@@ -3,14 +3,14 @@
 Both build the model from a Hugging Face config, so that config gives the architecture and its folder the tokenizer.
 """
 
-import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from megaroll.base.errors import CheckpointError, UnsupportedError
+from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedError
 from megaroll.checkpoints import hub
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.files import parsing, read_json
@@ -23,8 +23,6 @@ from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.tokenizers import TokenizerSource
 from megaroll.models.architecture import Architecture
-
-logger = logging.getLogger(__name__)
 
 _EMBEDDINGS, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 # Megatron's config has no place for these, or one that each bridge fills in its own way.
@@ -70,24 +68,37 @@ def open_checkpoint(
     iteration: int | str | None,
     overrides: Mapping[str, Any],
 ) -> Checkpoint:
-    """An override goes to config.json, and also to Megatron's config if the trainer saved a field of that name."""
-    field_changes = {name: value for name, value in overrides.items() if name in base.megatron_fields}
+    """An override goes to config.json, and to Megatron's config if the trainer saved a field of that name."""
+    saved_fields = {
+        name: value for name, value in base.megatron_fields.items() if not name.startswith(_LEFT_TO_THE_BASE)
+    }
+    megatron_fields = {name: overrides.get(name, value) for name, value in saved_fields.items()}
     config_keys = read_json(base.folder / "config.json").keys()
     config_changes = {
-        name: value for name, value in overrides.items() if name in config_keys or name not in field_changes
+        name: value for name, value in overrides.items() if name in config_keys or name not in saved_fields
     }
     config, architecture, unknown = hf_reader.read_config(base.folder, base.config_changes | config_changes)
     if architecture.vision or architecture.speech:
         raise UnsupportedError(
             f"Only a text model is read from {folder}; have the trainer export Hugging Face weights."
         )
-    architecture = _as_trained(architecture, base.megatron_fields | field_changes)
+
+    original = architecture
+    if config_changes:
+        with suppress(MegarollError):  # the overrides may be what makes the config readable
+            original = hf_reader.read_config(base.folder, base.config_changes).architecture
+    differences = _differences(original, megatron_fields)
+    changes = {
+        name: value for name, value in differences.items() if getattr(architecture, name) == getattr(original, name)
+    }
+    architecture = replace(architecture, **changes)
+    warnings = [f"Megatron's saved config differs from config.json, and is followed: {changes}."] if changes else []
     rope = architecture.rope
-    if base.may_ignore_rope_scaling and rope and (rope.scaling or rope.interpolation_factor):
-        logger.warning(
-            "RoPE is scaled as %s says, as in verl's rollouts. Without a bridge, verl's own forward pass instead "
-            "divides the positions by the factor; to match that, override rope_scaling with the linear type.",
-            base.folder / "config.json",
+    if base.may_ignore_rope_scaling and rope and rope.scaling:
+        warnings.append(
+            f"RoPE is scaled as {base.folder / 'config.json'} says, as in verl's rollouts. Without a bridge, verl's "
+            "own forward pass instead divides the positions by the factor; to match that, override rope_scaling "
+            "with the linear type."
         )
 
     tensors = megatron_names.normalize(stored, architecture.experts.num_experts if architecture.experts else 0)
@@ -110,10 +121,13 @@ def open_checkpoint(
         iteration=iteration,
         architecture=architecture,
         tensors=tensors,
-        tokenizer_source=TokenizerSource(places=(base.folder,), special_tokens=base.added_tokens),
+        tokenizer_source=TokenizerSource(
+            places=(base.folder,), kind="HuggingFaceTokenizer", special_tokens=base.added_tokens
+        ),
         end_tokens=hf_reader.end_tokens(base.folder, config, vocab_size, overrides),
         saved_layout=megatron_settings.saved_layout(base.megatron_fields) if base.megatron_fields else None,
-        unknown_settings=unknown | known_settings.find_unknown(base.megatron_fields | field_changes),
+        unknown_settings=unknown | known_settings.find_unknown(megatron_fields),
+        warnings=tuple(warnings),
     )
 
 
@@ -163,16 +177,15 @@ def _first_with_config(folders: list[Path | None]) -> Path | None:
     return next((folder for folder in folders if folder and os.path.isfile(folder / "config.json")), None)
 
 
-def _as_trained(architecture: Architecture, megatron_fields: Mapping[str, Any]) -> Architecture:
-    """A trainer's overrides, and its own reading of a family, can make Megatron's model differ from config.json."""
+def _differences(architecture: Architecture, megatron_fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `architecture` that Megatron's config sets otherwise, with those values.
+
+    A trainer's overrides can do that, and so can its own reading of a family.
+    """
     arguments, extra_fields = megatron_args.from_architecture(architecture)
     described = megatron_args.to_config(arguments) | extra_fields
-    stated = {name: value for name, value in megatron_fields.items() if not name.startswith(_LEFT_TO_THE_BASE)}
     sizes = (architecture.padded_vocab_size, architecture.vocab_size)
     before = megatron_config.to_architecture(described, *sizes)
-    after = megatron_config.to_architecture(described | stated, *sizes)
+    after = megatron_config.to_architecture(described | dict(megatron_fields), *sizes)
     names = [each.name for each in fields(after) if getattr(after, each.name) != getattr(before, each.name)]
-    changes = {name: getattr(after, name) for name in names}
-    if changes:
-        logger.warning("Megatron's saved config differs from config.json, and is followed: %s.", changes)
-    return replace(architecture, **changes)
+    return {name: getattr(after, name) for name in names}

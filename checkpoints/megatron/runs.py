@@ -54,6 +54,11 @@ def iteration_folders(run: Path) -> dict[Iteration, Path]:
     return dict(sorted(found.items(), key=lambda item: item[0] if isinstance(item[0], int) else -1))
 
 
+def versions_in(folder: Path) -> list[Path]:
+    """The dated run folders that ms-swift and NeMo make below the folder that they are given."""
+    return sorted([*folder.glob("v[0-9]*-[0-9]*-[0-9]*"), *folder.glob("20[0-9][0-9]-[0-9][0-9]-[0-9][0-9]_*")])
+
+
 def iteration_of(folder: Path) -> Iteration | None:
     """What the name of a folder says, if Megatron-LM, Megatron-Bridge or NeMo gave it."""
     if found := _NAME.fullmatch(folder.name):

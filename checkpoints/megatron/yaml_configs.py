@@ -32,8 +32,9 @@ def read_run_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         content = load(path)
         if content.get("peft"):
             raise UnsupportedError(f"{path.parent} holds only an adapter (peft); give it to a LoRARequest.")
-        model = content["model"]
-        tokenizer = dict(content.get("tokenizer") or {})
+        suffix = "_config" if "model_config" in content else ""  # in Bridge's forerunner, which NeMo RL 0.3 used
+        model = content[f"model{suffix}"]
+        tokenizer = dict(content.get(f"tokenizer{suffix}") or {})
         settings = flatten((model.get("transformer") or {}) | model)
         kind = tokenizer.get("tokenizer_type")
         if not kind or (kind == "HuggingFaceTokenizer" and not tokenizer.get("tokenizer_model")):  # as after an import

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from megaroll.checkpoints.huggingface.families import FAMILIES
 from megaroll.checkpoints.huggingface.reader import read_config
 from megaroll.checkpoints.source import open_checkpoint
 
+SPEECH = Path(__file__).parents[3] / "shared" / "fixtures" / "speech_s2"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 TABLES = {name: keys.BY_MODEL_TYPE[name] for name in (*FAMILIES, *VISION_FAMILIES)} | {
     name: keys.TOWER for name in vision._TOWERS if "vision" in name
@@ -141,6 +143,15 @@ def test_published_configs_have_no_unknown_keys(name):
     except CheckpointError as error:
         pytest.skip(str(error))
     assert read_config(folder).unknown_settings == {}
+
+
+@pytest.mark.skipif(not SPEECH.is_dir(), reason="the speech fixture in ../shared is absent")
+def test_the_keys_of_a_speech_model(tmp_path):
+    assert read_config(SPEECH).unknown_settings == {}
+    settings = json.loads((SPEECH / "config.json").read_text())
+    settings["audio_decoder_config"]["gain"] = 2
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    assert read_config(tmp_path).unknown_settings == {"audio_decoder_config.gain": "2"}
 
 
 def test_rope_scaling_added_by_hand_keeps_the_base(tiny, tmp_path):

@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,10 +27,12 @@ from support.trainer_runs import (
 
 import megaroll
 from megaroll.base.errors import CheckpointError, InvalidInputError, UnsupportedError
+from megaroll.checkpoints.convert import convert
 from megaroll.checkpoints.describe import describe
 from megaroll.checkpoints.source import list_iterations, open_checkpoint
 from megaroll.evaluation import sweep
 
+UPSTREAM = Path(__file__).parents[3] / "shared" / "upstream" / "checkpoints"
 STEPS = [5, 10]  # as text, they sort the other way round
 
 
@@ -162,9 +165,12 @@ def test_verl_follows_the_config_that_megatron_had(tmp_path, caplog):
     assert "pre_softmax=True" in caplog.text
     assert greedy(tmp_path, config_overrides={"moe_router_pre_softmax": False}) == as_transformers != as_trained
 
+    assert open_checkpoint(tmp_path, config_overrides={"rms_norm_eps": 0.5}).architecture.layernorm_epsilon == 0.5
+
     path = actor / "transformer_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"logit_scale": 0.5}))
-    assert open_checkpoint(tmp_path).unknown_settings == {"logit_scale": "0.5"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"logit_gain": 2}))
+    assert describe(tmp_path)["unknown_settings"] == {"logit_gain": "2"}
+    assert describe(tmp_path, config_overrides={"logit_gain": None})["unknown_settings"] == {}
     path.write_text(json.dumps(json.loads(path.read_text()) | {"attention_output_gate": True}))
     with pytest.raises(UnsupportedError, match="attention_output_gate"):
         open_checkpoint(tmp_path)
@@ -240,3 +246,49 @@ def test_nemo_folders_that_do_not_tell_their_step(parts, tmp_path, caplog):
     assert list_iterations(run) == [5, 640]
     common.write_bytes(b"damaged")
     assert list_iterations(run) == list_iterations(run) == [5] and caplog.text.count("is left out") == 1
+
+
+def test_nemo_rl_before_megatron_bridge(parts, tmp_path):
+    (path,) = save_run("nemo-rl", parts, tmp_path, [5]).rglob("run_config.yaml")
+    sections = yaml.safe_load(path.read_text())
+    sections["model"]["_target_"] = "nemo.collections.llm.gpt.model.llama.Llama3Config8B"
+    path.write_text(yaml.dump({f"{name}_config": section for name, section in sections.items()}))
+    assert greedy(tmp_path) == greedy(parts.megatron(5))
+
+
+def test_the_folder_above_a_trainers_dated_runs(tmp_path):
+    for name in ("v0-20260101-120000", "v1-20260102-090000"):
+        (tmp_path / name).mkdir()
+    with pytest.raises(CheckpointError, match=r"point at one, such as .*v1-20260102-090000"):
+        open_checkpoint(tmp_path)
+
+
+@pytest.mark.skipif(not UPSTREAM.is_dir(), reason="the trainers' own files in ../shared are absent")
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("bridge080-llama", "step_19/policy/weights"),
+        ("bridge031-qwen3moe", "step_19/policy/weights"),
+        ("bridge080-qwen3", "global_step_19/actor"),
+        ("bridge031-qwen3moe", "global_step_19/actor"),
+        ("nemo-gptoss", "checkpoints/default--val_loss=1.2345-epoch=0-consumed_samples=1280.0-last"),
+    ],
+)
+def test_files_of_bridge_and_nemo_in_these_layouts(name, place, parts, tmp_path):
+    source, folder = UPSTREAM / name, tmp_path / place
+    if place.startswith("global_step"):  # verl keeps the fields of Bridge's config that hold plain values
+        iteration = source / "iter_0000000"
+        shutil.copytree(iteration, folder / "dist_ckpt", ignore=shutil.ignore_patterns("run_config.yaml"))
+        (convert(source, folder / "huggingface", to="hf", tokenizer=parts.base) / "model.safetensors").unlink()
+        model = yaml.safe_load((iteration / "run_config.yaml").read_text())["model"]
+        fields = model.get("transformer", {}) | model
+        plain = {key: value for key, value in fields.items() if not isinstance(value, dict)}
+        (folder / "transformer_config.json").write_text(json.dumps(plain))
+    else:
+        shutil.copytree(source, folder)
+    expected, checkpoint = json.loads((source / "expected.json").read_text()), open_checkpoint(tmp_path)
+    assert (checkpoint.iteration, checkpoint.unknown_settings, checkpoint.warnings) == (19, {}, ())
+    with megaroll.load(tmp_path, device="cpu") as engine:
+        params = megaroll.SamplingParams(max_tokens=1, prompt_logprobs=True)
+        (result,) = engine.generate([expected["tokens"]], sampling_params=params)
+    assert result.prompt_log_probs == pytest.approx(expected["log_probs"], abs=1e-4)
