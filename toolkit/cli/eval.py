@@ -40,13 +40,13 @@ class TaskFlags:
     seed: Annotated[int, _tasks("For sampling, and for choosing few-shot examples.")] = 1234
 
     include_path: Annotated[list[Path] | None, _lm_eval("A folder of task files. Repeatable.", metavar="DIR")] = None
-    num_fewshot: Annotated[int | None, _lm_eval("Examples before each question. Default: the task's.")] = None
+    num_fewshot: Annotated[int | None, _lm_eval("Number of few-shot examples. Default: the task's.")] = None
     gen_kwarg: Annotated[
-        list[str] | None, _lm_eval("Change a task's generation_kwargs. Repeatable.", metavar="KEY=VALUE")
+        list[str] | None, _lm_eval("Override a task's generation_kwargs. Repeatable.", metavar="KEY=VALUE")
     ] = None
-    allow_unsafe_code: Annotated[bool, _lm_eval("Allow tasks that run the model's code.", "--allow-unsafe-code")] = (
-        False
-    )
+    allow_unsafe_code: Annotated[
+        bool, _lm_eval("Allow tasks that execute model-generated code.", "--allow-unsafe-code")
+    ] = False
 
     text_field: Annotated[str, _files("The field with the text for --loss.", metavar="NAME")] = "text"
     prompt_field: Annotated[
@@ -55,14 +55,15 @@ class TaskFlags:
     answer_field: Annotated[str | None, _files("Default: answer, answers or target.", metavar="NAME")] = None
     encoding: Annotated[str | None, _files("The files' encoding. Default: UTF-8, or a byte order mark's.")] = None
     match: Annotated[
-        Literal["exact", "numeric"] | None, _files("What is right. Default: numeric if all answers are numbers.")
+        Literal["exact", "numeric"] | None,
+        _files("How answers are compared. Default: numeric if all answers are numbers."),
     ] = None
-    n: Annotated[int, _files("Samples a prompt. Above 1, pass@k is reported.", "--n", "-n")] = 1
-    max_tokens: Annotated[int, _files("Most tokens in an answer.")] = 256
+    n: Annotated[int, _files("Samples per prompt. Above 1, pass@k is reported.", "--n", "-n")] = 1
+    max_tokens: Annotated[int, _files("Maximum tokens to generate per answer.")] = 256
     temperature: Annotated[float | None, _files("Default: 0 for one sample, 1 for more.")] = None
-    top_k: Annotated[int, _files("Draw from this many likeliest tokens; 0 is off.")] = 0
-    top_p: Annotated[float, _files("Draw from the likeliest tokens with this much probability.")] = 1.0
-    stop: Annotated[list[str] | None, _files("End an answer at this text. Repeatable.", metavar="TEXT")] = None
+    top_k: Annotated[int, _files("Sample from the k most likely tokens; 0 is off.")] = 0
+    top_p: Annotated[float, _files("Sample from the most likely tokens whose probabilities sum to p.")] = 1.0
+    stop: Annotated[list[str] | None, _files("Stop at this string. Repeatable.", metavar="TEXT")] = None
 
     def __post_init__(self) -> None:
         if not (self._names or self.loss or self.answers):
@@ -118,10 +119,12 @@ class SweepFlags:
     iterations: Annotated[
         str | None, _sweep("all, or numbers and ranges such as 100,500-2000:500. Default: the newest.", metavar="WHICH")
     ] = None
-    watch: Annotated[bool, _sweep("Keep taking checkpoints as training finishes them.", "--watch")] = False
-    poll_seconds: Annotated[float, _sweep("With --watch, the time between looks.")] = 10.0
-    patience_seconds: Annotated[float | None, _sweep("With --watch, stop after this long with no new one.")] = None
-    overwrite: Annotated[bool, _sweep("Discard the folder's results, in place of adding to them.", "--overwrite")] = (
+    watch: Annotated[bool, _sweep("Evaluate new checkpoints as training saves them.", "--watch")] = False
+    poll_seconds: Annotated[float, _sweep("With --watch, the polling interval.")] = 10.0
+    patience_seconds: Annotated[float | None, _sweep("With --watch, stop after this long with no new checkpoint.")] = (
+        None
+    )
+    overwrite: Annotated[bool, _sweep("Discard the folder's results, instead of adding to them.", "--overwrite")] = (
         False
     )
     tensorboard: Annotated[Path | None, _sweep("Also write scalars under this log folder.", metavar="DIR")] = None

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from megaroll.engines.text import TextEngine
 
 MAX_LOCAL_RANKS = 256
+LOGPROBS_MODES_HELP = (
+    "Which log-probabilities to report: raw (the model's), scaled (after temperature) or sampled "
+    "(of the distribution that was sampled from, after bias, penalties, grammar, temperature, top-k, top-p and min-p)"
+)
 
 
 def with_flag_groups(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
@@ -64,7 +68,7 @@ Source = Annotated[
 ]
 Iteration = Annotated[str | None, _model("An iteration's number, or release. Default: the newest.", metavar="N")]
 Tokenizer = Annotated[str | None, _model("A tokenizer to use in place of the checkpoint's.")]
-ConfigOverride = Annotated[list[str] | None, _model("Change an architecture setting. Repeatable.", metavar="KEY=VALUE")]
+ConfigOverride = Annotated[list[str] | None, _model("Override a model config value. Repeatable.", metavar="KEY=VALUE")]
 
 
 def parse_iteration(text: str | None) -> int | str | None:
@@ -104,7 +108,7 @@ class ModelFlags:
     dtype: Annotated[str, _model("The weights' precision: auto (as stored), bfloat16, float16 or float32.")] = "auto"
     config_override: ConfigOverride = None
     processor_option: Annotated[
-        list[str] | None, _model("Change a setting of the image processor. Repeatable.", metavar="KEY=VALUE")
+        list[str] | None, _model("Override an image processor option. Repeatable.", metavar="KEY=VALUE")
     ] = None
     softmax_over_padding: Annotated[
         bool,
@@ -114,28 +118,34 @@ class ModelFlags:
     tp: Annotated[int, _ranks("Tensor-parallel size.")] = 1
     pp: Annotated[int, _ranks("Pipeline-parallel size.")] = 1
     ep: Annotated[int, _ranks("Expert-parallel size.")] = 1
-    dp: Annotated[int | None, _ranks("Copies of the model. Default: 1, or under torchrun as many as fit.")] = None
+    dp: Annotated[int | None, _ranks("Data-parallel size. Default: 1; under torchrun, from the world size.")] = None
 
-    max_length: Annotated[int | None, _engine("Most tokens in a prompt and its output together.")] = None
-    max_batch_size: Annotated[int | None, _engine("Most requests in a step.")] = None
-    max_batch_tokens: Annotated[int | None, _engine("Most tokens in a step.")] = None
-    kv_cache_tokens: Annotated[int | None, _engine("Size of the KV cache. Default: from free memory.")] = None
+    max_length: Annotated[int | None, _engine("Maximum sequence length: prompt plus output tokens.")] = None
+    max_batch_size: Annotated[int | None, _engine("Maximum sequences per step; each sample of a prompt is one.")] = None
+    max_batch_tokens: Annotated[int | None, _engine("Maximum tokens per step. Longer prompts use chunked prefill.")] = (
+        None
+    )
+    kv_cache_tokens: Annotated[int | None, _engine("KV cache size in tokens. Default: from free memory.")] = None
     kv_cache_memory_fraction: Annotated[
-        float | None, _engine("Share of free memory for the KV cache. Default: 0.5 on a CPU, 0.9 on a GPU.")
+        float | None, _engine("Fraction of free memory for the KV cache. Default: 0.5 on a CPU, 0.9 on a GPU.")
     ] = None
-    block_size: Annotated[int, _engine("Tokens in a block of the KV cache.")] = EngineOptions.block_size
-    policy: Annotated[str, _engine(f"Order of waiting requests: {', '.join(POLICIES)}.")] = EngineOptions.policy
-    no_prefix_caching: Annotated[bool, _engine("Never reuse the KV of a shared prefix.", "--no-prefix-caching")] = False
-    no_speculation: Annotated[bool, _engine("Never draft tokens. The output is the same.", "--no-speculation")] = False
-    no_deterministic: Annotated[
-        bool, _engine("On a GPU, use vendor kernels, whose results depend on the batch.", "--no-deterministic")
+    block_size: Annotated[int, _engine("Tokens per KV cache block.")] = EngineOptions.block_size
+    policy: Annotated[str, _engine(f"Scheduling policy: {', '.join(POLICIES)}.")] = EngineOptions.policy
+    no_prefix_caching: Annotated[bool, _engine("Turn off prefix caching.", "--no-prefix-caching")] = False
+    no_speculation: Annotated[
+        bool, _engine("Turn off speculative decoding. The output is the same.", "--no-speculation")
     ] = False
-    num_threads: Annotated[int | None, _engine("Threads a rank. Default: its share of the cores.")] = None
+    no_deterministic: Annotated[
+        bool, _engine("On a GPU, use vendor kernels, which are not batch-invariant.", "--no-deterministic")
+    ] = False
+    num_threads: Annotated[int | None, _engine("Threads per rank. Default: its share of the cores.")] = None
 
-    max_loras: Annotated[int, _adapters("Most adapters in a step.")] = EngineOptions.max_loras
-    max_cached_loras: Annotated[int | None, _adapters("Adapters in host memory. Default: twice --max-loras.")] = None
-    max_lora_rank: Annotated[int, _adapters("Highest rank of an adapter.")] = EngineOptions.max_lora_rank
-    max_lora_extra_vocab: Annotated[int, _adapters("Most tokens that an adapter may add.")] = (
+    max_loras: Annotated[int, _adapters("Maximum LoRA adapters per step.")] = EngineOptions.max_loras
+    max_cached_loras: Annotated[
+        int | None, _adapters("Adapters cached in host memory. Default: twice --max-loras.")
+    ] = None
+    max_lora_rank: Annotated[int, _adapters("Maximum LoRA rank.")] = EngineOptions.max_lora_rank
+    max_lora_extra_vocab: Annotated[int, _adapters("Maximum tokens that an adapter may add to the vocabulary.")] = (
         EngineOptions.max_lora_extra_vocab
     )
 
@@ -234,28 +244,30 @@ class ModelFlags:
 class SamplingFlags:
     """The fields of `SamplingParams`."""
 
-    max_tokens: Annotated[int, _sampling("Most tokens to generate for a sample.")] = 256
-    min_tokens: Annotated[int, _sampling("Tokens to generate before an end token is allowed.")] = 0
-    n: Annotated[int, _sampling("Samples a prompt.", "--n", "-n")] = 1
-    seed: Annotated[int | None, _sampling("Equal prompts and seeds give equal samples. Default: a fresh one.")] = None
-    temperature: Annotated[float, _sampling("0 is greedy.")] = 1.0
-    top_k: Annotated[int, _sampling("Draw from this many likeliest tokens; 0 is off.")] = 0
-    top_p: Annotated[float, _sampling("Draw from the likeliest tokens with this much probability.")] = 1.0
-    min_p: Annotated[float, _sampling("Drop tokens below this share of the top probability.")] = 0.0
-    presence_penalty: Annotated[float, _sampling("Taken from the logit of a token once generated.")] = 0.0
-    frequency_penalty: Annotated[float, _sampling("Taken from a token's logit for each time generated.")] = 0.0
-    repetition_penalty: Annotated[float, _sampling("Above 1, discourages tokens already seen.")] = 1.0
+    max_tokens: Annotated[int, _sampling("Maximum tokens to generate per sample.")] = 256
+    min_tokens: Annotated[int, _sampling("Tokens to generate before EOS is allowed.")] = 0
+    n: Annotated[int, _sampling("Samples per prompt.", "--n", "-n")] = 1
+    seed: Annotated[int | None, _sampling("Equal prompts and seeds give equal samples. Default: random.")] = None
+    temperature: Annotated[float, _sampling("Sampling temperature; 0 is greedy.")] = 1.0
+    top_k: Annotated[int, _sampling("Sample from the k most likely tokens; 0 is off.")] = 0
+    top_p: Annotated[float, _sampling("Sample from the most likely tokens whose probabilities sum to p.")] = 1.0
+    min_p: Annotated[float, _sampling("Drop tokens below this fraction of the top probability.")] = 0.0
+    presence_penalty: Annotated[float, _sampling("Subtracted from the logit of every token already generated.")] = 0.0
+    frequency_penalty: Annotated[
+        float, _sampling("Subtracted from a token's logit for each time it was generated.")
+    ] = 0.0
+    repetition_penalty: Annotated[float, _sampling("Above 1, penalizes tokens of the prompt and the output.")] = 1.0
     logit_bias: Annotated[list[str] | None, _sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")] = None
-    stop: Annotated[list[str] | None, _sampling("End a sample at this text. Repeatable.", metavar="TEXT")] = None
+    stop: Annotated[list[str] | None, _sampling("Stop at this string. Repeatable.", metavar="TEXT")] = None
     stop_token_ids: Annotated[
-        list[int] | None, _sampling("End a sample at this token. Repeatable.", "--stop-token-id", metavar="ID")
+        list[int] | None, _sampling("Stop at this token. Repeatable.", "--stop-token-id", metavar="ID")
     ] = None
-    ignore_eos: Annotated[bool, _sampling("Go on past the model's end tokens.", "--ignore-eos")] = False
+    ignore_eos: Annotated[bool, _sampling("Keep generating after an EOS token.", "--ignore-eos")] = False
     no_skip_special_tokens: Annotated[
         bool, _sampling("Keep special tokens in the text.", "--no-skip-special-tokens")
     ] = False
-    logprobs_mode: Annotated[str, _sampling("raw (the model's), scaled (after temperature) or sampled.")] = "raw"
-    top_logprobs: Annotated[int, _sampling("Also report this many likeliest tokens at each position.")] = 0
+    logprobs_mode: Annotated[str, _sampling(f"{LOGPROBS_MODES_HELP}.")] = "raw"
+    top_logprobs: Annotated[int, _sampling("Also report this many most likely tokens at each position.")] = 0
     prompt_logprobs: Annotated[bool, _sampling("Also report the prompt's log-probabilities.", "--prompt-logprobs")] = (
         False
     )

@@ -17,7 +17,7 @@ _http = functools.partial(option, "HTTP")
 @dataclass(frozen=True, kw_only=True)
 class HttpFlags:
     host: Annotated[str, _http("The address to listen on. 0.0.0.0 lets other machines in.")] = "127.0.0.1"
-    port: Annotated[int, _http("0 takes a free one.")] = 8000
+    port: Annotated[int, _http("The port to listen on; 0 picks a free one.")] = 8000
     api_key: Annotated[
         str | None,
         typer.Option(
@@ -27,8 +27,8 @@ class HttpFlags:
     enable_control: Annotated[
         bool, _http("Turn on the routes that pause, abort, sleep and load weights.", "--enable-control")
     ] = False
-    max_body_bytes: Annotated[int, _http("Largest body of a request.")] = web.MAX_BODY_BYTES
-    drain_seconds: Annotated[float, _http("How long open requests may run on after SIGTERM.")] = web.DRAIN_SECONDS
+    max_body_bytes: Annotated[int, _http("Maximum size of a request body.")] = web.MAX_BODY_BYTES
+    drain_seconds: Annotated[float, _http("How long in-flight requests may run after SIGTERM.")] = web.DRAIN_SECONDS
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():

@@ -25,14 +25,14 @@ _shape = functools.partial(option, "Structured output")
 
 @dataclass(frozen=True, kw_only=True)
 class RequestFlags:
-    json_schema: Annotated[str | None, _shape("Write JSON that fits this schema.", metavar="FILE|JSON")] = None
+    json_schema: Annotated[str | None, _shape("Generate JSON that matches this schema.", metavar="FILE|JSON")] = None
     no_strict: Annotated[
-        bool, _shape("Check the schema keywords that cannot be enforced on the finished text.", "--no-strict")
+        bool, _shape("Allow schema keywords that decoding cannot enforce; validate them afterwards.", "--no-strict")
     ] = False
-    json_object: Annotated[bool, _shape("Write any JSON object.", "--json-object")] = False
-    regex: Annotated[str | None, _shape("Write text that matches this pattern.", metavar="PATTERN")] = None
-    choice: Annotated[list[str] | None, _shape("Write one of these. Repeatable.", metavar="TEXT")] = None
-    grammar: Annotated[str | None, _shape("Write text of this Lark or GBNF grammar.", metavar="FILE|TEXT")] = None
+    json_object: Annotated[bool, _shape("Generate any JSON object.", "--json-object")] = False
+    regex: Annotated[str | None, _shape("Generate text that matches this regex.", metavar="PATTERN")] = None
+    choice: Annotated[list[str] | None, _shape("Generate one of these. Repeatable.", metavar="TEXT")] = None
+    grammar: Annotated[str | None, _shape("Generate text in this Lark or GBNF grammar.", metavar="FILE|TEXT")] = None
     lora: Annotated[Path | None, option("Adapters", "The folder of a LoRA adapter.", metavar="DIR")] = None
 
     def __post_init__(self) -> None:

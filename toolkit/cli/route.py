@@ -25,25 +25,29 @@ _DEFAULT = RouterOptions()
 class RouterFlags:
     """The fields of `RouterOptions`."""
 
-    health_interval: Annotated[float, _workers("Seconds between checks of a worker.")] = _DEFAULT.health_interval
-    health_timeout: Annotated[float, _workers("Seconds of silence after which it is lost.")] = _DEFAULT.health_timeout
-    max_retries: Annotated[int, _workers("Attempts after a request's first.")] = _DEFAULT.max_retries
-    max_requests: Annotated[int, _workers("Most requests open at once.")] = _DEFAULT.max_requests
-
-    policy: Annotated[str, _policy(f"One of {', '.join(POLICIES)}.")] = _DEFAULT.policy
-    hit_weight: Annotated[float, _policy("The cost of a prompt that a worker has not seen.")] = _DEFAULT.hit_weight
-    load_weight: Annotated[float, _policy("The cost of being the busiest worker.")] = _DEFAULT.load_weight
-    absolute_threshold: Annotated[
-        int, _policy("Ignore the caches when the highest load exceeds the lowest by more than this...")
-    ] = _DEFAULT.absolute_threshold
-    relative_threshold: Annotated[float, _policy("...and by more than this share of the highest.")] = (
-        _DEFAULT.relative_threshold
+    health_interval: Annotated[float, _workers("Seconds between health checks of a worker.")] = _DEFAULT.health_interval
+    health_timeout: Annotated[float, _workers("Seconds without a reply before a worker is unhealthy.")] = (
+        _DEFAULT.health_timeout
     )
-    load_source: Annotated[str, _policy("local, or metrics to poll the workers' /metrics.")] = _DEFAULT.load_source
+    max_retries: Annotated[int, _workers("Maximum retries per request.")] = _DEFAULT.max_retries
+    max_requests: Annotated[int, _workers("Maximum in-flight requests.")] = _DEFAULT.max_requests
 
-    block_size: Annotated[int, _prefixes("Tokens in a block of the tree.")] = _DEFAULT.block_size
-    tree_size: Annotated[int, _prefixes("Most blocks remembered, over all workers.")] = _DEFAULT.tree_size
-    tree_ttl: Annotated[float, _prefixes("Seconds for which a block is remembered.")] = _DEFAULT.tree_ttl
+    policy: Annotated[str, _policy(f"Routing policy: {', '.join(POLICIES)}.")] = _DEFAULT.policy
+    hit_weight: Annotated[float, _policy("Weight of prefix cache misses in a worker's cost.")] = _DEFAULT.hit_weight
+    load_weight: Annotated[float, _policy("Weight of load in a worker's cost.")] = _DEFAULT.load_weight
+    absolute_threshold: Annotated[
+        int, _policy("Route by load alone when the load gap exceeds this and --relative-threshold.")
+    ] = _DEFAULT.absolute_threshold
+    relative_threshold: Annotated[
+        float, _policy("The load gap as a fraction of the highest load; see --absolute-threshold.")
+    ] = _DEFAULT.relative_threshold
+    load_source: Annotated[str, _policy("local counts in-flight requests; metrics polls the workers' /metrics.")] = (
+        _DEFAULT.load_source
+    )
+
+    block_size: Annotated[int, _prefixes("Tokens per block of the prefix tree.")] = _DEFAULT.block_size
+    tree_size: Annotated[int, _prefixes("Maximum blocks in the prefix tree, over all workers.")] = _DEFAULT.tree_size
+    tree_ttl: Annotated[float, _prefixes("Seconds before a block expires.")] = _DEFAULT.tree_ttl
     no_worker_tokenize: Annotated[bool, _prefixes("Never call a worker's /tokenize.", "--no-worker-tokenize")] = False
 
     def options(self) -> RouterOptions:
@@ -66,7 +70,7 @@ def route(
     ] = None,
     tokenizer: Annotated[str | None, _prefixes("Tokenize prompts here, with this folder, file or hub name.")] = None,
 ) -> None:
-    """Spread requests over OpenAI-compatible servers, by the prefixes that each has cached."""
+    """Load-balance OpenAI-compatible servers, with prefix-aware routing."""
     options = flags.options()
     urls = [*(worker or ()), *(more_workers or ())]
     if not urls and not http.enable_control:

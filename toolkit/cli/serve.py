@@ -9,7 +9,7 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 from megaroll.base.extras import needing
 from megaroll.cli import launch, speech_rows
-from megaroll.cli.flags import ModelFlags, option
+from megaroll.cli.flags import LOGPROBS_MODES_HELP, ModelFlags, option
 from megaroll.cli.http_flags import HttpFlags
 
 _server = functools.partial(option, "Server")
@@ -31,9 +31,9 @@ class ServerFlags:
         list[str] | None,
         _server("Name a recording, whose transcript is beside it as .txt. Repeatable.", metavar="NAME=FILE"),
     ] = None
-    max_queue: Annotated[int, _server("Most samples that wait or run. More get status 429.")] = 4096
+    max_queue: Annotated[int, _server("Maximum queued and running sequences. More get status 429.")] = 4096
     logprobs_mode: Annotated[
-        str | None, _server("raw, scaled or sampled, unless a request says. Default: raw, and scaled for /generate.")
+        str | None, _server(f"{LOGPROBS_MODES_HELP}, unless a request says. Default: raw; scaled for /generate.")
     ] = None
 
     def __post_init__(self) -> None:
@@ -54,7 +54,7 @@ class ServerFlags:
 
 
 def serve(model: ModelFlags, http: HttpFlags, server: ServerFlags) -> None:
-    """Serve a model over HTTP, in the dialects of OpenAI, vLLM, SGLang and Megatron."""
+    """Serve a model over HTTP, with the OpenAI, vLLM, SGLang and Megatron APIs."""
     name = server.served_model_name or model.source
     loras = server.loras(name)
     voices = speech_rows.named_voices(server.voice or []) if launch.rank() == 0 else {}

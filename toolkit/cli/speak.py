@@ -51,7 +51,7 @@ class TextFlags:
     reference: Annotated[
         str | None, _input("A recording of the voice to clone, or its codes as .npy.", metavar="FILE")
     ] = None
-    reference_text: Annotated[str | None, _input("What the recording says.", metavar="TEXT")] = None
+    reference_text: Annotated[str | None, _input("The transcript of the recording.", metavar="TEXT")] = None
 
     def __post_init__(self) -> None:
         if (self.text is None) == (self.input is None):
@@ -122,16 +122,26 @@ class AudioFlags:
 class SpeechFlags:
     """The fields of `SpeechParams`."""
 
-    max_frames: Annotated[int, _sampling("Most frames for a text; 21.5 make a second.")] = SpeechParams.max_frames
-    seed: Annotated[int | None, _sampling("Equal texts and seeds give equal frames. Default: a fresh one.")] = None
-    temperature: Annotated[float, _sampling("0 is greedy, until a repeat.")] = SpeechParams.temperature
-    top_k: Annotated[int, _sampling("Draw from this many likeliest tokens, at most 30.")] = SpeechParams.top_k
-    top_p: Annotated[float, _sampling("Draw from the likeliest tokens within this probability.")] = SpeechParams.top_p
-    repetition_penalty: Annotated[float, _sampling("Above 1, discourages recent tokens.")] = (
+    max_frames: Annotated[int, _sampling("Maximum audio frames per text, at 21.5 per second.")] = (
+        SpeechParams.max_frames
+    )
+    seed: Annotated[int | None, _sampling("Equal texts and seeds give equal frames. Default: random.")] = None
+    temperature: Annotated[float, _sampling("Sampling temperature; 0 is greedy until a token repeats.")] = (
+        SpeechParams.temperature
+    )
+    top_k: Annotated[int, _sampling("Sample from the k most likely tokens; at most 30.")] = SpeechParams.top_k
+    top_p: Annotated[float, _sampling("Sample from the most likely tokens whose probabilities sum to at most p.")] = (
+        SpeechParams.top_p
+    )
+    repetition_penalty: Annotated[float, _sampling("Above 1, penalizes recent tokens.")] = (
         SpeechParams.repetition_penalty
     )
-    ras_temperature: Annotated[float, _sampling("The temperature after a repeat.")] = SpeechParams.ras_temperature
-    ras_top_p: Annotated[float, _sampling("The top-p after a repeat.")] = SpeechParams.ras_top_p
+    ras_temperature: Annotated[
+        float, _sampling("Repetition-aware sampling: the temperature after a repeated token.")
+    ] = SpeechParams.ras_temperature
+    ras_top_p: Annotated[float, _sampling("Repetition-aware sampling: the top-p after a repeated token.")] = (
+        SpeechParams.ras_top_p
+    )
 
 
 def speak(model: ModelFlags, inputs: TextFlags, outputs: AudioFlags, sampling: SpeechFlags) -> None:
