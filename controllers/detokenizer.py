@@ -23,6 +23,8 @@ class Detokenizer:
     @property
     def settled_text(self) -> str:
         """The text without an ending that may yet become a stop string."""
+        if not self._stop:
+            return self.text
         held_back = (size for stop in self._stop for size in range(1, len(stop)) if self.text.endswith(stop[:size]))
         return self.text[: len(self.text) - max(held_back, default=0)]
 

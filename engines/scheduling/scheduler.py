@@ -315,8 +315,8 @@ class Scheduler(compat.Scheduler):
         drafts = self._drafter.propose(step.chunks) if self._drafter else [[] for _ in step.chunks]
         for chunk, draft in zip(step.chunks, drafts, strict=True):
             request = chunk.sequence.request
-            decodes = chunk.end == len(chunk.sequence.tokens)
-            if (guide := request.decoding.guide) is not None and decodes and not chunk.sequence.forks:
+            guide = request.decoding.guide
+            if guide is not None and chunk.end == len(chunk.sequence.tokens) and not chunk.sequence.forks:
                 room = request.decoding.max_tokens - len(request.generated_tokens) - 1
                 draft = guide.draft(request.generated_tokens, draft)[:room]
             if not draft:

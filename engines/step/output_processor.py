@@ -35,7 +35,7 @@ class OutputProcessor:
         # Draft tokens are verified one depth at a time, so that logits are processed only for tokens that are emitted.
         sample_slots = plan.sample_slots
         depth = 0
-        while sample_slots := [slot for slot in sample_slots if wants_tokens(slot.sequence)]:
+        while sample_slots:
             if plan.model_input.needs_processing:
                 self._sample_processed(plan, output, sample_slots, depth)
             sample_slots = [
@@ -73,7 +73,7 @@ class OutputProcessor:
         needs_processing = set(plan.model_input.needs_processing)
         by_added_tokens: dict[int, list[SampleSlot]] = {}  # only logits of one vocabulary can be stacked
         for slot in sample_slots:
-            if slot.first_entry in needs_processing:
+            if slot.first_entry in needs_processing and wants_tokens(slot.sequence):
                 by_added_tokens.setdefault(slot.sequence.request.decoding.num_added_tokens, []).append(slot)
         for added, same_vocabulary in by_added_tokens.items():
             # Each sample of a prompt gets its own copy of the logits, so their number is limited here too.
@@ -140,7 +140,7 @@ class OutputProcessor:
 
 
 def wants_tokens(sequence: Sequence) -> bool:
-    return not (sequence.abort_after_step or sequence.finished)
+    return sequence.request.finish_reason is None and not sequence.abort_after_step
 
 
 def _top(sampler_output: SamplerOutput, index: int) -> dict[int, float]:
