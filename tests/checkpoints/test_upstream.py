@@ -3,9 +3,9 @@
 import json
 import re
 from collections import Counter
-from pathlib import Path
 
 import pytest
+from support.paths import SHARED
 from support.tiny_hf import tiny_tokenizer
 
 import megaroll
@@ -16,7 +16,7 @@ from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron import known_settings, reader, trainer_args
 from megaroll.checkpoints.source import open_checkpoint
 
-UPSTREAM = Path(__file__).parents[3] / "shared" / "upstream"
+UPSTREAM = SHARED / "upstream"
 CHECKPOINTS = UPSTREAM / "checkpoints"
 NEEDED_OVERRIDES = {"bridgemain-llama-gptmodelconfig": {"activation_func": "silu"}}
 

@@ -41,6 +41,7 @@ def test_megatrons_own_engine_does_the_same_work(tiny):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
+@pytest.mark.heavy
 def test_engines_run_on_a_model_that_needs_no_download(tmp_path, monkeypatch, capsys):
     shape = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
     monkeypatch.setitem(gpu_models.SHAPES, "tiny", shape | {"vocab_size": 400})

@@ -76,14 +76,8 @@ def check_life(server, first, second, folder):
     ids=["dp2", "pp2-dp2", "tp2-dp2", "tp2-pp2"],
 )
 def test_under_torchrun(root, engine, second_engine, count, layout):
-    with serving(
-        root / "first",
-        *layout,
-        "--enable-control",
-        "--control-root",
-        root,
-        launcher=(*torchrun(count), "-m", "megaroll"),
-    ) as server:
+    launcher = [*torchrun(count), "-m", "megaroll"]
+    with serving(root / "first", *layout, "--enable-control", "--control-root", root, launcher=launcher) as server:
         clients.check_trl(server.url, engine, root / "adapter")
         check_life(server, engine, second_engine, root / "second")
 
