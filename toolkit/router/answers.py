@@ -15,6 +15,7 @@ _DROPPED_HEADERS = frozenset(
 )
 _WHOLE_EVENTS = re.compile(rb".*(\n\r?\n|\r\r)", re.DOTALL)
 _UNAVAILABLE = re.compile(rb'data: ?\{"error": ?\{[^\n]*"code": ?503\b')  # as from a worker that has lost a rank
+_FAILED = re.compile(rb'data: ?\{"error": ?\{[^\n]*"code": ?500\b')
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -31,18 +32,24 @@ class Answer:
         await self._start(response.status_code, response.raw_headers)
         await self._write(bytes(response.body), is_last=True)
 
-    async def stream(self, upstream: aiohttp.ClientResponse, url: str) -> None:
-        """Headers are sent only with the first chunk of the body, so the request can be retried until then."""
+    async def stream(self, upstream: aiohttp.ClientResponse, url: str) -> Response | None:
+        """Headers are sent only with the first chunk of the body, so the request can be retried until then.
+
+        A stream that starts with an internal error is not sent, but returned.
+        """
         self._has_events = upstream.content_type == "text/event-stream"
         async for piece in _events(upstream) if self._has_events else upstream.content.iter_any():
             if self.status is None:
                 if _UNAVAILABLE.match(piece):
                     raise aiohttp.ClientPayloadError("its first event was an error of status 503")
+                if _FAILED.match(piece):
+                    return _whole(piece, upstream, url)
                 await self._start(upstream.status, _headers(upstream, url))
             await self._write(piece)
         if self.status is None:
             await self._start(upstream.status, _headers(upstream, url))
         await self._write(b"", is_last=True)
+        return None
 
     async def break_off(self, message: str) -> None:
         """End an event stream with an error event. Any other body is left unfinished, which HTTP clients raise on."""
@@ -62,7 +69,11 @@ def is_streamed(upstream: aiohttp.ClientResponse) -> bool:
 
 
 async def read_whole(upstream: aiohttp.ClientResponse, url: str) -> Response:
-    response = Response(await upstream.read(), upstream.status)
+    return _whole(await upstream.read(), upstream, url)
+
+
+def _whole(body: bytes, upstream: aiohttp.ClientResponse, url: str) -> Response:
+    response = Response(body, upstream.status)
     response.raw_headers += _headers(upstream, url)
     return response
 

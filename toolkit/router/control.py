@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from megaroll.router import journal
+from megaroll.router.consensus import Consensus
 from megaroll.router.journal import Applied, Call, Change
 from megaroll.router.prefix_tree import PrefixTree
 from megaroll.router.worker import LOST, Reply, Worker, cause_of
@@ -19,13 +20,20 @@ Outcome = Reply | str  # a string says why there was no reply
 
 
 class Control:
-    """A worker is ready only while it has every change in the journal."""
+    """A worker is ready only while it has every change in the journal, and agrees with the consensus."""
 
     def __init__(self, workers: Collection[Worker], tree: PrefixTree) -> None:
         self._workers = workers
         self._tree = tree
         self._journal: Applied = {}
         self._changing = asyncio.Lock()  # so that all workers get the changes in one order
+        self._num_changes = 0
+        self.consensus = Consensus(workers, self._journal)
+
+    @property
+    def epoch(self) -> int | None:
+        """It differs after each change. It is None during one, when the workers disagree for a good reason."""
+        return None if self._changing.locked() else self._num_changes
 
     async def fan_out(self, call: Call) -> tuple[int, dict[str, Any]]:
         """Send the call to all workers. Returns the status and the body of the combined response."""
@@ -33,23 +41,25 @@ class Control:
         if change is None:
             return await self._send_to_all(call, None)
         async with self._changing:
+            self._num_changes += 1
             return await self._send_to_all(call, change)
 
     async def catch_up(self, worker: Worker) -> None:
-        """Replay the changes that a worker has missed. It ends up ready, or stale if a replay fails."""
+        """Replay the changes that a worker has missed. It ends up ready, or else stale."""
         while True:
             async with self._changing:
                 changes = journal.missing(self._journal, worker.applied)
             if worker.state != "catching-up":
                 return
             if not changes:
-                return worker.become("ready")
+                reason = self.consensus.why_stale(worker)
+                return worker.become("stale" if reason else "ready", reason)
             for change in changes:
                 outcome = await _send(worker, change.call, change)
                 if worker.state != "catching-up":
                     return
                 if change.is_undo and isinstance(outcome, Reply) and _has_nothing_to_undo(change, outcome):
-                    journal.note(worker.applied, change)
+                    _note(worker, change)
                 elif not _succeeded(outcome):
                     worker.replay_time = time.monotonic() + _SECONDS_BETWEEN_REPLAYS
                     if change.is_undo:
@@ -69,6 +79,7 @@ class Control:
         if change:
             if taken:
                 self._remember(change, {w: o for w, o in outcomes.items() if isinstance(o, Reply) and o.succeeded})
+            self.consensus.update()
             for worker in self._workers:
                 worker.replay_time = 0.0
                 if worker.state == "ready" and journal.missing(self._journal, worker.applied):
@@ -105,8 +116,14 @@ async def _send(worker: Worker, call: Call, change: Change | None) -> Outcome:
             worker.applied[change.slot] = None
         return cause_of(error)
     if change and reply.succeeded:
-        journal.note(worker.applied, change)
+        _note(worker, change)
+        worker.breaker.close()  # the call may have woken it, or repaired its weights
     return reply
+
+
+def _note(worker: Worker, change: Change) -> None:
+    journal.note(worker.applied, change)
+    worker.inventory.versions.pop(change.slot, None)  # unknown until its next check
 
 
 def _succeeded(outcome: Outcome) -> bool:

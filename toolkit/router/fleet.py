@@ -1,26 +1,29 @@
-"""The workers: adding and removing them, checking their health, and polling their load."""
+"""The workers: adding and removing them, checking their health and what they serve, and polling their load."""
 
 import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Collection, Coroutine, Iterable
+from collections.abc import AsyncIterator, Collection, Coroutine, Iterable
 from typing import Any
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from megaroll.base.errors import InvalidInputError
+from megaroll.router import inventory
 from megaroll.router.control import Control
+from megaroll.router.inventory import Inventory
 from megaroll.router.journal import Call
 from megaroll.router.options import RouterOptions
 from megaroll.router.policy import Policy
-from megaroll.router.worker import LOST, Worker, cause_of, worker_url
+from megaroll.router.worker import LOST, Reply, State, Worker, cause_of, worker_url
 from megaroll.web.bodies import HttpError
 
 _MAX_WORKERS = 1024
 ROUTER_HEADER = "x-megaroll-router"
 _SETTLING_SECONDS = 5.0
+_DOWN_SECONDS = 600.0  # for which a worker that is down, and so may be draining, keeps its requests
 _EXPIRIES_AT_ONCE = 500
 _LOAD_SERIES = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 
@@ -28,6 +31,14 @@ _LOAD_SERIES = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 def check_count(urls: Collection[str]) -> None:
     if len(urls) > _MAX_WORKERS:
         raise InvalidInputError(f"A router takes at most {_MAX_WORKERS:,} workers; share them among several.")
+
+
+class _Unfit(Exception):
+    """A check's verdict. The message is the reason."""
+
+    def __init__(self, state: State, reason: str) -> None:
+        super().__init__(reason)
+        self.state = state
 
 
 class Fleet:
@@ -39,7 +50,8 @@ class Fleet:
         self._by_url: dict[str, Worker] = {}
         self.workers = self._by_url.values()
         self.control = Control(self.workers, self.policy.tree)
-        self._watches: dict[Worker, asyncio.Task[None]] = {}
+        self._watches: dict[Worker, asyncio.Task[None]] = {}  # also of removed workers with open requests
+        self._started = asyncio.Event()
         self._sweeper = asyncio.create_task(self._sweep())
 
     def ready(self) -> list[Worker]:
@@ -53,22 +65,28 @@ class Fleet:
             if url not in self._by_url:
                 worker = self._by_url[url] = Worker(url=url, session=self._session)
                 self._watches[worker] = asyncio.create_task(self._watch(worker))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_SETTLING_SECONDS):
-                for worker in [self._by_url[url] for url in urls]:
-                    await worker.settled.wait()
+        added = [self._by_url[url] for url in urls]
+        if not self._started.is_set():  # the first workers are judged together, so that the quickest does not decide
+            await _wait_a_moment([worker.checked for worker in added])
+            self.control.consensus.update()
+            self._started.set()
+            added = [worker for worker in added if worker.checked.is_set()]
+        await _wait_a_moment([worker.settled for worker in added])
 
     def remove(self, url: str) -> None:
         """Its open requests run to their end."""
         if (worker := self._by_url.pop(url := worker_url(url), None)) is None:
             raise HttpError(404, f"{url} is not a worker of this router; see GET /workers.")
-        self._watches.pop(worker).cancel()
+        self._watches[worker].cancel()
+        self._watches[worker] = asyncio.create_task(self._see_off(worker))
+        self.control.consensus.update()
 
     def close(self) -> None:
         """Open requests end as if their workers were lost."""
         self._sweeper.cancel()
-        for worker in list(self.workers):
-            self.remove(worker.url)
+        self._by_url.clear()
+        for worker, watch in self._watches.items():
+            watch.cancel()
             worker.abandon()
 
     async def _sweep(self) -> None:
@@ -87,39 +105,95 @@ class Fleet:
                 jobs[name] = asyncio.create_task(job)
 
         try:
-            while True:
-                if fault := await self._check(worker):
-                    worker.become("down", fault)
-                else:
+            async for is_fit in self._checks(worker):
+                if is_fit and (reason := self.control.consensus.why_foreign(worker)):
+                    worker.become("foreign", reason)
+                elif is_fit:
                     if worker.can_tokenize is None and self._options.asks_workers_for_tokens:
                         await _try_tokenize(worker)
-                    if worker.state == "down" or (worker.state == "stale" and time.monotonic() > worker.replay_time):
+                    is_due = worker.state == "stale" and time.monotonic() > worker.replay_time
+                    if is_due or worker.state in ("down", "foreign"):
                         start("replay", self._replay(worker))
                     if self._options.load_source == "metrics":
                         start("poll", self._poll(worker))
-                await asyncio.sleep(self._options.health_interval)
         finally:
             for job in jobs.values():
                 job.cancel()
+
+    async def _see_off(self, worker: Worker) -> None:
+        """Go on checking a removed worker, which could otherwise freeze with its last requests."""
+        if worker.has_open_calls:
+            async for _ in self._checks(worker):
+                if not worker.has_open_calls:
+                    break
+        del self._watches[worker]
+
+    async def _checks(self, worker: Worker) -> AsyncIterator[bool]:
+        """Yields the result of each check, and ends the calls of a worker that stays down."""
+        up_time = time.monotonic()
+        while True:
+            is_fit = await self._check(worker)
+            if worker.state != "down":
+                up_time = time.monotonic()
+            elif (down_seconds := time.monotonic() - up_time) > min(self._options.health_timeout, _DOWN_SECONDS):
+                worker.abandon(keep_requests=down_seconds <= _DOWN_SECONDS)
+            worker.checked.set()
+            await self._started.wait()
+            yield is_fit
+            await asyncio.sleep(self._options.health_interval)
 
     async def _replay(self, worker: Worker) -> None:
         worker.become("catching-up")
         await self.control.catch_up(worker)
 
-    async def _check(self, worker: Worker) -> str | None:
-        """What is wrong with the worker, if anything."""
+    async def _check(self, worker: Worker) -> bool:
+        """Check the worker's health, and update its inventory. Returns whether it may go on to serve requests."""
+        epoch = None if worker.state == "catching-up" else self.control.epoch
         try:
-            for path in ("/health", "/v1/models"):  # OpenAI's API has no health route
-                reply = await worker.ask(Call("GET", path), self._options.health_timeout)
-                if reply.status not in (404, 405):
-                    break
+            found = await self._survey(worker)
+        except _Unfit as unfit:
+            worker.become(unfit.state, str(unfit))
+            return False
         except LOST as error:
             if isinstance(error, TimeoutError):
                 worker.abandon()  # not after a refused connection: a draining worker still finishes its requests
-            return cause_of(error)
-        if reply.headers.get(ROUTER_HEADER) == self.identity:
-            return "it is this router itself"
-        return None if reply.status < 300 or reply.status == 429 else f"GET {path} gave {reply}"
+            worker.become("down", cause_of(error))
+            return False
+        if epoch is None or epoch != self.control.epoch:  # a control call may have outdated the answers
+            return worker.state == "ready"
+        if found is not None and found != worker.inventory:
+            if found.instance != worker.inventory.instance and worker.state != "down":
+                worker.become("down", "it has restarted")
+            worker.inventory = found
+            if self._started.is_set():
+                self.control.consensus.update()
+        return True
+
+    async def _survey(self, worker: Worker) -> Inventory | None:
+        """What the worker serves, or None if it is too busy to say."""
+
+        async def get(path: str) -> Reply:
+            reply = await worker.ask(Call("GET", path), self._options.health_timeout)
+            if reply.status == 401:
+                raise _Unfit("foreign", "it refuses the router's API key; give it the key of --worker-api-key")
+            return reply
+
+        health = await get("/health")
+        has_health = health.status not in (404, 405)  # OpenAI's API has no such route
+        if health.headers.get(ROUTER_HEADER) == self.identity:
+            raise _Unfit("down", "it is this router itself")
+        if has_health:
+            _require_success("/health", health)
+        listing = await get("/v1/models")
+        if not has_health:
+            _require_success("/v1/models", listing)
+        replies = [listing]
+        # Another router would pass the question to a different server each time.
+        if inventory.is_megaroll(listing.fields()) and ROUTER_HEADER not in health.headers:
+            replies.append(await get("/server_info"))
+        if any(reply.status == 429 or reply.status >= 500 for reply in replies):
+            return None
+        return inventory.read(*(reply.fields() for reply in replies))
 
     async def _poll(self, worker: Worker) -> None:
         """Read the load from other clients off the worker's metrics. The router counts its own requests itself."""
@@ -132,6 +206,18 @@ class Fleet:
             reported = sum(int(sample.value) for sample in samples if sample.name in _LOAD_SERIES)
             others = reported - max(ours, worker.num_sequences)
         worker.num_other_sequences = max(0, others)
+
+
+def _require_success(path: str, reply: Reply) -> None:
+    if reply.status >= 300 and reply.status != 429:
+        raise _Unfit("down", f"GET {path} gave {reply}")
+
+
+async def _wait_a_moment(events: list[asyncio.Event]) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_SETTLING_SECONDS):
+            for event in events:
+                await event.wait()
 
 
 async def _try_tokenize(worker: Worker) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 Slot = tuple[str, str]  # what a call sets: a kind, and an adapter's name
+WEIGHTS: Slot = ("weights", "")
 
 # By route: the kind of state, and whether the call puts it back to how a worker starts.
 _EFFECTS = {
@@ -49,7 +50,7 @@ def change_of(call: Call, fields: Mapping[str, Any]) -> Change | None:
 
 def with_version(change: Change, fields: Mapping[str, Any], version: Any) -> Change:
     """Add the weight version to an update, since a worker that joins late would otherwise count its own."""
-    if change.slot[0] != "weights" or version is None or fields.get("weight_version") not in (None, ""):
+    if change.slot != WEIGHTS or version is None or fields.get("weight_version") not in (None, ""):
         return change
     body = json.dumps({**fields, "weight_version": version}).encode()
     return replace(change, call=replace(change.call, body=body))

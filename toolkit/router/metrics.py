@@ -7,9 +7,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from megaroll.router.fleet import Fleet
 from megaroll.router.recent import Recent
+from megaroll.router.worker import Worker
 
 MAX_SESSIONS = 65_536
 _PREFIX = "megaroll_router_"
+
+
+def _gets_requests(worker: Worker) -> bool:
+    return worker.state == "ready" and not worker.is_failing
 
 
 class Metrics:
@@ -47,7 +52,7 @@ class Metrics:
         yield GaugeMetricFamily(_PREFIX + "tree_size", "Entries in the prefix tree.", len(self._fleet.policy.tree))
         yield GaugeMetricFamily(_PREFIX + "sessions", "Sessions remembered.", len(self._sessions))
         for kind, name, meaning, read in (
-            (GaugeMetricFamily, "ready", "1 if it gets requests.", lambda worker: worker.state == "ready"),
+            (GaugeMetricFamily, "ready", "1 if it gets requests.", _gets_requests),
             (GaugeMetricFamily, "load", "Sequences in flight.", lambda worker: worker.total),
             (GaugeMetricFamily, "tokens_in_flight", "Their prompts' tokens.", lambda worker: worker.num_tokens),
             (CounterMetricFamily, "requests", "Attempts sent to it.", lambda worker: worker.num_requests),

@@ -16,13 +16,15 @@ from megaroll.router.metrics import Metrics
 from megaroll.router.options import RouterOptions
 from megaroll.router.policy import Demand
 from megaroll.router.prompts import read_prompt
-from megaroll.router.worker import LOST, Worker, cause_of
+from megaroll.router.worker import LOST, Reply, Worker, cause_of
 from megaroll.web.app import wait_for_disconnect
 from megaroll.web.bodies import HttpError, error_response, parse_object, to_json
 
 _PROMPT_ROUTES = ("/v1/completions", "/v1/chat/completions", "/generate", "/api")
 _OTHER_MODEL_ROUTES = ("/v1/embeddings", "/v1/audio/speech")
 _BUSY = (429, 502, 503, 504)
+_BROKEN = (401, 500)  # a client's key is never forwarded, so a 401 is not the client's fault
+_UNKNOWN = (404, 405)  # the worker's fault only if another worker knows the route and the model
 _CLIENT_LEFT = 499  # as in nginx's logs
 _PASSED_HEADERS = ("content-type", "accept", "user-agent", "traceparent", "tracestate")
 
@@ -76,19 +78,22 @@ class Relay:
             for name, value in request.headers.items()
             if (name in _PASSED_HEADERS or name.startswith("x-")) and value.isascii() and value.isprintable()
         }
-        worker = await self._try_workers(call, headers, demand, answer)
+        worker = await self._try_workers(call, headers, demand, fields.get("lora_path") or fields.get("model"), answer)
         session_id = fields.get("session_id", request.headers.get("x-session-id"))
         if worker and answer.status == 200 and session_id not in (None, ""):
             self._metrics.note_session(to_json(session_id), worker.url)
 
-    async def _try_workers(self, call: Call, headers: dict[str, str], demand: Demand, answer: Answer) -> Worker | None:
+    async def _try_workers(
+        self, call: Call, headers: dict[str, str], demand: Demand, model: object, answer: Answer
+    ) -> Worker | None:
         """Answers the client, and returns the worker that gave the answer."""
         failure = error_response(503, "No worker is ready; see GET /workers, and try again.")
         tried: dict[Worker, str] = {}  # and how each failed
         num_retries_left = self._options.max_retries
         cause = None
+        unknowing: dict[Worker, str] = {}
         while num_retries_left >= 0:
-            ready = self._fleet.ready()
+            ready = _serving(self._fleet.ready(), model)
             # A broken connection may be no fault of the worker's, so that one is asked again if no other is left.
             workers = [w for w in ready if w not in tried] or [w for w in ready if tried[w] == "lost"]
             if not workers:
@@ -98,10 +103,20 @@ class Relay:
             worker = self._choose(workers, demand)
             try:
                 if (refusal := await self._attempt(worker, call, headers, demand, answer)) is None:
+                    if answer.status == 200 and demand.num_sequences:
+                        worker.breaker.close()
+                        for other, description in unknowing.items():
+                            other.count_failure(description)
                     return worker
                 failure = refusal
-                cause = "busy"
+                cause = "busy" if refusal.status_code in _BUSY else "failed"
+                description = str(Reply(refusal.status_code, bytes(refusal.body), {}))
+                if refusal.status_code in _UNKNOWN:
+                    unknowing[worker] = description
+                elif demand.num_sequences:
+                    worker.count_failure(description)
             except LOST as error:
+                worker.count_failure(cause_of(error))
                 message = f"The worker {worker.url} was lost ({cause_of(error)}); send the request again."
                 if answer.status is not None:
                     await answer.break_off(message)
@@ -116,8 +131,13 @@ class Relay:
 
     def _choose(self, workers: list[Worker], demand: Demand) -> Worker:
         if not demand.num_sequences:  # look-ups such as /tokenize must not advance the round robin
-            return min(workers, key=lambda worker: worker.total)
+            return min(workers, key=lambda worker: (worker.is_failing, worker.total))
         start = time.monotonic()
+        if trial := next((worker for worker in workers if worker.breaker.is_due_for_trial(start)), None):
+            trial.breaker.start_trial(start)
+            workers = [trial]
+        # Failing workers are the last resort, so that requests which fail everywhere cannot shut the router down.
+        workers = [worker for worker in workers if not worker.is_failing] or workers
         decision = self._fleet.policy.choose(workers, demand, start)
         self._metrics.decision_seconds.observe(time.monotonic() - start)
         self._metrics.decisions.labels(decision.rule).inc()
@@ -128,21 +148,26 @@ class Relay:
     async def _attempt(
         self, worker: Worker, call: Call, headers: dict[str, str], demand: Demand, answer: Answer
     ) -> Response | None:
-        """Pass the worker's response on and return None. If the worker is busy, return its response for a retry."""
+        """Pass the worker's response on and return None. If another worker may do better, return the response."""
         worker.num_requests += 1
         worker.add(demand)
         try:
             async with worker.open(call, headers) as upstream:
                 if is_streamed(upstream):
-                    await answer.stream(upstream, worker.url)
-                    return None
+                    return await answer.stream(upstream, worker.url)
                 response = await read_whole(upstream, worker.url)
         finally:
             worker.add(demand, -1)
-        if response.status_code in _BUSY:
+        if response.status_code in _BUSY + _BROKEN + _UNKNOWN:
             return response
         await answer.whole(response)
         return None
+
+
+def _serving(workers: list[Worker], model: object) -> list[Worker]:
+    """If `model` names an adapter, the workers that have it."""
+    with_adapter = [worker for worker in workers if isinstance(model, str) and model in worker.inventory.adapters]
+    return with_adapter or workers
 
 
 def _fields_of(call: Call) -> dict[str, Any]:

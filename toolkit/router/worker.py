@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import re
+import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -13,13 +14,15 @@ import pydantic_core
 from yarl import URL
 
 from megaroll.base.errors import InvalidInputError
+from megaroll.router.breaker import Breaker
+from megaroll.router.inventory import Inventory
 from megaroll.router.journal import Applied, Call
 from megaroll.router.policy import Load
 
 logger = logging.getLogger(__name__)
 
 LOST = (aiohttp.ClientError, OSError)  # what a call raises when no whole answer comes; TimeoutError is an OSError
-State = Literal["down", "catching-up", "stale", "ready"]
+State = Literal["down", "foreign", "catching-up", "stale", "ready"]
 
 _URL = re.compile(r"https?://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:\d+)?(/[\w.~/-]*)?", re.ASCII | re.IGNORECASE)
 
@@ -81,21 +84,38 @@ class Worker(Load):
     state: State = "down"
     reason: str | None = None  # why it is not ready
     applied: Applied = field(default_factory=dict)
+    inventory: Inventory = field(default_factory=Inventory)  # as it last reported
+    breaker: Breaker = field(default_factory=Breaker)
     replay_time: float = 0.0  # the earliest time of a stale worker's next replay
     can_tokenize: bool | None = None  # None until a health check finds out
     num_requests: int = 0
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # once its first check and replay are over
-    _waits: set[asyncio.Timeout] = field(default_factory=set)
+    checked: asyncio.Event = field(default_factory=asyncio.Event)  # once its first check is over
+    _waits: dict[asyncio.Timeout, bool] = field(default_factory=dict)  # of the open calls; True for the router's own
+
+    @property
+    def is_failing(self) -> bool:
+        return self.state == "ready" and self.breaker.is_open
+
+    @property
+    def has_open_calls(self) -> bool:
+        return bool(self._waits)
+
+    def count_failure(self, cause: str) -> None:
+        if self.breaker.count_failure(cause, time.monotonic()):
+            logger.warning("%s is failing: %s", self.url, self.breaker.reason)
+            self.forget_prefixes()
 
     def become(self, state: State, reason: str | None = None) -> None:
         if reason and reason != self.reason:
             logger.warning("%s is %s: %s", self.url, state, reason)
         elif state == "ready" and self.reason:
             logger.info("%s is ready", self.url)
-        if state == "down":
+        if state in ("down", "foreign"):
             self.can_tokenize = None
             self.num_other_sequences = 0
-        elif self.state == "down":  # it may be a new process
+        elif self.state in ("down", "foreign"):  # it may be a new process
+            self.breaker.close()
             self.applied = dict.fromkeys(self.applied)
             self.forget_prefixes()
         if state != "catching-up":
@@ -103,20 +123,23 @@ class Worker(Load):
             self.reason = reason
         self.state = state
 
-    def abandon(self) -> None:
-        """End every open call with a TimeoutError. A host that has gone silent closes no connection."""
-        for wait in self._waits:
-            if not wait.expired():
+    def abandon(self, keep_requests: bool = False) -> None:
+        """End the open calls with a TimeoutError. A host that has gone silent closes no connection."""
+        for wait, is_own in self._waits.items():
+            if not wait.expired() and (is_own or not keep_requests):
                 wait.reschedule(0)
 
     @contextlib.asynccontextmanager
     async def open(
         self, call: Call, headers: Mapping[str, str], seconds: float | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Leaving early closes the connection, which makes the worker abort the request."""
+        """Leaving early closes the connection, which makes the worker abort the request.
+
+        Only the router's own calls have a limit of `seconds`. Clients' requests have none.
+        """
         url = URL(self.url + call.path + (f"?{call.query}" if call.query else ""), encoded=True)
         async with asyncio.timeout(seconds) as wait:
-            self._waits.add(wait)
+            self._waits[wait] = seconds is not None
             try:
                 async with self.session.request(
                     call.method, url, data=call.body or None, headers=headers, allow_redirects=False
@@ -126,7 +149,7 @@ class Worker(Load):
                 self.become("down", cause_of(error))
                 raise
             finally:
-                self._waits.remove(wait)
+                del self._waits[wait]
 
     async def ask(self, call: Call, seconds: float) -> Reply:
         async with self.open(call, {"Content-Type": "application/json"} if call.body else {}, seconds) as response:
@@ -134,4 +157,5 @@ class Worker(Load):
 
     def describe(self) -> dict[str, Any]:
         load = {"load": self.total, "tokens_in_flight": self.num_tokens, "requests": self.num_requests}
-        return {"url": self.url, "state": self.state, "reason": self.reason, **load}
+        state, reason = ("failing", self.breaker.reason) if self.is_failing else (self.state, self.reason)
+        return {"url": self.url, "state": state, "reason": reason, **self.inventory.describe(), **load}

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import secrets
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,6 +44,8 @@ class Model(NamedTuple):
     lora: LoRARequest | None
     controller: TextGenerationController
     speller: Speller
+    digest: str = ""  # of the adapter's weights
+    load_time: float = 0.0  # of the control call that loaded the adapter, if one did
 
     def text_of(self, tokens: list[int]) -> str:
         """With the special tokens. It is empty without a tokenizer."""
@@ -63,6 +66,8 @@ class Service:
         self.settings = settings
         self.voices = voices
         self.started = int(time.time())
+        self.instance = secrets.token_hex(8)  # by which a router notices a restart
+        self.weights_load_time = 0.0  # of the last update
         controller = engine.text_generation_controller
         self.base = Model(settings.model_name, None, controller, Speller(controller.tokenizer))
         self.models = {self.base.name: self.base} | {lora.name: self._adapted(lora) for lora in loras}
@@ -90,7 +95,7 @@ class Service:
                 raise HttpError(400, f"The name {name!r:.200} is taken; use another, or load_inplace for an adapter.")
             lora = LoRARequest(name, next(self._lora_ids), folder)
             await self.dispatcher.command("add_lora", request=lora)
-            self.models[name] = await asyncio.to_thread(self._adapted, lora)
+            self.models[name] = await asyncio.to_thread(self._adapted, lora, time.time())
         if old is not None:
             await self._remove(old)
 
@@ -108,10 +113,12 @@ class Service:
         await self.dispatcher.prepared()
         await self.dispatcher.command("remove_lora", id=model.lora.id)
 
-    def _adapted(self, lora: LoRARequest) -> Model:
-        controller = EngineCore.of(self.engine).intake.controller_for(lora)
+    def _adapted(self, lora: LoRARequest, load_time: float = 0.0) -> Model:
+        library = EngineCore.of(self.engine).intake.adapters
+        adapter = library.use(lora)
+        controller = library.controller_for(adapter)
         speller = self.base.speller if controller is self.base.controller else Speller(controller.tokenizer)
-        return Model(lora.name, lora, controller, speller)
+        return Model(lora.name, lora, controller, speller, adapter.digest.hex(), load_time)
 
 
 def _allowed_folder(path: str, roots: list[Path]) -> str:

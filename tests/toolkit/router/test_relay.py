@@ -104,7 +104,8 @@ def test_a_request_goes_elsewhere_until_its_answer_begins(pair, route):
     for number, (name, failure) in enumerate(FAILURES.items(), 1):
         pair[0].routes[COMPLETIONS] = failure
         assert router.post(COMPLETIONS, STREAMED).content == EVENT * 2 + DONE, name
-        assert router.metric("retries_total") == len(pair[0].paths()) == number
+        assert router.metric("retries_total") == pair[0].paths().count(COMPLETIONS) == number
+        assert {router.worker_for(messages=[]) for _ in pair} == {worker.url for worker in pair}  # ends its failures
     assert router.workers("load") == router.workers("tokens_in_flight") == [0, 0]
 
 

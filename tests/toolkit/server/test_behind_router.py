@@ -7,9 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import clients
+from support.lora import save_peft
 from support.router import eventually, routing
 from support.server import MODEL, serving
 
+UPDATE = "/update_weights_from_disk"
+LOAD = "/v1/load_lora_adapter"
 STORY = "Once upon a time there was a little model that wanted to tell the user why the sky is blue. "
 
 
@@ -20,7 +23,9 @@ def own_server(root):
 
 
 @pytest.fixture
-def servers(own_server, server):
+def servers(own_server, server, root):
+    version = server.get("/server_info")["weight_version"]  # which other tests may have raised
+    own_server.post(UPDATE, {"model_path": str(root / "first"), "weight_version": version})
     return own_server, server
 
 
@@ -80,6 +85,68 @@ def test_a_late_worker_gets_the_weights_and_adapters(servers, root):
         finally:
             assert router.post("/v1/unload_lora_adapter", {"lora_name": "a"}).ok
             assert router.post("/update_weights_from_disk", {"model_path": str(root / "first")}).ok
+
+
+def test_a_new_router_finds_stale_weights_and_adapters(servers, root):
+    behind, ahead = servers
+    update = {"model_path": str(root / "first")}
+    adapter = {"lora_name": "a", "lora_path": str(root / "adapter"), "load_inplace": True}
+    save_peft(root / "first", root / "other-adapter", seed=1)
+    for older, newer in (("9", "10"), ("warm", "cold")):
+        behind.post(UPDATE, update | {"weight_version": older})
+        ahead.post(UPDATE, update | {"weight_version": newer})
+        with routing([behind.url, ahead.url]) as router:
+            router.wait_for("stale", "ready")
+            assert router.workers("weight_version") == [older, newer]
+            assert f"version '{older}', but another worker has '{newer}'" in router.workers("reason")[0]
+            assert {router.worker_for(**sample(seed)) for seed in range(3)} == {ahead.url}
+            assert router.post(UPDATE, update | {"weight_version": 2}).ok  # a rollback is fine
+            router.wait_for("ready", "ready")
+
+    behind.post(LOAD, adapter)
+    ahead.post(LOAD, adapter | {"lora_path": str(root / "other-adapter")})
+    with routing([behind.url, ahead.url], policy="round-robin") as router:
+        try:
+            router.wait_for("stale", "ready")
+            assert "a newer adapter 'a'" in router.workers("reason")[0]
+            assert router.post(LOAD, adapter).ok
+            router.wait_for("ready", "ready")
+            assert {router.worker_for(**sample(seed, model="tuned")) for seed in range(3)} == {ahead.url}
+            assert router.metric("retries_total") == 0
+        finally:
+            assert router.post("/v1/unload_lora_adapter", {"lora_name": "a"}).ok
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "reason"),
+    [
+        ({}, ["--api-key", "another"], "refuses the router's API key"),
+        ({}, ["--served-model-name", "other"], "it serves other (2 layers"),
+        ({"num_hidden_layers": 1}, [], "it serves tiny (1 layers"),
+    ],
+    ids=["key", "name", "shape"],
+)
+def test_a_foreign_worker_gets_no_request(server, tiny, config, flags, reason):
+    with serving(tiny(**config), *flags) as foreign, routing([server.url, foreign.url]) as router:
+        router.wait_for("ready", "foreign")
+        assert reason in router.workers("reason")[1]
+        assert {router.worker_for(**sample(seed)) for seed in range(4)} == {server.url}
+        assert router.post("/flush_cache").ok and router.workers("requests")[1] == 0
+
+
+def test_a_frozen_worker_hangs_no_client_and_no_control_call(servers):
+    frozen, other = servers
+    with routing([frozen.url, other.url], health_timeout=2) as router, ThreadPoolExecutor() as pool:
+        router.wait_for("ready", "ready")
+        frozen.process.send_signal(signal.SIGSTOP)
+        try:
+            resumed = pool.submit(router.post, "/resume")
+            assert router.worker_for(**sample(0)) == other.url
+            assert {row["url"]: row["success"] for row in resumed.result().json()["workers"]}[other.url]
+            router.wait_for("down", "ready")
+        finally:
+            frozen.process.send_signal(signal.SIGCONT)
+        router.wait_for("ready", "ready")
 
 
 def test_killing_a_worker_under_load_loses_no_request_that_had_not_begun(servers):

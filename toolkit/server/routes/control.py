@@ -1,5 +1,7 @@
 """The routes by which a trainer steers the server, in vLLM's API and in SGLang's. `megaroll.web` lists them."""
 
+import time
+
 from fastapi import APIRouter, Request, Response
 
 from megaroll.base import checks
@@ -108,6 +110,7 @@ async def update_weights_from_disk(request: Request) -> Response:
     except MegarollError as error:
         body = error_body(status_of(error), str(error))
         return json_response({"success": False, "message": body["error"]["message"], **body}, status_of(error))
+    service.weights_load_time = time.time()
     return _done("The weights are updated.", weight_version=service.dispatcher.state.weight_version)
 
 

@@ -39,7 +39,7 @@ async def models(request: Request) -> Response:
 
 @router.get("/server_info")
 async def server_info(request: Request) -> Response:
-    """The parts of vLLM's configuration that TRL reads."""
+    """The parts of vLLM's configuration that TRL reads, and what a router compares among its workers."""
     service = Service.of(request)
     engine = service.engine
     config = service.engine.model.config
@@ -63,7 +63,20 @@ async def server_info(request: Request) -> Response:
     }
     version = service.dispatcher.state.weight_version
     num_replicas = len(service.dispatcher.loads)
-    return json_response({"vllm_config": described, "replicas": num_replicas, "weight_version": version})
+    vocab_size = service.base.controller.vocab_size
+    shape = engine.model.architecture
+    identity = {
+        "instance": service.instance,
+        "model_shape": f"{shape.num_layers} layers, hidden size {shape.hidden_size}, {vocab_size} tokens",
+        "weight_version": version,
+        "weights_load_time": service.weights_load_time,
+        "adapters": {
+            name: {"digest": model.digest, "load_time": model.load_time}
+            for name, model in service.models.items()
+            if model.lora is not None
+        },
+    }
+    return json_response({"vllm_config": described, "replicas": num_replicas, **identity})
 
 
 @router.get("/is_paused")
