@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import importlib.util
 import io
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -105,9 +104,7 @@ def _content(image: Any) -> bytes:
 @contextlib.contextmanager
 def _decoding() -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about sizes that we refuse, and metadata that a viewer passes over
-            yield
+        yield
     except InvalidInputError:
         raise
     except Image.DecompressionBombError:

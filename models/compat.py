@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
@@ -15,6 +16,9 @@ class _Silence(logging.Filter):
         return record.levelno > logging.WARNING
 
 
+_QUIET = threading.RLock()  # blocks that overlapped in two threads would put back each other's warning filters
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """Import or build without Megatron's advice on Apex, Transformer Engine and classes that it means to retire.
@@ -22,6 +26,12 @@ def quietly() -> Iterator[None]:
     Building a model also writes attention settings to the environment, and asserts against those of
     a trainer. We use none of them, so they are hidden meanwhile and put back.
     """
+    with _QUIET, _silenced():
+        yield
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
     names = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")
     hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
     loggers = [logging.getLogger(name) for name in ("megatron.core.models.gpt.gpt_model", "torch.utils.cpp_extension")]

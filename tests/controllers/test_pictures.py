@@ -2,6 +2,7 @@
 
 import io
 import struct
+import warnings
 import zlib
 
 import numpy as np
@@ -165,3 +166,14 @@ BAD = {
 def test_what_cannot_be_shown_is_refused(name):
     with pytest.raises(InvalidInputError, match=BAD[name][1]):
         viewed(BAD[name][0])
+
+
+def test_decoding_leaves_the_warning_filters_of_other_threads_alone(monkeypatch):
+    filters = list(warnings.filters)
+    seen = []
+    load = PngImagePlugin.PngImageFile.load_end
+    monkeypatch.setattr(
+        PngImagePlugin.PngImageFile, "load_end", lambda image: (seen.append(list(warnings.filters)), load(image))
+    )
+    viewed(saved(IMAGE, "PNG"))
+    assert seen == [filters]

@@ -43,6 +43,8 @@ def logging_to_stderr(quiet: bool) -> Iterator[None]:
     logger.setLevel(logging.INFO)
     try:
         with warnings.catch_warnings(action="ignore" if quiet else None):
+            # Pillow warns of sizes that we refuse, and of metadata that a viewer passes over.
+            warnings.filterwarnings("ignore", module=r"PIL\.")
             yield
     finally:
         logger.removeHandler(handler)
