@@ -7,6 +7,7 @@ from typing import Any
 from megaroll.base.errors import InvalidInputError
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+EMPTY = "The prompt is empty; give it at least one token."
 
 
 def as_list(prompts: Any, name: str = "prompts") -> list[Any]:

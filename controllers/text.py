@@ -1,7 +1,9 @@
 """Prompts to requests, and sampled tokens to results."""
 
 import copy
+import functools
 import itertools
+import logging
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -15,8 +17,14 @@ from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.layers.linear import RowLinear
 
+logger = logging.getLogger(__name__)
+
 # A text with more characters than this for each token of max_length is refused before it is tokenized.
 MAX_CHARACTERS_PER_TOKEN = 128
+_TWO_BOS = (
+    "A prompt starts with two BOS tokens, since its text has one and the tokenizer adds another. Remove it from the "
+    "text, or set add_special_tokens to false (--no-add-special-tokens)."
+)
 
 
 class TextGenerationController:
@@ -33,6 +41,7 @@ class TextGenerationController:
         self._text = Tokenizer(tokenizer)
         self._end_tokens = self._text.end_tokens | {*model.end_tokens}
         self._compiler: Compiler | None = None
+        self._warned: set[str] = set()  # shared with the copies for adapters
 
     def with_vocabulary(self, tokenizer: Any, vocab_size: int) -> Self:
         """A copy for the requests of an adapter that adds tokens."""
@@ -74,29 +83,26 @@ class TextGenerationController:
             add_special_tokens = False
         if isinstance(prompt, str):
             if not prompt:
-                raise InvalidInputError("The prompt is empty; give it at least one token.")
+                raise InvalidInputError(prompts.EMPTY)
             if max_length is not None and len(prompt) > max_length * MAX_CHARACTERS_PER_TOKEN:
                 raise InvalidInputError(
                     f"The prompt has {len(prompt):,} characters but max_length is {max_length:,} tokens; shorten it."
                 )
             prompt = self._text.encode(prompt, add_special_tokens)
+            if add_special_tokens and prompt[:2] == [self._text.begin_token] * 2:
+                self._warn_once(_TWO_BOS)
         return prompts.token_ids(prompt, self.vocab_size)
 
     def tokenize_pair(self, prompt: Any, continuation: Any, **settings: Any) -> tuple[list[int], list[int]]:
-        """As in lm-eval, two texts are tokenized together and then split, so the boundary gets its usual tokens."""
+        """The tokens of a prompt and of its continuation. See `Tokenizer.encode_pair` for two texts."""
         is_text = isinstance(continuation, str)
         if is_text and prompts.is_chat(prompt):
             prompt = self._text.render_chat(prompt, **settings.get("chat_settings") or {})
             settings["add_special_tokens"] = False
         if is_text and isinstance(prompt, str):
-            context = self.tokenize_text(prompt.rstrip() or prompt, **settings)
-            ending = self.tokenize_text(prompt + continuation, **settings)[len(context) :]
-            if continuation.strip() and not ending:  # its log-probability would read as 0, and win any comparison
-                raise InvalidInputError(
-                    f"The continuation {continuation!r:.60} merges into the prompt's last token, so it has no score; "
-                    "split the text elsewhere, or pass token ids."
-                )
-            return context, ending
+            encode = functools.partial(self.tokenize_text, **settings)
+            context, ending = self._text.encode_pair(prompt, continuation, encode)
+            return context, self.tokenize_text(ending)
         context = self.tokenize_text(prompt, **settings)
         if prompts.is_chat(continuation):
             raise InvalidInputError("A continuation is a string or token ids, not chat messages.")
@@ -141,11 +147,24 @@ class TextGenerationController:
         request.generated_top_logprobs = [] if params.top_logprobs else None
         request.prompt_top_logprobs = [] if params.prompt_logprobs and params.top_logprobs else None
 
+    def resume(self, request: Request) -> None:
+        """Check and take in the tokens that a started request had generated before it was interrupted."""
+        tokens = request.generated_tokens
+        try:
+            prompts.token_ids(tokens, self.vocab_size)
+        except InvalidInputError as error:
+            request.close("error", Failure(FailureKind.INVALID_INPUT, str(error)))
+            return
+        if len(tokens) >= request.decoding.max_tokens:  # this engine's max_length is lower than the first one's
+            self.finish(request, "length")
+        elif request.decoding.detokenizer is not None and request.sampling_params.stop:
+            request.decoding.detokenizer.update(tokens, may_stop=False)  # a stop string in them came before min_tokens
+
     @staticmethod
     def check_room(length: int, max_length: int, continuation: list[int] | None = None) -> None:
         """Raise unless a prompt of `length` tokens leaves room for one new token, or for its continuation."""
         if length == 0:
-            raise InvalidInputError("The prompt is empty; give it at least one token.")
+            raise InvalidInputError(prompts.EMPTY)
         # The last token of a continuation is only predicted, so it needs no room.
         needed = length + (1 if continuation is None else len(continuation) - 1)
         if needed > max_length:
@@ -177,7 +196,7 @@ class TextGenerationController:
     def finish(request: Request, reason: str, failure: Failure | None = None) -> None:
         if (detokenizer := request.decoding.detokenizer) is not None:
             try:
-                detokenizer.update(request.generated_tokens, final=True, may_stop=False)
+                detokenizer.finish(request.generated_tokens)
                 request.generated_text = detokenizer.text
             except Exception as error:
                 message = f"The tokenizer cannot decode the tokens ({error!r}); check it."
@@ -186,3 +205,8 @@ class TextGenerationController:
         if reason == "stop" and not failure and guide is not None and (fault := guide.fault(request.generated_tokens)):
             failure = Failure(FailureKind.STRUCTURE, fault)
         request.close("error" if failure else reason, failure)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned and self.model.ranks.is_leader:
+            self._warned.add(message)
+            logger.warning(message)

@@ -1,6 +1,8 @@
 """One interface for transformers' tokenizers, Megatron's, and a model without a tokenizer."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from megaroll.base.errors import InvalidInputError
@@ -39,6 +41,40 @@ class Tokenizer:
         except Exception as error:
             raise InvalidInputError(f"The tokenizer cannot read this text ({error}); correct the prompt.") from error
 
+    def encode_pair(
+        self, context: str, continuation: str, encode: Callable[[str], list[int]]
+    ) -> tuple[list[int], list[int]]:
+        """The tokens of a context, and those to score after them. `encode` tokenizes a text that starts a prompt.
+
+        As in lm-eval, the two are tokenized together, and spaces at the context's end go with the continuation.
+        If a token spans the boundary, splitting by length would leave its text unscored, which favours that choice.
+        """
+        whole = encode(context + continuation)
+        for start in (context.rstrip() or context, context):
+            tokens = encode(start)
+            if whole[: len(tokens)] == tokens:
+                ending = whole[len(tokens) :]
+                break
+        else:
+            ending = self._encode_midway(continuation)
+        if continuation and not ending:  # its log-probability would read as 0, and win any comparison
+            raise InvalidInputError(
+                f"The continuation {continuation!r:.60} has no tokens of its own after this prompt, so it has no "
+                "score; split the text elsewhere, or pass token ids."
+            )
+        return tokens, ending
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The text of each token that `skip_special_tokens` leaves out."""
+        added = getattr(self._transformers, "added_tokens_decoder", ())
+        named = getattr(self._transformers, "all_special_ids", self.end_tokens)
+        return {token: self.decode([token], False) for token in {*added, *named} if not self.decode([token], True)}
+
+    def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
+        joined = "\0".join(texts)
+        return {token: name for token, name in self.special_tokens.items() if name and name in joined}
+
     def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **settings: Any) -> str:
         """The conversation as text, ending with the generation prompt."""
         self._require("a chat")
@@ -62,6 +98,17 @@ class Tokenizer:
                 )
             )
         return str(self.wrapped.detokenize([t for t in tokens if not (skip_special_tokens and t in self.end_tokens)]))
+
+    def _encode_midway(self, text: str) -> list[int]:
+        """Tokens that spell `text` after other text, or none if no such tokens are found."""
+        with contextlib.suppress(InvalidInputError):  # not every tokenizer can read our probes
+            before = self.encode("a", False)
+            expected = self.decode(self.encode("a" + text, False), False)
+            for lead in ("", "\n"):  # SentencePiece puts a space before a text, but not after a line break
+                tokens = self.encode(lead + text, False)[len(self.encode(lead, False)) :]
+                if self.decode(before + tokens, False) == expected:
+                    return tokens
+        return []
 
     def _require(self, what: str) -> None:
         if not self:

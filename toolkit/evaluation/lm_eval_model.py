@@ -14,7 +14,7 @@ from megaroll.controllers.params import SamplingParams
 from megaroll.controllers.sampling import derive_seed
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.engines.text import TextEngine
-from megaroll.evaluation.model import Model
+from megaroll.evaluation.model import NOTHING_TO_SCORE, Model
 from megaroll.loading import load
 
 with needing("eval"):
@@ -99,6 +99,8 @@ class LMEvalModel(TemplateLM):
         return render_chat(self._text, chat_history, add_generation_prompt, **self._chat_settings)
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        if any(request.args == ("", "") for request in requests):  # which lm-eval would crash on
+            raise InvalidInputError(NOTHING_TO_SCORE)
         return super().loglikelihood(requests, disable_tqdm=True)
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
@@ -137,6 +139,11 @@ class LMEvalModel(TemplateLM):
             stops = [*(params.stop or ()), *([end_text] if end_text and not params.ignore_eos else [])]
             texts.append(postprocess_generated_text(text, stops, None))
         return texts
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        if not context.strip():  # all of it goes with the continuation, so there is no boundary
+            return super()._encode_pair(context, continuation)
+        return self._text.encode_pair(context, continuation, self.tok_encode)
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any

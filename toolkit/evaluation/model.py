@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Pair = tuple[list[int], list[int]]  # a context and its continuation
 
+NOTHING_TO_SCORE = "A continuation has no tokens, so its score of 0 would win any comparison; give it some text."
 _TOKENS_PER_CALL = 1 << 21  # each token costs a few Python objects until its call ends
 
 
@@ -93,6 +94,8 @@ class Model:
 
     def _truncated(self, pair: Pair) -> Pair:
         context, continuation = pair
+        if not continuation:
+            raise InvalidInputError(NOTHING_TO_SCORE)
         room = self.fitting(len(context) + len(continuation) - 1) + 1 - len(continuation)
         if room < 1:
             raise InvalidInputError(

@@ -147,9 +147,8 @@ class _Run:
         request.weight_versions = sample.weight_versions[start:]
         if request.routed_experts is not None:
             request.routed_experts = list(sample.routed_experts or ())
-        if request.finish_reason is None and len(request.generated_tokens) >= request.decoding.max_tokens:
-            # This engine's context is shorter than that of the engine which started the sample.
-            self._engine.text_generation_controller.finish(request, "length")
+        if request.finish_reason is None:
+            self._intake.controller_for(params.lora).resume(request)
         return request
 
     def _end_turn(self, call: Call, request: Request) -> None:

@@ -99,7 +99,7 @@ def _checked(model: LanguageModel, prompt: Any, continuation: Any, vocab_size: i
         raise InvalidInputError("log_probs takes token ids, not text; pass those of the rollouts.")
     prompt, continuation = (prompt_forms.token_ids(part, vocab_size) for part in (prompt, continuation))
     if continuation and not prompt:
-        raise InvalidInputError("A prompt is empty; give it at least one token.")
+        raise InvalidInputError(prompt_forms.EMPTY)
     architecture = model.architecture
     length = len(prompt) + len(continuation) - 1
     if architecture.learned_positions and length > architecture.max_positions:

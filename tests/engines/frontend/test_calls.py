@@ -92,10 +92,12 @@ def test_a_bad_first_prompt_does_not_turn_the_list_into_one_prompt(engine, first
     assert [bool(result.error) for result in engine.generate([first, "the sky", [4]])] == [True, False, False]
 
 
-def test_a_continuation_without_a_token_of_its_own_fails(engine, model):
+def test_a_continuation_that_merges_into_the_prompt_is_scored_by_tokens_of_its_own(engine, model):
     assert len(model[1].encode("is the")) <= len(model[1].encode("is th"))
     merged, whole = engine.score(["is th", "is"], ["e", " the"])
-    assert "merges" in merged.error and len(whole.generated_log_probs) == 1
+    (by_ids,) = engine.score([model[1].encode("is th")], [model[1].encode("e")])
+    assert merged.generated_log_probs == by_ids.generated_log_probs and merged.generated_text == "e"
+    assert len(whole.generated_log_probs) == 1
 
 
 def test_nan_from_the_weights_fails_only_the_requests_that_meet_it(tmp_path):

@@ -186,3 +186,21 @@ def test_each_field_of_the_metadata_reaches_the_kernel_under_its_name():
     fields = {name: number for number, name in enumerate(sampler_types.SAMPLING_METADATA.names, 1)}
     (record,) = as_array([new_metadata(**fields)])
     assert {name: record[name] for name in fields} == fields
+
+
+@pytest.mark.parametrize(("stop", "token"), [("<|start|>", 1), ("<|end|>", 0)])
+def test_a_stop_string_that_is_a_special_token_stops(engine, stop, token):
+    (letter,) = engine.text_generation_controller.tokenize_prompt("a")
+
+    def two_letters_first(generated, logits):
+        logits[letter if len(generated) < 2 else token] = 1000
+
+    params = SamplingParams(stop=stop, ignore_eos=True, logits_processor=two_letters_first)
+    (whole,) = engine.generate(PROMPT, sampling_params=params)
+    chunks = list(engine.stream(PROMPT, sampling_params=params))
+    assert (whole.generated_text, whole.generated_tokens, whole.finish_reason) == (
+        "aa",
+        [letter, letter, token],
+        "stop",
+    )
+    assert "".join(chunk.text for chunk in chunks) == "aa" and chunks[-1].finish_reason == "stop"

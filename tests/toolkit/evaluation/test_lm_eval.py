@@ -126,3 +126,19 @@ def test_repeats_are_different_samples_that_do_not_depend_on_other_requests(ours
 def test_a_generation_setting_that_cannot_be_kept_is_refused(ours, settings, cause):
     with pytest.raises(MegarollError, match=cause):
         ours.generate_until(requests("generate_until", ("the sky", settings)))
+
+
+@pytest.mark.parametrize(("context", "continuation"), [("is th", "e"), ("is th", "e sky")])
+def test_a_continuation_that_merges_into_the_context_is_scored_whole(tiny, ours, context, continuation):
+    tokenizer = tiny_tokenizer()
+    start = tokenizer.encode(context)
+    assert tokenizer.encode(context + continuation)[: len(start)] != start
+    (expected,) = theirs(tiny())._loglikelihood_tokens([(None, start, tokenizer.encode(continuation))])
+    (found,) = ours.loglikelihood(requests("loglikelihood", (context, continuation)))
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("pair", [("the sky", ""), ("", ""), ("", "<|end|>")])
+def test_a_continuation_without_tokens_is_refused(ours, pair):
+    with pytest.raises(MegarollError, match="has no tokens"):
+        ours.loglikelihood(requests("loglikelihood", pair))

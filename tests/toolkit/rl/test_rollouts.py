@@ -113,3 +113,21 @@ def test_routing_is_that_of_transformers(tiny):
 def test_bad_arguments(engine, bad):
     with pytest.raises(MegarollError, match=next(iter(bad))):
         rl.rollout(engine, [[1]], **{"sampling_params": GROUP} | bad)
+
+
+def test_resumed_tokens_are_checked_as_a_prompts_are(engine):
+    params = [SamplingParams(n=2, max_tokens=size, ignore_eos=True) for size in (3, 30)]
+    first = rl.rollout(engine, [[1], [2]], sampling_params=params, min_groups=1)
+    first.unfinished[0][0].tokens[0] = 999  # as a model with a larger vocabulary might have sampled
+    bad, good = rl.rollout(engine, [], sampling_params=GROUP, resume=first).samples
+    assert "999 is outside the vocabulary" in bad.error and good.finish_reason == "length"
+
+
+def test_a_stop_string_before_min_tokens_does_not_end_a_resumed_sample(engine):
+    greedy = {"temperature": 0, "max_tokens": 30, "ignore_eos": True}
+    letter = engine.text_generation_controller.tokenize_prompt("a")[0]
+    params = SamplingParams(**greedy, min_tokens=20, stop="a", logit_bias={letter: 100})
+    first = rl.rollout(engine, [[1], [2]], sampling_params=[SamplingParams(max_tokens=3), params], min_groups=1)
+    assert 0 < len(first.unfinished[0][0].tokens) < 20
+    (resumed,) = rl.rollout(engine, [], sampling_params=GROUP, resume=first).samples
+    assert resumed.turns == ["a" * 20]
