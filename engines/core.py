@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from megaroll.base.errors import Failure, FailureKind, InvalidInputError
 from megaroll.controllers import prompts as prompt_forms
+from megaroll.controllers.lora import LoRARequest
 from megaroll.controllers.request import Request
 from megaroll.engines.frontend.agreement import MakeRequests, make_on_all_ranks
 from megaroll.engines.frontend.calls import Call, SchedulerCall, ServerCall
@@ -18,6 +19,7 @@ from megaroll.engines.frontend.intake import Intake, RequestGroup, TokenizerSett
 from megaroll.engines.frontend.interrupts import deferred_interrupt
 from megaroll.engines.frontend.outputs import Cursor, Delta
 from megaroll.engines.weights.manager import WeightManager
+from megaroll.models import foreign_code
 
 if TYPE_CHECKING:
     from megaroll.engines.text import TextEngine
@@ -53,8 +55,16 @@ class EngineCore:
     @contextlib.contextmanager
     def open(self, make: MakeRequests) -> Iterator[tuple[Call, list[Request]]]:
         """Make the requests on every rank, and queue this replica's share. Leaving aborts what is unfinished."""
-        groups = self._with_adapters_checked(lambda: make_on_all_ranks(make, self.intake, self.ranks, self.peers))
-        self.weights.start_call()
+
+        def checked_make() -> list[RequestGroup]:
+            foreign_code.check_tree(self.driver.loop.runner.model, "")
+            return make()
+
+        with self.driver.callers.entered():
+            groups = self._with_adapters_checked(
+                lambda: make_on_all_ranks(checked_make, self.intake, self.ranks, self.peers)
+            )
+            self.weights.start_call()
         call = Call(self.driver, self.peers, self._scheduler_call)
         try:
             with deferred_interrupt(), self._scheduler.lock:
@@ -67,7 +77,7 @@ class EngineCore:
             call.close()
 
     def complete(self, make: MakeRequests) -> list[Request]:
-        with self.open(make) as (call, requests):
+        with self.driver.callers.entered(), self.open(make) as (call, requests):
             for outputs in call.rounds(math.inf):
                 self._log_failures(outputs)
         return requests
@@ -134,6 +144,11 @@ class EngineCore:
         if request_id in self._scheduler_call:
             self._scheduler_call.take_outputs()
 
+    def add_lora(self, request: LoRARequest) -> None:
+        with self.driver.callers.entered(), self.ranks.together(self.ranks.world):
+            loaded = self.intake.adapters.read(request)
+        self.intake.adapters.keep(*loaded)
+
     # Megatron's lower-level interface: `scheduler.add_request`, `engine.step` and `engine.run_engine`.
 
     def add_request(
@@ -156,13 +171,14 @@ class EngineCore:
         self._scheduler_call.run_round(seconds=0)
 
     def run_engine(self) -> None:
-        self.weights.start_call()
-        try:
-            for _ in self._scheduler_call.rounds(math.inf):
-                pass
-        except KeyboardInterrupt:
-            self._scheduler_call.abort_all()
-            raise
+        with self.driver.callers.entered():
+            self.weights.start_call()
+            try:
+                for _ in self._scheduler_call.rounds(math.inf):
+                    pass
+            except KeyboardInterrupt:
+                self._scheduler_call.abort_all()
+                raise
 
     # A server's requests reach only the leader of the replica that runs them.
 

@@ -77,7 +77,8 @@ def step_bytes(options: EngineOptions, model: LanguageModel) -> int:
     experts = model.architecture.experts
     tokens = options.max_batch_tokens or _GPU.batch_tokens
     shards = model.config.tensor_model_parallel_size
-    inner = max(shape.ffn_hidden_size, 2 * shape.num_attention_heads * shape.kv_channels)
+    heads = (core.num_heads * (core.state.key_size + core.state.value_size) for core in model.attention_cores)
+    inner = max(shape.ffn_hidden_size, shards * max(heads, default=0))
     outer = (4 + shards) * shape.hidden_size  # residuals, and the partial sums of products and of ranks
     if experts is not None:
         inner = max(inner, experts.topk * experts.ffn_hidden_size)

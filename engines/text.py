@@ -77,7 +77,7 @@ class TextEngine(AbstractEngine):
         self.scheduler = Scheduler(limits, controller.finish, Drafter(draft_rows) if draft_rows else None)
         runner = parts.runner(model, num_blocks, chosen)
         output_processor = parts.output_processor(self.scheduler, controller, runner)
-        driver = Driver(StepLoop(self.scheduler, parts.plan, runner, output_processor))
+        driver = Driver(StepLoop(self.scheduler, parts.plan, runner, output_processor), chosen.share_prompts)
         adapters = AdapterLibrary(controller, chosen)
         seed = proposals[0][1] if random_seed is None else int(random_seed)
         seed_stream = 0 if chosen.share_prompts else ranks.replica_index
@@ -179,11 +179,7 @@ class TextEngine(AbstractEngine):
 
     def add_lora(self, request: LoRARequest) -> None:
         """Check an adapter and read it into host memory, ahead of its first use. All ranks must call."""
-        adapters = self._core.intake.adapters
-        ranks = self._core.ranks
-        with ranks.together(ranks.world):
-            loaded = adapters.read(request)
-        adapters.keep(*loaded)
+        self._core.add_lora(request)
 
     def remove_lora(self, id: int) -> bool:
         """Free an adapter's id, and return whether it was in use. Requests that have the adapter finish with it."""
@@ -212,11 +208,14 @@ class TextEngine(AbstractEngine):
         if (core := self._open_core) is None:
             return
         core.driver.close()
+        with self.scheduler.lock:
+            if self._open_core is None:  # another thread was closing too
+                return
+            self._open_core = self.scheduler.accept = None
         core.driver.loop.runner.close()
         core.intake.adapters.clear()
         self.scheduler.slots.clear()
         callbacks = core.close_callbacks
-        self._open_core = self.scheduler.accept = None
         del self.text_generation_controller, core  # the model goes before the process groups that it uses
         while callbacks:
             callbacks.pop()()

@@ -19,6 +19,7 @@ from megaroll.models.layers.rope import RotaryEmbedding
 from megaroll.models.layers.spec import decoder_spec
 from megaroll.models.parallel import collectives, mappings
 from megaroll.models.parallel.ranks import Ranks
+from megaroll.models.training import sequences
 from megaroll.ops.backends import kernels_for
 
 
@@ -115,7 +116,8 @@ class LanguageModel(compat.GPTModel):
     def forward(self, input_ids: Any, position_ids: Any, attention_mask: Any = None, **more: Any) -> Tensor:
         """Megatron's own, on [batch, length] tokens. Our output layer leaves gathering the logits to us."""
         gathers = more.pop("runtime_gather_output", None) and self.post_process
-        out = super().forward(input_ids, position_ids, attention_mask, **more)
+        with sequences.shared_by_layers():
+            out = super().forward(input_ids, position_ids, attention_mask, **more)
         return mappings.gather_from_region(out, self.pg_collection.tp, -1) if gathers else out
 
     def embed(self, tokens: Tensor, position_ids: Tensor) -> Tensor:
@@ -129,6 +131,7 @@ class LanguageModel(compat.GPTModel):
     def run_layers(self, hidden: Tensor, backend: AttentionBackend) -> Tensor:
         """This rank's layers on [tokens, hidden size], with the final norm on the last stage. Differentiable."""
         executor = AutogradExecutor(backend)
+        hidden = hidden[:, None]  # Megatron's [length, batch, hidden size], as hooks on the modules expect
         layers = self.decoder.layers
         stages = self.pg_collection.pp
         for chunk, (start, end) in enumerate(itertools.pairwise([0, *self.virtual_stage_starts, len(layers)])):
@@ -136,7 +139,7 @@ class LanguageModel(compat.GPTModel):
                 hidden = mappings.receive(mappings.send_on(hidden, stages), hidden.shape, hidden.dtype, stages)
             for layer in layers[start:end]:
                 hidden, _ = layer(hidden, executor=executor)
-        return hidden if self.final_norm is None else self.final_norm(hidden)
+        return (hidden if self.final_norm is None else self.final_norm(hidden))[:, 0]
 
     def serve_experts(self) -> None:
         """Take part in a step of the replicas that share our experts, with no tokens of our own."""

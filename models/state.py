@@ -47,6 +47,7 @@ class StageCache:
         block_size: int,
         scratch: bool = False,
     ) -> None:
+        self.is_allocated = True
         self.caches: list[KVCache] = []
         self._layers: dict[State, CacheLayer] = {}
         for (num_groups, head_size), alike in _by_shape(states).items():
@@ -64,12 +65,14 @@ class StageCache:
             cache.copy_blocks(pairs)
 
     def release(self) -> None:
+        self.is_allocated = False
         for cache in self.caches:
             cache.release()
 
     def allocate(self) -> None:
         for cache in self.caches:
             cache.allocate()
+        self.is_allocated = True
 
 
 def bytes_per_token(states: Iterable[State], kernels: Kernels, dtype: torch.dtype) -> int:

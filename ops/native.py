@@ -15,6 +15,7 @@ from megaroll.base.errors import InvalidInputError, MegarollError
 from megaroll.ops import abi
 
 VARIABLE = "MEGAROLL_KERNELS"
+_OMP_PAUSE_SOFT = 1
 _FASTEST_FIRST = ("avx512", "avx2", "neon", "portable")
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 
@@ -37,6 +38,10 @@ def _library() -> ctypes.CDLL:
     library.megaroll_run.restype = ctypes.c_bool
     if any(library.megaroll_size_of(ctypes.c_int64(kind)) != ctypes.sizeof(op) for op, kind in abi.KINDS.items()):
         raise MegarollError("The native kernels were built from other sources; install megaroll again.")
+    # GNU OpenMP's threads do not survive a fork, and a child would wait for them for ever, in our kernels or in
+    # torch's. Ending the forking thread's idle ones first lets each process start its own when it next needs them.
+    if (end_idle_threads := getattr(library, "omp_pause_resource_all", None)) is not None:
+        os.register_at_fork(before=functools.partial(end_idle_threads, _OMP_PAUSE_SOFT))
     return library
 
 

@@ -23,7 +23,7 @@ from megaroll.checkpoints.huggingface import vision_names
 from megaroll.checkpoints.lazy import zeros
 from megaroll.checkpoints.megatron import live_architecture
 from megaroll.checkpoints.megatron import names as megatron_names
-from megaroll.models import compat, weights
+from megaroll.models import compat, foreign_code, weights
 from megaroll.models.architecture import Vision
 from megaroll.models.config import transformer_config
 from megaroll.models.executors.tracing import is_identity, unknown_submodule
@@ -38,6 +38,8 @@ logger = logging.getLogger(__name__)
 
 _FSDP = re.compile("FSDP|FullySharded|DTensor")
 _FP8 = re.compile("Float8|FP8|FP4|QuantizedTensor")
+# The submodules that Megatron's forward pass calls. A trainer may hang others on its model, such as a loss.
+_FORWARD_PARTS = ("embedding", "rotary_pos_emb", "decoder", "output_layer", "vision_model", "vision_projection")
 _NO_FSDP = "FSDP is not supported, as it keeps no whole parameters; use Megatron's DistributedDataParallel."
 _NO_FP8 = "FP8 parameters are not supported; keep them in bfloat16 (turn fp8_param off)."
 
@@ -209,6 +211,22 @@ class LiveModel:
             pairs = zip(tower.decoder.layers, inference_model.vision_model.decoder.layers, strict=False)
             for index, (theirs, ours) in enumerate(pairs):
                 _check_layer(theirs, ours, f"vision_model.decoder.layers.{index}")
+
+    def check_foreign_code(self, runs_own_modules: bool = False) -> None:
+        """Refuse hooks, wrappers and overridden methods that could change the trainer's outputs and not ours.
+
+        `runs_own_modules` is for the training pass of our own model, which calls the layers' modules, with their hooks.
+        """
+        for wrapper in self.wrappers:
+            foreign_code.check_module(wrapper, "its wrapper")
+        for model in self.chunks if self._llava is None else [self._llava, *self.chunks]:
+            foreign_code.check_module(model, "the model")
+            if runs_own_modules:
+                foreign_code.check_module(model.decoder, "decoder")
+                continue
+            for name, child in model.named_children():
+                if name in _FORWARD_PARTS:
+                    foreign_code.check_tree(child, name)
 
     def differentiable(self) -> LanguageModel:
         """A model that reads the trainer's Parameters at each call. All ranks must call, the first time."""

@@ -1,6 +1,5 @@
 """The Architecture of a Megatron model in memory, read off its configs and modules."""
 
-import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -20,10 +19,6 @@ from megaroll.models import compat
 from megaroll.models.architecture import Architecture, Llama3Scaling, Vision
 from megaroll.models.layers import rope
 
-logger = logging.getLogger(__name__)
-
-_KNOWN_CODE = ("megatron.core.", "transformer_engine.", "torch.", "apex.", "megaroll.")
-
 
 def settings_of(config: Any) -> dict[str, Any]:
     """A TransformerConfig as `config.py` reads it."""
@@ -39,8 +34,6 @@ def settings_of(config: Any) -> dict[str, Any]:
 def of_language_model(chunks: list[Any], overrides: Mapping[str, Any]) -> Architecture:
     """Of this rank's GPTModels. All rows of the embeddings count as tokens."""
     model, modules = chunks[0], [type(module) for chunk in chunks for module in chunk.modules()]
-    if foreign := {kind.__name__ for kind in modules if not kind.__module__.startswith(_KNOWN_CODE)}:
-        logger.warning("megaroll runs a plain GPT, and not the code of %s.", ", ".join(sorted(foreign)))
     rotary = getattr(model, "rotary_pos_emb", None)
     settings = settings_of(model.config) | {
         "seq_length": model.max_sequence_length,

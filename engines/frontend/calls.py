@@ -50,7 +50,10 @@ class Call:
 
     def run_round(self, seconds: float) -> list[Request]:
         """Step at least once. A rank that is alone returns as soon as there is output."""
-        deadline = time.monotonic() + seconds
+        with self._driver.callers.entered():
+            return self._run_round(time.monotonic() + seconds)
+
+    def _run_round(self, deadline: float) -> list[Request]:
         if len(self.peers) == len(self._ranks.ep_group) == 1:
             with deferred_interrupt() as interrupts:
                 self._driver.step_or_wait(self._needs_step)
@@ -69,11 +72,11 @@ class Call:
 
     def add(self, group: list[Request], number: int = 0) -> None:
         """Add the samples of one prompt, or a shared-prefix group. All peers must call; `number` picks the replica."""
+        keyed = {next(self._keys): request for request in group}
         if group[0].finish_reason is not None:
             self._unscheduled += group
             return
         leaders = [leader for leader in self._ranks.leaders if leader in self.peers]
-        keyed = {next(self._keys): request for request in group}
         self._register(keyed, submit=leaders[number % len(leaders)] == self._ranks.me)
 
     def take_outputs(self) -> list[Request]:

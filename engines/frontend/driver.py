@@ -5,33 +5,44 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from megaroll.engines.frontend.callers import Callers
 from megaroll.engines.step.loop import StepLoop
+
+_POLL_SECONDS = 0.2  # the longest that a thread which waits for `wake` takes to notice Ctrl-C or an abort
 
 
 class Driver:
-    def __init__(self, loop: StepLoop) -> None:
+    def __init__(self, loop: StepLoop, shares_prompts: bool) -> None:
         self.loop = loop
         self.scheduler = loop.scheduler
         self.ranks = loop.runner.model.ranks
+        self.callers = Callers(has_other_ranks=len(self.ranks.world if shares_prompts else self.ranks.ep_group) > 1)
+        self.suspended = False  # while the engine is asleep or lacks weights; change it only inside `paused`
+        self.before_resuming: Callable[[], None] | None = None  # runs in place of a step, until it unsets itself
         self._stepping = False
         self._closed = False
         self._num_pausing = 0
         self._stepped = threading.Condition(self.scheduler.lock)
 
     def step_or_wait(self, is_needed: Callable[[], bool]) -> None:
-        """Run one step for the calls of all threads, or wait for the thread that is doing so.
+        """Run one step for the calls of all threads, or wait: for the thread that is doing so, or for `wake`.
 
         `is_needed` is asked under the lock, because another thread's step may just have done the caller's work.
         """
         with self._stepped:
             if not is_needed():
                 return
-            if self._stepping or self._num_pausing:
-                self._stepped.wait()
+            if self._closed:  # a request may have come in while another thread was closing
+                return self._abort_all()
+            if self._stepping or self._num_pausing or self.suspended:
+                self._stepped.wait(_POLL_SECONDS)
                 return
+            if (resume := self.before_resuming) is not None:
+                return resume()
             self._stepping = True
         try:
-            self.loop.step()
+            with self.callers.stepping():
+                self.loop.step()
         finally:
             with self._stepped:
                 self._stepping = False
@@ -45,7 +56,8 @@ class Driver:
         # The ids are walked once in all. Searching anew at each step would pass more and more finished requests.
         awaited = next(request_ids, None)
         while True:
-            self.loop.step()
+            with self.callers.stepping():
+                self.loop.step()
             while awaited is not None and awaited not in self.scheduler.requests:
                 awaited = next(request_ids, None)
             # The leaders agree on both, since one replica's clock must not decide how many steps another takes.
@@ -66,7 +78,7 @@ class Driver:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """A block in which no step is in flight, and no other thread starts one."""
-        with self._stepped:
+        with self.callers.entered(), self._stepped:
             self._num_pausing += 1
             try:
                 self._stepped.wait_for(lambda: not self._stepping)
@@ -78,8 +90,13 @@ class Driver:
 
     def close(self) -> None:
         """Abort every request, and wait for a step that another thread is running."""
-        with self._stepped:
+        with self.callers.entered(), self._stepped:
             self._closed = True
-            for request_id in reversed(list(self.scheduler.requests)):
-                self.scheduler.abort_request(request_id)
+            self.before_resuming = None
+            self._abort_all()
             self._stepped.wait_for(lambda: not self._stepping)
+
+    def _abort_all(self) -> None:
+        for request_id in reversed(list(self.scheduler.requests)):
+            self.scheduler.abort_request(request_id)
+        self._stepped.notify_all()

@@ -1,7 +1,7 @@
 """An engine's weights over time: updates, a trainer's steps, and sleep."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError, RankError
 from megaroll.engines.frontend.driver import Driver
 from megaroll.engines.frontend.interrupts import deferred_interrupt
-from megaroll.engines.weights.sources import checked_values
+from megaroll.engines.weights.sources import Values, checked_values
 from megaroll.engines.weights.trainer import TrainerWeights
 from megaroll.models import weights
 from megaroll.models.parallel import resharding
@@ -56,34 +56,24 @@ class WeightManager:
 
     def update(self, source: object, iteration: int | str | None, version: int | None) -> None:
         ranks = self._ranks
-        model = self._model
-        output_processor = self._loop.output_processor
         if self._attached is not None:
             raise InvalidInputError("An attached engine always has its trainer's weights; leave update_weights out.")
-        with ranks.together(ranks.world):
-            version = output_processor.weight_version + 1 if version is None else checks.integer("version", version, 0)
-        if len(set(ranks.exchange(ranks.world, version))) > 1:
-            raise RankError("The ranks passed different versions to update_weights; pass the same on all.")
-        values = checked_values(model, source, iteration, self._overrides)
-        with deferred_interrupt(), self._driver.paused(), torch.inference_mode(False), torch.no_grad(), self._threads():
-            self._loop.scheduler.forget_all_kv()
-            self._dropped = True  # a failure from here on, such as a lack of memory, leaves no whole set of weights
-            with resharding.to_the_end(values, ranks) as values:
-                for shard, value in values:
-                    weights.store(model, shard, value)
-                weights.tie(model)
-                if not self.asleep:
-                    self._loop.runner.weights_changed()
-            output_processor.weight_version = version
-            self._dropped = False
+        with self._driver.callers.entered():
+            with ranks.together(ranks.world):
+                version = None if version is None else checks.integer("version", version, 0)
+            if len(set(ranks.exchange(ranks.world, self._next_version(version)))) > 1:
+                raise RankError("The ranks passed different versions to update_weights; pass the same on all.")
+            self._store(checked_values(self._model, source, iteration, self._overrides), version)
 
     def sleep(self, level: int) -> None:
         checks.integer("level", level, 1, 2)
-        with deferred_interrupt(), self._driver.paused():
+        with self._paused():
             self._loop.scheduler.forget_all_kv()
             if not self.asleep:
                 self._loop.runner.sleep()
             self.asleep = True
+            if self._attached is not None:  # a call that is open in another thread has to take up the weights anew
+                self._driver.before_resuming = self.before_step
             if level == 2:
                 weights.drop_matrices(self._model)
                 self._dropped = self._attached is None
@@ -91,12 +81,39 @@ class WeightManager:
                 torch.cuda.empty_cache()
 
     def wake(self) -> None:
-        with deferred_interrupt(), self._driver.paused():
+        with self._paused():
             if self.asleep:
                 # A trainer may have taken the memory on only one rank.
                 with self._ranks.together(self._ranks.ep_group):
                     self._loop.runner.wake()
             self.asleep = False
+
+    def _next_version(self, version: int | None) -> int:
+        return self._loop.output_processor.weight_version + 1 if version is None else version
+
+    def _store(self, values: Values, version: int | None) -> None:
+        model = self._model
+        with self._paused(), torch.inference_mode(False), torch.no_grad(), self._threads():
+            self._loop.scheduler.forget_all_kv()
+            self._dropped = True  # a failure from here on, such as a lack of memory, leaves no whole set of weights
+            with resharding.to_the_end(values, self._ranks) as values:
+                for shard, value in values:
+                    weights.store(model, shard, value)
+                weights.tie(model)
+                if not self.asleep:
+                    self._loop.runner.weights_changed()
+            # Counted under the lock, as another thread's update may have come first.
+            self._loop.output_processor.weight_version = self._next_version(version)
+            self._dropped = False
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """Around a change of `is_ready`. Calls that are open in other threads wait for as long as it is false."""
+        with deferred_interrupt(), self._driver.paused():
+            try:
+                yield
+            finally:
+                self._driver.suspended = not self.is_ready
 
     def _check_awake(self) -> None:
         if self.asleep:
@@ -121,6 +138,7 @@ class WeightManager:
                     self._loop.output_processor.weight_version += changed
                     self._checksums = attached.checksums
                     attached.moved = False
+            self._driver.before_resuming = None
 
     def _threads(self) -> AbstractContextManager[object]:
         return native.using_threads(self._loop.runner.num_threads)

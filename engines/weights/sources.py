@@ -115,6 +115,7 @@ def _from_live_model(model: LanguageModel, source: Any) -> Values:
     live.share_vision(ranks)
     with ranks.together(ranks.world):
         inference_model = live.own or live.new_inference_model(ranks)
+        live.check_foreign_code()
         _check_architecture(model.architecture, inference_model.architecture, knows_vocab_size=False)
         _check_finite(model, ((shard, shard.value()) for shard in weights.shards(inference_model)))
     shards = {shard.name: shard for shard in weights.shards(model)}

@@ -20,6 +20,7 @@ class TrainerWeights:
     def refresh(self) -> None:
         """Bring the inference model's packed matrices and `checksums` up to date."""
         self.trainer.bind(self._inference_model, self._shards)
+        self.trainer.check_foreign_code()
         self.checksums = checksums([shard.tensor for shard in self._shards])
         addresses: list[object] = [(shard.tensor.data_ptr(), shard.tensor.dtype) for shard in self._shards]
         self.moved |= addresses != self._addresses

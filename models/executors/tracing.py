@@ -17,8 +17,9 @@ from megaroll.ops.interface import Activation
 class ModuleTracer:
     """An `Executor` whose values are all None."""
 
-    def __init__(self) -> None:
-        # The fast paths read a module's weights and settings, and do what this class's `forward` would.
+    def __init__(self, calls_modules: bool) -> None:
+        # Unless it calls a module, an executor reads its weights and does what this class's `forward` would.
+        self._calls_modules = calls_modules
         self._run_as: dict[Module, type[Module]] = {}
 
     def check(self, module: Module, path: str) -> None:
@@ -29,7 +30,7 @@ class ModuleTracer:
                 continue
             if kind is None and any(each in self._run_as for each in child.modules()):
                 self.check(child, f"{path}.{name}")
-            elif kind is None or type(child).forward is not kind.forward:
+            elif kind is None or not (self._calls_modules or type(child).forward is kind.forward):
                 raise unknown_submodule(f"{path}.{name}", child)
 
     def add(self, branch: None, residual: None) -> None:

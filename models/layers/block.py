@@ -14,6 +14,7 @@ class Block:
 
     The layer builds one as `cls(config, layer_number=..., architecture=..., pg_collection=...)`, and newer releases
     of Megatron add keywords of their own. `config` is the TransformerConfig, and `layer_number` counts from 1.
+    Our models run a block's `emit`. The `forward` that it may inherit from Megatron runs only under `rl.layer_spec`.
     """
 
     # The axis along which TP shards a tensor, by the last two parts of its name. Every rank has the others whole.

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from megaroll.models import compat
+from megaroll.models import compat, foreign_code
 from megaroll.models.architecture import Architecture, LayerBlocks
 from megaroll.models.executors.autograd import AutogradExecutor
 from megaroll.models.executors.protocol import Executor, Value
-from megaroll.models.executors.tracing import ModuleTracer
+from megaroll.models.executors.tracing import ModuleTracer, is_identity, unknown_submodule
 from megaroll.models.layers.block import Block, Shapes, norm_shapes, under
 from megaroll.models.layers.norm import Norm
 from megaroll.models.layers.registry import BLOCKS
@@ -24,7 +24,7 @@ def decoder_layer(
     for norm, block in layer.sublayers:
         residual, x = ex.add_norm(branch, residual, norm)
         branch = block.emit(ex, x)
-        del x  # so that the next block can have its buffer
+        del x  # the CPU executor reuses the buffer of a value that nothing refers to
     return branch, residual
 
 
@@ -64,10 +64,9 @@ class MegatronLayer(compat.TransformerLayer):
     `rl.layer_spec` puts it in an unmodified GPTModel.
     """
 
-    def __init__(
-        self, config: compat.TransformerConfig, *, architecture: Architecture, mlp: str | None, **more: Any
-    ) -> None:
+    def __init__(self, config: compat.TransformerConfig, *, architecture: Architecture, **more: Any) -> None:
         super().__init__(config, **more)
+        mlp = architecture.blocks_of(self.layer_number - 1).mlp
         # Not through the spec: releases differ in the MLP specs that they take, and in the groups that they pass on.
         if mlp is not None:
             self.mlp = compat.build_module(
@@ -95,11 +94,20 @@ class DecoderLayer(MegatronLayer):
         pairs = (self.input_layernorm, self.self_attention), (self.pre_mlp_layernorm, self.mlp)
         return [(norm, block) for norm, block in pairs if isinstance(block, Block)]
 
-    def check_submodules(self) -> None:
-        """Refuse a submodule that `decoder_layer` would skip, or whose own code the fast paths would not run."""
-        tracer = ModuleTracer()
+    def check_submodules(self, calls_modules: bool = False) -> None:
+        """Refuse a submodule that `decoder_layer` would skip, or whose own code the executor would not run.
+
+        An executor that `calls_modules` runs any linear layer or norm, but like the others only a block's `emit`.
+        """
+        path = f"decoder.layers.{self.layer_number - 1}"
+        for name in ("self_attention", "mlp"):
+            block = getattr(self, name)
+            if not isinstance(block, Block) and not is_identity(block):
+                raise unknown_submodule(f"{path}.{name}", block)
+            foreign_code.check_module(getattr(self, name), f"{path}.{name}")
+        tracer = ModuleTracer(calls_modules)
         decoder_layer(tracer, self, None, None)
-        tracer.check(self, f"decoder.layers.{self.layer_number - 1}")
+        tracer.check(self, path)
 
     def forward(
         self,
@@ -111,7 +119,7 @@ class DecoderLayer(MegatronLayer):
         **_: Any,
     ) -> tuple[Tensor, None]:
         """Megatron's TransformerBlock passes [length, batch, hidden size] with a mask, and no executor."""
-        self.check_submodules()
+        self.check_submodules(calls_modules=True)
         if executor is None:
             length, batch_size, _size = hidden_states.shape
             device = hidden_states.device

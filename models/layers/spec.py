@@ -18,29 +18,25 @@ def decoder_spec(
     """For our own models: a pipeline stage's layers. `layers`, counted from 0, replace Megatron's choice of them."""
     offset = compat.get_transformer_layer_offset(config, None, pipeline_rank)
     if layers is None:
-        layers = _layers_of_stage(config, pipeline_rank, None)
-    specs = [_layer_spec(DecoderLayer, architecture, layer, number_in_stage=layer + 1 - offset) for layer in layers]
+        layers = range(offset, offset + compat.get_num_layers_to_build(config, None, pipeline_rank))
+    specs = []
+    for layer in layers:
+        params = {"architecture": architecture, "number_in_stage": layer + 1 - offset}
+        specs.append(compat.ModuleSpec(DecoderLayer, params, _submodules(architecture, architecture.blocks_of(layer))))
     return compat.TransformerBlockSubmodules(layer_specs=specs, layer_norm=Norm)
 
 
 def trainer_spec(
     config: compat.TransformerConfig, architecture: Architecture, pipeline_rank: int | None, virtual_stage: int | None
 ) -> compat.TransformerBlockSubmodules:
-    """For a trainer's unmodified GPTModel. With no `pipeline_rank`, Megatron's global parallel state gives it."""
-    layers = _layers_of_stage(config, pipeline_rank, virtual_stage)
-    specs = [_layer_spec(MegatronLayer, architecture, layer) for layer in layers]
+    """For a trainer's unmodified GPTModel. With no `pipeline_rank`, Megatron's global parallel state gives it.
+
+    All layers have one spec, and each picks its MLP by its own number, so several virtual stages may share the result.
+    """
+    submodules = _submodules(architecture, architecture.blocks_of(0))
+    num_layers = compat.get_num_layers_to_build(config, virtual_stage, pipeline_rank)
+    specs = [compat.ModuleSpec(MegatronLayer, {"architecture": architecture}, submodules) for _ in range(num_layers)]
     return compat.TransformerBlockSubmodules(layer_specs=specs, layer_norm=Norm)
-
-
-def _layers_of_stage(config: compat.TransformerConfig, pipeline_rank: int | None, virtual_stage: int | None) -> range:
-    first = compat.get_transformer_layer_offset(config, virtual_stage, pipeline_rank)
-    return range(first, first + compat.get_num_layers_to_build(config, virtual_stage, pipeline_rank))
-
-
-def _layer_spec(kind: type[MegatronLayer], architecture: Architecture, layer: int, **params: int) -> compat.ModuleSpec:
-    blocks = architecture.blocks_of(layer)
-    submodules = _submodules(architecture, blocks)
-    return compat.ModuleSpec(kind, {"architecture": architecture, "mlp": blocks.mlp, **params}, submodules)
 
 
 def _submodules(architecture: Architecture, blocks: LayerBlocks) -> compat.TransformerLayerSubmodules:

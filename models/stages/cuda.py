@@ -119,7 +119,7 @@ class CudaStage(Stage):
 
         packed = pack(batch, GRAPH_TOKENS, self._padding_block)
         runtime.upload(packed, model.device, graphs.packed[: len(packed)])
-        on_device = DeviceBatch.of(graphs.packed, GRAPH_TOKENS, size)
+        on_device = graphs.batches[size]
         self._feed(batch, on_device)
         if hidden is not None:
             graphs.hidden[:num_tokens] = hidden

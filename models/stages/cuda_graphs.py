@@ -71,6 +71,8 @@ class Graphs:
         device = model.device
         self.max_tables = max_tables
         self.packed = torch.zeros(_NUM_ROWS * GRAPH_TOKENS + max_tables + 1, dtype=torch.int32, device=device)
+        sizes = {padded_size(num_tokens) for num_tokens in range(1, GRAPH_TOKENS + 1)}
+        self.batches = {size: DeviceBatch.of(self.packed, GRAPH_TOKENS, size) for size in sizes}
         self.every_token = torch.arange(GRAPH_TOKENS, dtype=torch.int32, device=device)
         num_rows = 0 if model.pre_process else GRAPH_TOKENS
         self.hidden = torch.zeros(num_rows, model.config.hidden_size, dtype=model.activation_dtype, device=device)

@@ -51,6 +51,7 @@ class Stage:
         The last stage returns the rows `batch.outputs` after the final norm, the others all rows.
         The result is valid until the next call.
         """
+        assert self.cache.is_allocated, "a replayed graph would write to the memory that `sleep` gave back"
         if batch.block_copies:
             self.cache.copy_blocks(batch.block_copies)
         if self.cos_sin.reserve(max(batch.position_ids)):

@@ -1,7 +1,9 @@
 """Attention over whole sequences, as training needs it: the paged kernel forward, and torch's attention backward."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,17 @@ _BLOCK_SIZE = 16
 _MOST_PADDING = 1.25  # sequences whose lengths differ by less share a rectangle
 
 _table = functools.lru_cache(4)(RotaryEmbedding.table)
+_of_this_forward: "ContextVar[dict[tuple[int, ...], WholeSequences] | None]" = ContextVar("sequences", default=None)
+
+
+@contextmanager
+def shared_by_layers() -> Iterator[None]:
+    """Around one forward pass of Megatron's: its layers get the same mask, so `of_megatron` reads it only once."""
+    token = _of_this_forward.set({})
+    try:
+        yield
+    finally:
+        _of_this_forward.reset(token)
 
 
 class _Reordering(NamedTuple):
@@ -78,6 +91,17 @@ class WholeSequences:
         cls, length: int, batch_size: int, mask: Tensor | None, packed_seq_params: Any, device: torch.device
     ) -> "WholeSequences":
         """For a batch of [length, batch_size] tokens, and the mask and packing that Megatron passes on."""
+        if (known := _of_this_forward.get()) is None:
+            return cls._of_megatron(length, batch_size, mask, packed_seq_params, device)
+        key = length, batch_size, id(mask), id(packed_seq_params)
+        if key not in known:
+            known[key] = cls._of_megatron(length, batch_size, mask, packed_seq_params, device)
+        return known[key]
+
+    @classmethod
+    def _of_megatron(
+        cls, length: int, batch_size: int, mask: Tensor | None, packed_seq_params: Any, device: torch.device
+    ) -> "WholeSequences":
         if packed_seq_params is not None:
             padded_ends = packed_seq_params.cu_seqlens_q_padded
             ends = packed_seq_params.cu_seqlens_q if padded_ends is None else padded_ends

@@ -11,7 +11,7 @@ from megaroll.models.architecture import Vision
 from megaroll.models.layers.core_attention import CoreAttention
 from megaroll.models.layers.norm import Norm
 from megaroll.models.layers.spec import decoder_spec
-from megaroll.models.training import autograd, live_matrices
+from megaroll.models.training import autograd, live_matrices, sequences
 from megaroll.ops.backends import kernels_for
 
 
@@ -45,6 +45,10 @@ class Tower(compat.CLIPViTModel):
         for module in self.modules():
             if isinstance(module, CoreAttention) and not vision.causal:
                 module.full_length = vision.num_positions
+
+    def forward(self, pixels: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        with sequences.shared_by_layers():
+            return super().forward(pixels, attention_mask)
 
     def embed(self, pixels: Tensor) -> Tensor:
         """What `forward` gives its first layer, as [tiles * positions, hidden size]."""

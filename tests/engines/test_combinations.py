@@ -186,3 +186,12 @@ def test_every_feature_fired(played, several_ranks):
             fired["finished a structure"] += guided and result["finish_reason"] == "stop"
     wanted = FEATURES if several_ranks else FEATURES + ONCE_A_GAME
     assert [feature for feature in wanted if not fired[feature]] == []
+
+
+@pytest.mark.parametrize("name", ["dense", "vision"])
+def test_calls_from_several_threads_keep_their_solo_bits(models, solo, name):
+    for seed in range(SEEDS):
+        outcomes = combinations.play_in_threads(models[name], seed)
+        assert any(outcome.tokens for outcome in outcomes)
+        for outcome in outcomes:
+            check(solo[name], outcome)

@@ -77,12 +77,12 @@ def test_a_sample_does_not_depend_on_how_many_others_there_are(engine):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2", "mixtral"])
-def test_the_fused_path_has_the_bits_of_megatrons_own_forward(tiny, family, monkeypatch):
+def test_the_fast_path_has_the_bits_of_the_autograd_executor(tiny, family, monkeypatch):
     with megaroll.load(tiny(family), max_batch_tokens=64) as engine:
         fused = bits(engine.generate(PROMPTS[:6], sampling_params=PARAMS[:6]))
         monkeypatch.setattr(factory, "has_fast_path", lambda _: False)
         general, calls = megaroll.TextEngine(engine.text_generation_controller), []
-        engine.model.decoder.register_forward_hook(lambda *_: calls.append(1))
+        engine.model.decoder.layers[0].register_forward_hook(lambda *_: calls.append(1))
         engine.generate([[1]])
         assert not calls
         assert bits(general.generate(PROMPTS[:6], sampling_params=PARAMS[:6])) == fused and calls

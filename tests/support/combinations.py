@@ -1,10 +1,14 @@
 """Seeded traffic that mixes an engine's features, and what becomes of it on one rank."""
 
+import itertools
 import random
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from support import threads
 from support.tiny_hf import VOCAB_SIZE
 from support.tiny_vlm import IMAGE_TOKEN, picture
 
@@ -206,3 +210,59 @@ class _Game:
             if draft and len(sequence.tokens) > end:
                 kind = "forced" if request.sampling_params.structured_output else "draft"
                 fired[f"{'accepted' if sequence.tokens[end] == draft[0] else 'rejected'} a {kind} token"] += 1
+
+
+def play_in_threads(model, seed):
+    """The outcomes of three threads' calls of one engine, while a fourth updates, sleeps, aborts and forks."""
+    with megaroll.load(model.folders[0], kv_cache_tokens=MAX_LENGTH) as loaded:
+        game = _Game(loaded, model, [model.folders], seed)
+        engine, rng = game.engine, game.rng
+        scripts = [[[game.ask() for _ in range(rng.randint(1, 3))] for _ in range(4)] for _ in range(3)]
+
+        def generate(asks):
+            return call(engine.generate, asks, sampling_params=[ask.params for ask in asks])
+
+        def stream(asks):
+            chunks = call(engine.stream, asks, sampling_params=[ask.params for ask in asks])
+            return [chunk.result for chunk in chunks if chunk.result]
+
+        def make_calls(script):
+            outcomes = []
+            for asks, method in zip(script, itertools.cycle([generate, stream])):
+                while True:
+                    since = engine.weight_version
+                    try:
+                        results = method(asks)
+                        break
+                    except megaroll.MegarollError as error:
+                        assert "asleep" in str(error)
+                outcomes += [game.outcome(asks[result.prompt_index], result, since) for result in results]
+            return outcomes
+
+        def sleep():
+            engine.sleep()
+            time.sleep(0.002)
+            engine.wake()
+
+        def fork():
+            message = threads.error_in_a_child(
+                lambda: engine.generate([[1]], sampling_params=SamplingParams(max_tokens=1))
+            )
+            assert message == "" or "load an engine" in message, message
+
+        adapter = model.adapters[0]
+        events = [
+            lambda: engine.update_weights(model.folders[(engine.weight_version + 1) % 2]),
+            lambda: engine.abort(rng.choice([*engine.scheduler.requests, 0])),
+            lambda: (engine.remove_lora(adapter.id), engine.add_lora(adapter), engine.list_loras()),
+            *(sleep, fork, engine.reset_prefix_cache, engine.step),
+        ]
+        with ThreadPoolExecutor(3) as pool, engine:
+            callers = [pool.submit(make_calls, script) for script in scripts]
+            deadline = time.monotonic() + threads.TIMEOUT
+            while not all(caller.done() for caller in callers):
+                assert time.monotonic() < deadline, "a call hangs"
+                rng.choice(events)()
+                wait(callers, timeout=0.01)
+            assert not engine.scheduler.requests and not any(engine.scheduler.pool.holders)
+        return [outcome for caller in callers for outcome in caller.result()]

@@ -1,5 +1,6 @@
 """Reinforcement learning: rollouts, and a training forward pass that has their bits."""
 
+from megaroll.models.foreign_code import preserves_outputs
 from megaroll.rl.rollouts import rollout
 from megaroll.rl.samples import Rollouts, Sample
 from megaroll.rl.training import finalize_grads, layer_spec, save_checkpoint, training_model
@@ -12,6 +13,7 @@ __all__ = [
     "finalize_grads",
     "layer_spec",
     "log_probs",
+    "preserves_outputs",
     "rollout",
     "save_checkpoint",
     "training_model",

@@ -43,6 +43,7 @@ def log_probs(
     live.finish_gathers(as_forward=True)
     inference_model = live.differentiable()
     with inference_model.ranks.together(inference_model.ranks.ep_group):
+        live.check_foreign_code(runs_own_modules=live.own is not None)
         temperature = checks.positive("temperature", temperature)
         vocab_size = live.vocab_size(vocab_size)
         prompts, placeholders = with_images(live.first, inference_model, prompts, images)

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from megaroll.engines.core import EngineCore
 from megaroll.engines.text import TextEngine
 from megaroll.engines.weights.sources import megatron_tensors
 from megaroll.loading import build_model
+from megaroll.models import foreign_code
 from megaroll.models.parallel.ranks import Ranks
 
 
@@ -29,6 +30,9 @@ class _Policy:
     engine: TextEngine
     step: int  # the trainer's, when its weights were copied
 
+
+# Their modules and hooks do what the model's config and adapters say.
+_TRAINER_PACKAGES = ("transformers.", "peft.", "accelerate.", "trl.", "kernels.", "liger_kernel.", "wandb.", "torch.")
 
 _policies: "weakref.WeakKeyDictionary[Any, _Policy]" = weakref.WeakKeyDictionary()
 
@@ -51,6 +55,7 @@ def trl_rollout_func(prompts: list[Any], trainer: Any, **options: Any) -> dict[s
         max_tokens=settings.max_completion_length,
         logprobs_mode="scaled",  # as TRL computes its own
     )
+    foreign_code.check_tree(trainer.model, "", _TRAINER_PACKAGES)
     if (policy := _policies.get(trainer)) is None:
         with _weights_of(trainer.model) as tensors:
             policy = _policies[trainer] = _Policy(_new_engine(trainer, tensors, options), step)
@@ -85,6 +90,8 @@ def _new_engine(trainer: Any, tensors: dict[str, torch.Tensor], options: dict[st
     ranks = Ranks()
     with ranks.together(ranks.world):
         architecture = hf_config.to_architecture(hf_config.parse_config(model.config.to_dict()))
+        if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:  # see `_head_untied`
+            architecture = replace(architecture, tied_embeddings=False)
         ends = model.generation_config.eos_token_id
         checkpoint = Checkpoint(
             path=Path(model.config.name_or_path),
@@ -110,14 +117,39 @@ def _weights_of(model: Any) -> Iterator[dict[str, torch.Tensor]]:
     if not hasattr(model, "peft_config"):
         yield model.state_dict()
         return
+    if not hasattr(model.base_model, "merge_adapter"):
+        kind = model.active_peft_config.peft_type.value
+        raise UnsupportedError(
+            f"A {kind} adapter cannot be merged into the weights; use LoRA, or TRL's own generation."
+        )
     # Unmerging subtracts what merging added, and the rounding would move the frozen weights at every step.
     bases = [tensor for name, tensor in model.named_parameters() if ".base_layer." in name]
     originals = [tensor.data.to("cpu", copy=True) for tensor in bases]
-    model.merge_adapter()
+    with _head_untied(model) if _adapters_untie(model) else contextlib.nullcontext():
+        try:
+            model.merge_adapter()
+            named = model.get_base_model().state_dict().items()
+            yield {name.replace(".base_layer", ""): tensor for name, tensor in named if model.prefix not in name}
+        finally:
+            model.unmerge_adapter()
+            for tensor, original in zip(bases, originals, strict=True):
+                tensor.data.copy_(original)
+
+
+def _adapters_untie(model: Any) -> bool:
+    """Whether the embeddings and the head share a weight, but an adapter makes one of them differ from it."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    return any(hasattr(end, "base_layer") for end in ends) and ends[0].weight is ends[1].weight
+
+
+@contextlib.contextmanager
+def _head_untied(model: Any) -> Iterator[None]:
+    """Give the head a copy of the weight, or merging one end's adapter would change the other end too."""
+    head = model.get_output_embeddings()
+    head = getattr(head, "base_layer", head)
+    shared = head.weight
+    head.weight = torch.nn.Parameter(shared.detach().clone(), shared.requires_grad)
     try:
-        named = model.get_base_model().state_dict().items()
-        yield {name.replace(".base_layer", ""): tensor for name, tensor in named if model.prefix not in name}
+        yield
     finally:
-        model.unmerge_adapter()
-        for tensor, original in zip(bases, originals, strict=True):
-            tensor.data.copy_(original)
+        head.weight = shared

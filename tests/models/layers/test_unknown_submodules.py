@@ -32,11 +32,11 @@ def refused(place):
 def test_in_our_own_model(tiny, place):
     with megaroll.load(tiny()) as engine:
         put(engine.model, place, Halve())
-        with pytest.raises(UnsupportedError, match=r"at decoder\.layers\.1\."):
+        with refused(place):
             megaroll.TextEngine(engine.text_generation_controller)
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("place", [*(place for place in PLACES if "q_layernorm" not in place), "mlp"])
 def test_in_a_training_model(tiny, place):
     model = rl.training_model(tiny("mixtral"))
     put(model, place, Halve())
@@ -60,14 +60,16 @@ def test_in_a_trainers_unmodified_megatron_model(place):
             rl.log_probs(model, [[1, 2]], [[3]])
 
 
-def test_a_norm_with_code_of_its_own(tiny):
+def test_a_norm_with_code_of_its_own_runs_in_training_alone(tiny):
     class Doubled(Norm):
         def forward(self, x):
             return 2 * super().forward(x)
 
     model = rl.training_model(tiny())
-    model.decoder.layers[1].input_layernorm.__class__ = Doubled
-    with refused("input_layernorm"):
-        rl.log_probs(model, [[1, 2]], [[3]])
+    (plain,) = rl.log_probs(model, [[1, 2]], [[3]])
+    norm = model.decoder.layers[1].input_layernorm
+    norm.__class__ = Doubled
+    norm.weight.data /= 2
+    assert torch.equal(rl.log_probs(model, [[1, 2]], [[3]])[0], plain)
     with refused("input_layernorm"):
         megaroll.attach(model)
