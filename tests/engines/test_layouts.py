@@ -133,3 +133,15 @@ def test_losing_a_rank_ends_the_others(folder, tmp_path, how, cut):
     assert json.loads(path.with_suffix(".0.json").read_text())["job"].startswith("RankError")
     if how == "raises":
         assert "the device fell off" in path.with_suffix(".1.json").read_text()
+
+
+@pytest.mark.heavy
+def test_tp_8_has_the_bits_of_tp_1(tiny, tmp_path):
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2}  # four ranks share each query group
+    jobs = {family: {"model": str(tiny(family, **heads))} for family in ("llama", "qwen3_moe")}
+    on_ranks = forked.run(
+        tmp_path, {name: (8, layout_ranks.run, job | {"load": layout(8)}) for name, job in jobs.items()}
+    )
+    for name, job in jobs.items():
+        expected = layout_ranks.run(job)
+        assert isinstance(expected, list) and on_ranks[name] == [expected] * 8

@@ -15,13 +15,14 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.transformer_block import TransformerBlock
 from support import forked, stock_megatron, training
 from support.training import MODELS, TEMPERATURE, VOCAB_SIZE
 
 import megaroll
 from megaroll import SamplingParams, rl
 from megaroll.checkpoints.megatron.live import LiveModel
-from megaroll.models import weights
+from megaroll.models import compat, weights
 from megaroll.models.parallel import resharding
 
 RANK = int(os.environ.get("RANK", 0))
@@ -299,3 +300,17 @@ if __name__ == "__main__":
         forked.close_groups()
     (FOLDER / f"results.{RANK}.json").write_text(json.dumps(results))
     dist.barrier()
+
+
+def layer_spec_in_virtual_stages():
+    """On two ranks: the kinds of MLP in each chunk, all built from one spec that was told of no stage."""
+    layout = {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}
+    experts = {"num_moe_experts": 4, "moe_layer_freq": [0, 1, 1, 0], "moe_router_load_balancing_type": "none"}
+    sizes = {"num_layers": 4, "hidden_size": 32, "num_attention_heads": 4, "add_bias_linear": False}
+    config = compat.TransformerConfig(
+        attention_dropout=0.0, pipeline_dtype=torch.float32, use_cpu_initialization=True, **sizes, **layout, **experts
+    )
+    with stock_megatron.on_cpu(**layout):
+        spec = rl.layer_spec(config)
+        chunks = [TransformerBlock(config, spec, pre_process=False, post_process=False, vp_stage=v) for v in (0, 1)]
+    return {layer.layer_number: layer.is_moe_layer for chunk in chunks for layer in chunk.layers}

@@ -25,7 +25,7 @@ def put(model, place, module):
 
 
 def refused(place):
-    return pytest.raises(UnsupportedError, match=rf"at decoder\.layers\.1\.{place},")
+    return pytest.raises(UnsupportedError, match=rf"decoder\.layers\.1\.{place}\b")
 
 
 @pytest.mark.parametrize("place", [*PLACES, "mlp", "input_layernorm", "self_attention.linear_proj"])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support import forked, training
+from support import forked, rl_ranks, training
 from support.paths import ROOT
 
 import megaroll
@@ -117,3 +117,8 @@ def test_a_sharded_model_saves_its_whole_weights(launched, runs, job):
     checkpoint, expected = open_checkpoint(first), torch.load(runs / f"{job[1]}.pt")["weights"]
     assert first == second and checkpoint.iteration == 5
     assert all(torch.equal(checkpoint.read(name), expected[name]) for name in checkpoint.tensors)
+
+
+def test_virtual_stages_can_share_one_layer_spec(tmp_path):
+    first, second = forked.run(tmp_path, {"spec": (2, rl_ranks.layer_spec_in_virtual_stages)})["spec"]
+    assert first == {1: False, 3: True} and second == {2: True, 4: False}
