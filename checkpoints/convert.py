@@ -8,15 +8,13 @@ from typing import Any, Literal
 
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, UnsupportedError
-from megaroll.checkpoints import image_processors
+from megaroll.checkpoints import generation_config, image_processors
 from megaroll.checkpoints.checkpoint import Checkpoint
-from megaroll.checkpoints.files import read_json
 from megaroll.checkpoints.huggingface.writer import differences, save_huggingface
 from megaroll.checkpoints.lazy import as_bytes
 from megaroll.checkpoints.megatron.writer import save_iteration
 from megaroll.checkpoints.source import Source, open_checkpoint
 from megaroll.checkpoints.staging import staged
-from megaroll.checkpoints.tokenizers import named_tokens
 
 
 def convert(
@@ -41,11 +39,11 @@ def convert(
     checkpoint = checkpoint.with_tokenizer(loaded)
     eos = getattr(loaded, "eos_token_id", None)
     end_tokens = list(checkpoint.end_tokens or ([] if eos is None else [eos]))
-    generation_config = _generation_config(checkpoint, loaded, end_tokens)
+    defaults = generation_config.for_end_tokens(generation_config.read(checkpoint.path, loaded), end_tokens)
     with staged(dest) as folder:
         if to == "hf":
             checkpoint = _with_image_token(checkpoint, loaded)
-            save_huggingface(checkpoint, folder, loaded, end_tokens, generation_config)
+            save_huggingface(checkpoint, folder, loaded, end_tokens, defaults)
         else:
             step = checkpoint.iteration or 0
             save_iteration(
@@ -56,20 +54,10 @@ def convert(
                 loaded,
                 end_tokens,
                 checkpoint.image_settings,
-                generation_config,
+                defaults,
             )
         check_copy(checkpoint, open_checkpoint(folder))
     return dest
-
-
-def _generation_config(checkpoint: Checkpoint, tokenizer: Any, end_tokens: list[int]) -> dict[str, Any]:
-    """The checkpoint's generation_config.json, or else its tokenizer's. megaroll itself uses only the end tokens."""
-    folders = [checkpoint.path, getattr(tokenizer, "name_or_path", None)]
-    paths = [Path(folder, "generation_config.json") for folder in folders if folder]
-    settings = next((read_json(path) for path in paths if path.is_file()), {})
-    if named_tokens(settings.get("eos_token_id")) != end_tokens:  # an override, or the checkpoint, changed them
-        settings.pop("eos_token_id", None)
-    return settings
 
 
 def _with_image_token(checkpoint: Checkpoint, tokenizer: Any) -> Checkpoint:

@@ -1,7 +1,7 @@
 """Megatron's GPTModel, built over our parts."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,8 @@ class LanguageModel(compat.GPTModel):
     """
 
     tokenizer: Any = None  # the checkpoint's, for a model in training
+    generation_config: Mapping[str, Any] | None = None  # the checkpoint's, for a model in training
+    unknown_settings: frozenset[str] = frozenset()  # the names that checkpoints have been warned about
     image_settings: Any = None  # the checkpoint's, of its image processor
     chosen_dtype: torch.dtype | None = None  # None keeps the precision that weights come in
     placeholder_tokens: tuple[int, ...] = ()  # they only mark the place of other embeddings, and are never sampled

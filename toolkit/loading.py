@@ -100,6 +100,7 @@ def build_model(
         make = model_class(checkpoint.architecture) if checkpoint.architecture.speech is None else SpeechModel
         model = make(checkpoint.architecture, config, groups, ranks, device, checkpoint.end_tokens)
         model.image_settings = checkpoint.image_settings
+        model.unknown_settings = frozenset(checkpoint.unknown_settings)
         if isinstance(model, SpeechModel):
             model.codec = load_codec(checkpoint.path, checkpoint.codec_tensors, model.speech, device)
         load_weights(model, checkpoint.read, dtype)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.models.architecture import Architecture, Experts, Llama3Scaling, Rope, YarnScaling, yarn_attention_factor
@@ -159,6 +160,8 @@ def _rope_args(rope: Rope, num_layers: int) -> dict[str, Any]:
 
 def _yarn_args(scaling: YarnScaling) -> dict[str, Any]:
     usual = yarn_attention_factor(scaling.factor)
+    if usual == 1 and scaling.attention_factor != 1:  # mscale only multiplies the logarithm of the factor
+        raise UnsupportedError("Megatron cannot express a YaRN attention_factor with a scaling factor of 1 or less.")
     return {
         "position_embedding_type": "yarn",
         "rotary_scaling_factor": scaling.factor,

@@ -8,17 +8,17 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedError
-from megaroll.checkpoints import hub
+from megaroll.checkpoints import hub, unknown_settings
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.files import parsing, read_json
 from megaroll.checkpoints.huggingface import reader as hf_reader
 from megaroll.checkpoints.lazy import LazyTensor, looks_equal
 from megaroll.checkpoints.megatron import args as megatron_args
 from megaroll.checkpoints.megatron import config as megatron_config
-from megaroll.checkpoints.megatron import known_settings
+from megaroll.checkpoints.megatron import known_settings, model_classes
 from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.tokenizers import TokenizerSource
@@ -26,16 +26,16 @@ from megaroll.models.architecture import Architecture
 
 _EMBEDDINGS, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 # Megatron's config has no place for these, or one that each bridge fills in its own way.
-_LEFT_TO_THE_BASE = (
-    "vocab_size",
-    "seq_length",
-    "activation_func",
-    "position_embedding_type",
-    "rope_scaling",
-    "scale_factor",
-    "seq_len_interpolation_factor",
-    "yarn_",
-)
+_LEFT_TO_THE_BASE = ("vocab_size", "seq_length", "activation_func")
+# The fields that scale RoPE, with the values that leave it alone.
+_NO_ROPE_SCALING = {
+    "position_embedding_type": "rope",
+    "rope_scaling": False,
+    "scale_factor": None,
+    "seq_len_interpolation_factor": None,
+}
+_ROPE_SCALING_PREFIXES = (*_NO_ROPE_SCALING, "yarn_", "low_freq_factor", "high_freq_factor", "old_context_len")
+_HF_ROPE_KEYS = {"rope_scaling", "rope_parameters"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,8 @@ class BaseModel:
     config_changes: dict[str, Any] = field(default_factory=dict)  # under the names of config.json
     megatron_fields: dict[str, Any] = field(default_factory=dict)  # under those of TransformerConfig
     added_tokens: tuple[str, ...] = ()
-    may_ignore_rope_scaling: bool = False
+    rope_scaling: Literal["as config.json", "as Megatron's config", "unknown"] = "as config.json"
+    unknown_arguments: dict[str, Any] = field(default_factory=dict)
 
 
 def find(folder: Path, saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> BaseModel | None:
@@ -69,14 +70,11 @@ def open_checkpoint(
     overrides: Mapping[str, Any],
 ) -> Checkpoint:
     """An override goes to config.json, and to Megatron's config if the trainer saved a field of that name."""
-    saved_fields = {
-        name: value for name, value in base.megatron_fields.items() if not name.startswith(_LEFT_TO_THE_BASE)
-    }
-    megatron_fields = {name: overrides.get(name, value) for name, value in saved_fields.items()}
+    megatron_fields = _followed_fields(base, overrides)
+    arguments = {name: overrides.get(name, value) for name, value in base.unknown_arguments.items()}
     config_keys = read_json(base.folder / "config.json").keys()
-    config_changes = {
-        name: value for name, value in overrides.items() if name in config_keys or name not in saved_fields
-    }
+    other_names = {*megatron_fields, *arguments} - config_keys
+    config_changes = {name: value for name, value in overrides.items() if name not in other_names}
     config, architecture, unknown = hf_reader.read_config(base.folder, base.config_changes | config_changes)
     if architecture.vision or architecture.speech:
         raise UnsupportedError(
@@ -93,13 +91,9 @@ def open_checkpoint(
     }
     architecture = replace(architecture, **changes)
     warnings = [f"Megatron's saved config differs from config.json, and is followed: {changes}."] if changes else []
-    rope = architecture.rope
-    if base.may_ignore_rope_scaling and rope and rope.scaling:
-        warnings.append(
-            f"RoPE is scaled as {base.folder / 'config.json'} says, as in verl's rollouts. Without a bridge, verl's "
-            "own forward pass instead divides the positions by the factor; to match that, override rope_scaling "
-            "with the linear type."
-        )
+    is_scaled = architecture.rope is not None and architecture.rope.scaling is not None
+    if base.rope_scaling == "unknown" and is_scaled and not overrides.keys() & _HF_ROPE_KEYS:
+        raise _unknown_scaling(config.rope_parameters)
 
     tensors = megatron_names.normalize(stored, architecture.experts.num_experts if architecture.experts else 0)
     if _EMBEDDINGS not in tensors:
@@ -126,8 +120,30 @@ def open_checkpoint(
         ),
         end_tokens=hf_reader.end_tokens(base.folder, config, vocab_size, overrides),
         saved_layout=megatron_settings.saved_layout(base.megatron_fields) if base.megatron_fields else None,
-        unknown_settings=unknown | known_settings.find_unknown(megatron_fields),
+        unknown_settings=unknown | known_settings.find_unknown(megatron_fields) | unknown_settings.find(arguments, ()),
         warnings=tuple(warnings),
+    )
+
+
+def _followed_fields(base: BaseModel, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of Megatron's saved config that take precedence over config.json, with the overrides in place."""
+    names = [name for name in base.megatron_fields if name not in _LEFT_TO_THE_BASE]
+    saved = {name: overrides.get(name, base.megatron_fields[name]) for name in names}
+    # Bridge 0.3 saves YaRN without its parameters, which it took from config.json.
+    lacks_yarn = saved.get("position_embedding_type") == "yarn" and not saved.get("yarn_rotary_scaling_factor")
+    if base.rope_scaling == "as Megatron's config" and not lacks_yarn and not overrides.keys() & _HF_ROPE_KEYS:
+        return model_classes.with_rope_fields(_NO_ROPE_SCALING | saved)
+    return {name: value for name, value in saved.items() if not name.startswith(_ROPE_SCALING_PREFIXES)}
+
+
+def _unknown_scaling(rope_parameters: Mapping[str, Any]) -> CheckpointError:
+    as_saved = {name: value for name, value in rope_parameters.items() if name != "rope_theta"}
+    linear = {"rope_type": "linear", "factor": as_saved.get("factor")}
+    flags = [megatron_settings.override_flags({"rope_scaling": each}) for each in (linear, as_saved, None)]
+    return CheckpointError(
+        f"config.json scales RoPE by {as_saved['rope_type']}, and verl's files do not show what training made of that. "
+        f"Pass {flags[0]} for verl's own forward pass without a bridge, which scales linearly whatever the type, "
+        f"or {flags[1]} for the model as its rollouts ran it, or {flags[2]} if a bridge left the scaling out."
     )
 
 
@@ -143,7 +159,9 @@ def _of_verl(dist_ckpt: Path) -> BaseModel:
     path = actor / "transformer_config.json"
     saved = read_json(path) if path.exists() else {}
     # Only Megatron-Bridge's config has the fields of RoPE.
-    return BaseModel(folder=folder, megatron_fields=saved, may_ignore_rope_scaling="rotary_base" not in saved)
+    if "rotary_base" in saved:
+        return BaseModel(folder=folder, megatron_fields=saved, rope_scaling="as Megatron's config")
+    return BaseModel(folder=folder, megatron_fields=saved, rope_scaling="unknown")
 
 
 def _of_swift(iteration: Path, arguments: Mapping[str, Any]) -> BaseModel:
@@ -164,10 +182,15 @@ def _of_swift(iteration: Path, arguments: Mapping[str, Any]) -> BaseModel:
     stated = {
         name: value for name, value in arguments.items() if name in megatron_settings.DEFAULTS and value is not None
     }
+    extra_fields = arguments.get("megatron_extra_kwargs") or {}
+    unknown = {name: value for name, value in arguments.items() if not known_settings.kind_of(name, "ms-swift")}
+    # The scaling comes from config.json, so one that these fields set is reported.
+    unknown |= {name: value for name, value in extra_fields.items() if name.startswith(_ROPE_SCALING_PREFIXES)}
     return BaseModel(
         folder=folder,
         config_changes={"rope_scaling": arguments["rope_scaling"]} if arguments.get("rope_scaling") else {},
-        megatron_fields=stated | (arguments.get("megatron_extra_kwargs") or {}),
+        megatron_fields=stated | extra_fields,
+        unknown_arguments=unknown,
         added_tokens=tuple(arguments.get("new_special_tokens") or ()),
     )
 

@@ -231,27 +231,39 @@ _SLIME = """
     use_slime_router use_stateless_adam use_tensorboard use_tis use_unbiased_kl use_wandb value_clip
 """
 
-# ms-swift's losses, rollouts and bookkeeping. An adapter or a classifier's head shows in the tensors.
+# ms-swift's data, losses, rollouts and bookkeeping. An adapter or a classifier's head shows in the tensors.
 _SWIFT = """
-    adapter_load adapters aligner_lr architectures async_generate beta bridge_backend calculate_KL callbacks
-    center_rewards_coefficient check_model completion_length_limit_scope cosine_* dataset_shuffle delta desirable_weight
-    dynamic_sample enable_channel_loss enable_dft_loss epsilon epsilon_high eval_* f_divergence_type fipo_*
-    freeze_aligner freeze_llm freeze_parameters freeze_parameters_ratio freeze_parameters_regex freeze_vit
-    generation_batch_size gkd_logits_topk gradient_checkpointing_kwargs greater_is_better group_by_length gym_env
-    hf_model_type hub_token importance_sampling_level initialize_embedding is_multimodal kl_in_reward label_smoothing
-    llm_architectures lmbda load_safetensors log_completions log_entropy log_rollout_offpolicy_metrics logging_steps
-    lora_* loss_type manual_gc_steps max_completion_length max_epochs max_resample_times max_shard_size max_turns
-    mcore_adapter mcore_model mcore_ref_adapter mcore_ref_model megatron_model_meta merge_lora metric_for_best_model
-    mlp_padding_free model model_dir model_info model_meta modules_to_save move_model_batches multi_turn_scheduler
-    num_generations num_generations_eval num_iterations num_labels num_train_epochs off_policy_sequence_mask_delta
-    offload_bridge offload_model offload_optimizer offload_teacher_model output_dir overlong_filter padding_free
-    problem_type real_tau ref_adapter_load ref_adapters ref_model ref_model_mixup_alpha ref_model_sync_steps
-    reference_free repetition_max_penalty repetition_n_grams repetition_penalty report_to reward_funcs reward_model
-    reward_model_plugin reward_weights rlhf_type rollout_* rpo_alpha save_missing_weights save_safetensors save_steps
-    save_strategy save_total_limit scale_rewards seq_kd sft_alpha sleep_level soft_cache_length soft_max_length
-    steps_per_generation swanlab_* sync_ref_model target_modules target_regex task_type tau_neg tau_pos teacher_*
-    temperature top_entropy_quantile top_k top_p torch_dtype train_dataloader_shuffle train_type trainable_parameters
-    trainable_parameters_regex tuner_type undesirable_weight use_gym_env use_hf use_ray use_rslora use_vllm vit_* vllm_*
+    adapter_load adapters add_non_thinking_prefix add_version advantage_estimator agent_template aligner_lr
+    architectures async_generate attn_impl beta bnb_4bit_* bridge_backend cached_dataset cached_val_dataset calculate_KL
+    callbacks center_rewards_coefficient check_model columns completion_length_limit_scope cosine_*
+    create_checkpoint_symlink custom_dataset_info custom_register_path data_seed dataset dataset_num_proc
+    dataset_shuffle delta desirable_weight device_map disable_auto_column_mapping disable_ignore_empty_think
+    download_mode dynamic_sample enable_channel_loss enable_dft_loss enable_npu_model_patch enable_thinking epsilon
+    epsilon_high eval_* experts_impl external_plugins f_divergence_type fipo_* freeze_aligner freeze_llm
+    freeze_parameters freeze_parameters_ratio freeze_parameters_regex freeze_vit generation_batch_size gkd_logits_topk
+    global_world_size gradient_checkpointing_kwargs greater_is_better group_by_length gym_env hf_model_type hqq_axis hub
+    hub_token ignore_args_error importance_sampling_level init_strategy initialize_embedding interleave_prob
+    is_binary_loss_scale is_multimodal kl_in_reward label_smoothing language_model_only lazy_tokenize
+    linear_decoupled_in_proj llm_architectures lmbda load_args load_data_args load_from_cache_file load_safetensors
+    local_repo_path local_world_size log_completions log_entropy log_rollout_offpolicy_metrics logging_steps logprobs
+    lora_* loss_type manual_gc_steps max_completion_length max_epochs max_length max_memory max_model_len max_new_tokens
+    max_pixels max_resample_times max_shard_size max_turns mcore_adapter mcore_model mcore_ref_adapter mcore_ref_model
+    megatron_model_meta merge_lora metric_for_best_model mlp_padding_free model model_author model_dir model_info
+    model_kwargs model_meta model_name model_revision model_suffix modules_to_save move_model_batches mrl_dims
+    multi_turn_scheduler nccl_comm_warmup norm_bbox num_beams num_generations num_generations_eval num_iterations
+    num_labels num_microbatches num_train_epochs off_policy_sequence_mask_delta offload_bridge offload_model
+    offload_optimizer offload_teacher_model output_dir overlong_filter packing padding_free padding_side
+    per_device_generation_batch_size preserve_thinking problem_type real_tau ref_adapter_load ref_adapters ref_model
+    ref_model_mixup_alpha ref_model_sync_steps reference_free remove_unused_columns repetition_max_penalty
+    repetition_n_grams repetition_penalty report_to response_prefix reward_funcs reward_model reward_model_plugin
+    reward_weights rlhf_type rollout_* router_replay_mode rpo_alpha save_missing_weights save_safetensors save_steps
+    save_strategy save_total_limit scale_rewards seq_kd sequence_parallel_size sft_alpha shuffle_buffer_size
+    skip_megatron_init sleep_level soft_cache_length soft_max_length split_dataset_ratio steps_per_generation stop_words
+    stopping_strategy stream streaming strict structured_outputs_regex swanlab_* swift_version sync_ref_model system
+    target_modules target_regex task_type tau_neg tau_pos teacher_* temperature template template_backend template_meta
+    top_entropy_quantile top_k top_logprobs top_p torch_dtype train_dataloader_shuffle train_type trainable_parameters
+    trainable_parameters_regex truncation_strategy tuner_backend tuner_type undesirable_weight use_chat_template
+    use_gym_env use_hf use_ray use_rslora use_swift_lora use_vllm val_dataset val_dataset_shuffle vit_* vllm_*
 """
 
 _GROUPS = (

@@ -6,7 +6,7 @@ from typing import Any
 
 from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.megatron.settings import override_flags
-from megaroll.checkpoints.megatron.yaml_configs import short_name
+from megaroll.checkpoints.megatron.yaml_configs import imported_tokenizer, short_name
 
 # The keys, beside config fields, that this file reads.
 NAMES = {"_target_", "_builder_", "transformer", "transformer_layer_spec", "dataset_seq_length"}
@@ -54,9 +54,7 @@ def completed_config(settings: Mapping[str, Any], overridden: Collection[str]) -
     _refuse_class_defaults(config)
     if "transformer" in config and "activation_func" not in config:
         config["activation_func"] = _unsaved_activation(config)
-    if config.get("position_embedding_type") == "yarn":
-        config |= _yarn(config)
-    refuse_stray_yarn(config)
+    config = with_rope_fields(config)
     # Some classes keep the model's limit beside the training length.
     has_table = config.get("position_embedding_type") in (None, "learned_absolute")
     if config.get("max_position_embeddings") and not has_table and "seq_length" not in overridden:
@@ -64,10 +62,18 @@ def completed_config(settings: Mapping[str, Any], overridden: Collection[str]) -
     return config
 
 
+def with_rope_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+    """With YaRN's fields as GPTModel read them."""
+    refuse_stray_yarn(config)
+    return {**config, **_yarn(config)} if config.get("position_embedding_type") == "yarn" else dict(config)
+
+
 def has_training_length(config: Mapping[str, Any]) -> bool:
     """Whether `seq_length` may be less than the model's limit. An import saves that limit, and training replaces it."""
     length = config["seq_length"]
     if length == config.get("max_position_embeddings"):
+        return False
+    if "dataset_seq_length" not in config and imported_tokenizer(config):  # imported, and not trained by Bridge since
         return False
     return length == config.get("dataset_seq_length") or length < _LONG_CONTEXT
 

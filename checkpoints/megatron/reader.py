@@ -63,7 +63,7 @@ def read_saved(folder: Path) -> Saved:
         tensors, _ = torch_dist.open_torch_dist(folder / "weights")
         if megatron_vision.has_tower(tensors):
             with parsing(folder / "context" / "model.yaml"):
-                settings = vision_settings.from_nemo(settings)
+                settings = known_settings.unknown_in_neva(settings) | vision_settings.from_nemo(settings)
         return Saved(format="nemo2", tensors=tensors, settings=settings, tokenizer=tokenizer)
     if not is_iteration(folder):
         raise CheckpointError(f"{folder} holds no weights. {INCOMPLETE}")
@@ -165,7 +165,7 @@ def _config(
     if saved.tokenizer is not None:
         return model_classes.completed_config(given, overrides), []
     if not saved.notes:
-        return trainer_args.corrected_config(given, overrides, is_fork)
+        return trainer_args.corrected_config(given, overrides, is_fork, megatron_vision.has_tower(saved.tensors))
     # Our own writer means each argument as it stands, and adds the fields that no argument can set.
     fields = {name: value for name, value in saved.notes.get("config", {}).items() if name not in overrides}
     return megatron_args.to_config(given) | fields, []
@@ -186,7 +186,7 @@ def _vocabulary(
     model_size = None if saved.tokenizer is None or is_padded else stated
     if not is_overridden and vocabulary.is_placeholder(source, config, rows, model_size):
         imported = megatron_tokenizer(yaml_configs.imported_tokenizer(config), folder)
-        return vocabulary.without_placeholder(source, imported, model_size)
+        return vocabulary.without_placeholder(settings["vocab_size"], imported, model_size)
     return vocabulary.of_tokenizer(source, stated, is_overridden, is_padded)
 
 

@@ -1,5 +1,6 @@
 """A training run's folder: its iterations, which of them are complete, and which is the newest."""
 
+import json
 import logging
 import re
 from functools import lru_cache
@@ -129,7 +130,7 @@ def _read_tracker(run: Path) -> Iteration | None:
         return None
     with parsing(path):
         data = read_settings_file(path)
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
+        text = data.decode(json.detect_encoding(data)).strip()
     try:
         return parse_iteration(text) if text else None  # it is empty for a moment while training rewrites it
     except InvalidInputError:

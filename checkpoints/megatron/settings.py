@@ -3,6 +3,8 @@
 Every other field or argument that we know is in `harmless_settings.py`. One that is in no table gets a warning.
 """
 
+import json
+import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -167,7 +169,11 @@ def refuse_unsupported(config: Mapping[str, Any], names: Iterable[str] = REFUSED
 
 def override_flags(values: Mapping[str, object]) -> str:
     """The flags that set `values`, for a message. In Python they are the keyword `config_overrides`."""
-    return " ".join(f"--config-override {name}={value}" for name, value in values.items())
+    return " ".join(f"--config-override {name}={_as_shell_word(value)}" for name, value in values.items())
+
+
+def _as_shell_word(value: object) -> str:
+    return shlex.quote(json.dumps(value, separators=(",", ":")) if isinstance(value, dict) else str(value))
 
 
 def saved_layout(settings: Mapping[str, Any]) -> dict[str, int]:

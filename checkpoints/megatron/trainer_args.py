@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.huggingface import spellings
@@ -19,9 +19,10 @@ NAMES = {
     "rope_scaling",
     "use_shared_expert_gate",
 }
+# Every release of the framework saves all of these, and Megatron-LM none. One alone could be any script's own.
 _OWN_ARGUMENTS = {
     "slime": {"hf_checkpoint", "rollout_batch_size"},
-    "ms-swift": {"partial_rotary_factor", "hf_model_type", "train_type", "tuner_type"},
+    "ms-swift": {"rope_scaling", "torch_dtype"},
 }
 _PLACEHOLDER_LENGTH = 4096
 
@@ -37,16 +38,26 @@ _MODELOPT_GPT_OSS = {
     "yarn_correction_range_round_to_int": False,
 }
 
-# Megatron-LM parsed and saved these two arguments long before it passed them to GPTModel. A checkpoint states no
-# release, but holds every argument that its release had. So for each factor: the value that GPTModel takes when it is
-# not passed, an argument added shortly before pretrain_gpt.py began to pass it, and one added after.
-_FACTORS = {
-    "rope_scaling_factor": (8.0, "logit_dtype", "attn_logit_softcapping"),  # passed from 0.20
-    "rotary_seq_len_interpolation_factor": (None, "yarn_beta_fast", "stream_ckpt_dequant"),  # passed from 0.19
+
+class _History(NamedTuple):
+    """When Megatron-LM's scripts began to pass an argument to the model, long after they first parsed and saved it.
+
+    A checkpoint states no release, but holds every argument that its release had.
+    """
+
+    default: float | None  # what the model takes when the argument is not passed
+    added_before: str  # an argument that was added shortly before the scripts began to pass this one
+    added_after: str
+
+
+_LATE_ARGUMENTS = {
+    "rope_scaling_factor": _History(8.0, "logit_dtype", "attn_logit_softcapping"),  # passed from 0.20
+    "rotary_seq_len_interpolation_factor": _History(None, "yarn_beta_fast", "stream_ckpt_dequant"),  # from 0.19
+    "rotary_base": _History(10000, "logit_dtype", "attn_logit_softcapping"),  # by pretrain_vlm.py, from 0.20
 }
 
 
-class _Factor(enum.Enum):
+class _Fate(enum.Enum):
     APPLIED = enum.auto()
     IGNORED = enum.auto()
     UNKNOWN = enum.auto()
@@ -54,11 +65,11 @@ class _Factor(enum.Enum):
 
 def trainer_of(args: Mapping[str, Any]) -> str | None:
     """The framework on top of Megatron-LM that saved `args`, if we know it."""
-    return next((trainer for trainer, names in _OWN_ARGUMENTS.items() if args.keys() & names), None)
+    return next((trainer for trainer, names in _OWN_ARGUMENTS.items() if args.keys() >= names), None)
 
 
 def corrected_config(
-    args: Mapping[str, Any], overridden: Collection[str], is_fork: bool
+    args: Mapping[str, Any], overridden: Collection[str], is_fork: bool, has_tower: bool = False
 ) -> tuple[dict[str, Any], list[str]]:
     """The config fields of the model that was trained, and warnings for the user.
 
@@ -66,9 +77,11 @@ def corrected_config(
     """
     args, warnings = dict(args), []
     if megatron_args.to_config(args).get("position_embedding_type") == "rope" and not args.get("enable_gpt_oss"):
-        for name in _FACTORS:
-            if name not in overridden and (warning := _drop_if_ignored(args, name, is_fork)):
-                warnings.append(warning)
+        for name in _LATE_ARGUMENTS:
+            if name not in overridden and _has_effect(args, name):
+                fate = _fate_of(args, name, is_fork, has_tower)
+                if fate is not _Fate.APPLIED:
+                    warnings.append(_drop_or_refuse(args, name, fate))
     changes: dict[str, Any] = {}
     if args.get("enable_gpt_oss"):
         changes |= _MODELOPT_GPT_OSS
@@ -76,8 +89,11 @@ def corrected_config(
         changes["qk_l2_norm"] = True
     if args.get("use_shared_expert_gate"):
         changes["moe_shared_expert_gate"] = True
-    if "partial_rotary_factor" in args or isinstance(args.get("rope_scaling"), Mapping):
+    replaces_frequencies = trainer_of(args) == "ms-swift" and "partial_rotary_factor" in args
+    if replaces_frequencies or isinstance(args.get("rope_scaling"), Mapping):
         changes |= _swift_rope(args)
+    elif args.get("partial_rotary_factor"):
+        changes["rotary_percent"] = args["partial_rotary_factor"]
     # ms-swift's rope_scaling is an input of the changes, and not the config field of that name.
     kept = {megatron_args.field_of(name) for name in overridden if name != "rope_scaling"}
     changes = {name: value for name, value in changes.items() if name not in kept}
@@ -91,48 +107,58 @@ def has_placeholder_length(args: Mapping[str, Any]) -> bool:
     return is_copy and (length == _PLACEHOLDER_LENGTH or trainer_of(args) == "slime")
 
 
-def _drop_if_ignored(args: dict[str, Any], name: str, is_fork: bool) -> str | None:
-    """Give the factor `name` the value that training used. Returns a warning if that is not the saved one."""
-    saved, default = args.get(name), _FACTORS[name][0]
-    if name == "rope_scaling_factor":
-        has_effect = args.get("use_rope_scaling") and saved not in (None, default)
-    else:
-        has_effect = saved not in (None, 1)
-    if not has_effect or (fate := _fate_of(args, name, is_fork)) is _Factor.APPLIED:
-        return None
-    as_saved, as_default = override_flags({name: saved}), override_flags({name: default})
-    if fate is _Factor.UNKNOWN:
+def _has_effect(args: Mapping[str, Any], name: str) -> bool:
+    saved = args.get(name)
+    if name == "rope_scaling_factor" and not args.get("use_rope_scaling"):
+        return False
+    return saved not in (None, _LATE_ARGUMENTS[name].default or 1)
+
+
+def _drop_or_refuse(args: dict[str, Any], name: str, fate: _Fate) -> str:
+    """Give an ignored argument the value that training used, and return a warning."""
+    saved = args[name]
+    default = _LATE_ARGUMENTS[name].default
+    as_saved = override_flags({name: saved})
+    as_default = override_flags({name: default})
+    if fate is _Fate.UNKNOWN:
         raise CheckpointError(
             f"The checkpoint saves {name}={saved!r:.40}, which some of Megatron-LM's releases and scripts apply and "
-            f"others ignore, and it does not show which trained it. Pass {as_saved} if your script gave the factor "
-            f"to GPTModel, or {as_default} if it did not."
+            f"others ignore, and it does not show which trained it. Pass {as_saved} if your script gave it to the "
+            f"model, or {as_default} if it did not."
         )
     args[name] = default
     trainer = trainer_of(args) or "its release of Megatron-LM"
     return (
         f"The checkpoint saves {name}={saved!r:.40}, but {trainer} trains with {default} whatever that says, and so "
-        f"does megaroll. If your script gave the factor to GPTModel, pass {as_saved}; {as_default} silences this."
+        f"does megaroll. If your script gave it to the model, pass {as_saved}; {as_default} silences this."
     )
 
 
-def _fate_of(args: Mapping[str, Any], name: str, is_fork: bool) -> _Factor:
-    _, added_before, added_after = _FACTORS[name]
-    if trainer_of(args) == "ms-swift":
-        return _Factor.APPLIED
-    if trainer_of(args) == "slime":  # in this mode Megatron-Bridge builds the model, from the Hugging Face config
-        return _Factor.UNKNOWN if args.get("megatron_to_hf_mode") == "bridge" else _Factor.IGNORED
-    if "lr_decay_style" not in args:  # not from Megatron-LM's parser: a script saved just what describes its model
-        return _Factor.APPLIED
-    if added_before not in args:
-        return _Factor.UNKNOWN if is_fork else _Factor.IGNORED
+def _fate_of(args: Mapping[str, Any], name: str, is_fork: bool, has_tower: bool) -> _Fate:
+    history = _LATE_ARGUMENTS[name]
+    trainer = trainer_of(args)
+    if "lr_decay_style" not in args and trainer is None:  # a script saved just what describes its model
+        return _Fate.APPLIED
+    if name == "rotary_base":
+        # Only pretrain_vlm.py left it out. That script reads mock data alone, so whoever trained with it edited it.
+        is_pretrain_vlm = has_tower and not args.get("language_model_type")
+        return _Fate.UNKNOWN if is_pretrain_vlm and history.added_after not in args else _Fate.APPLIED
+    if trainer == "ms-swift":
+        return _Fate.APPLIED
+    if trainer == "slime":  # in this mode Megatron-Bridge builds the model, from the Hugging Face config
+        return _Fate.UNKNOWN if args.get("megatron_to_hf_mode") == "bridge" else _Fate.IGNORED
+    llava_lacks_it = has_tower and name == "rotary_seq_len_interpolation_factor"
+    if llava_lacks_it or history.added_before not in args:
+        return _Fate.UNKNOWN if is_fork else _Fate.IGNORED
     # train_rl.py and ModelOpt kept builders of their own, which pass neither factor.
     has_own_builder = any(args.get(flag) for flag in ("perform_rl_step", "modelopt_enabled", "export_te_mcore_model"))
-    return _Factor.APPLIED if added_after in args and not has_own_builder else _Factor.UNKNOWN
+    return _Fate.APPLIED if history.added_after in args and not has_own_builder else _Fate.UNKNOWN
 
 
 def _swift_rope(args: Mapping[str, Any]) -> dict[str, Any]:
     """ms-swift 3 replaces GPTModel's frequencies with those of transformers (swift/megatron/model/rope.py)."""
-    percent = args.get("partial_rotary_factor") or 1.0
+    # The releases without partial_rotary_factor only rescale the frequencies, so rotary_percent stands.
+    percent = args.get("partial_rotary_factor", args.get("rotary_percent")) or 1.0
     interpolation = args.get("rotary_seq_len_interpolation_factor")
     given = dict(args.get("rope_scaling") or {})
     given.pop("partial_rotary_factor", None)  # transformers 5 repeats it here

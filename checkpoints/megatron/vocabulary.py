@@ -36,13 +36,11 @@ def is_placeholder(source: TokenizerSource, config: Mapping[str, Any], rows: int
     return round_up(source.null.vocab_size, multiple) < rows
 
 
-def without_placeholder(placeholder: TokenizerSource, imported: TokenizerSource, model_size: int | None) -> Vocabulary:
-    """`imported` is where the real tokenizer may be."""
-    assert placeholder.null is not None
-    size = placeholder.null.vocab_size
+def without_placeholder(saved_size: int, imported: TokenizerSource, model_size: int | None) -> Vocabulary:
+    """`saved_size` is the placeholder's vocab_size, and `imported` is where the real tokenizer may be."""
     warning = (
-        f"The checkpoint's NullTokenizer has {size:,} tokens, too few for its model, so megaroll takes it for a "
-        f"placeholder. If only those are real tokens, pass {override_flags({'vocab_size': size})}."
+        f"The checkpoint's NullTokenizer has a vocab_size of {saved_size:,}, too small for its model, so megaroll "
+        f"takes it for a placeholder. If only its tokens are real, pass {override_flags({'vocab_size': saved_size})}."
     )
     return replace(of_tokenizer(imported, model_size), warnings=(warning,))
 

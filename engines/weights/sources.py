@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megaroll.base.errors import CheckpointError, InvalidInputError, RankError
+from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES, Checkpoint
 from megaroll.checkpoints.huggingface import families, vision_names
 from megaroll.checkpoints.huggingface import names as hf_names
@@ -97,6 +98,10 @@ def _from_checkpoint(model: LanguageModel, checkpoint: Checkpoint) -> Values:
         _check_architecture(model.architecture, checkpoint.architecture, checkpoint.knows_vocab_size)
         staged = list(_read(model, checkpoint.tensors, torch.device("cpu")))
         _check_finite(model, staged)
+    # Every update of a run has the same settings, so each is reported once.
+    unknown = checkpoint.unknown_settings
+    unknown_settings.warn({name: value for name, value in unknown.items() if name not in model.unknown_settings})
+    model.unknown_settings = model.unknown_settings.union(unknown)
     return staged
 
 

@@ -12,6 +12,7 @@ from support.checkpoint_runs import PROMPT, assert_matches, greedy
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.modeling_rope_utils import RopeParameters
 
+from megaroll import rl
 from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedError
 from megaroll.checkpoints import hub
 from megaroll.checkpoints.convert import convert
@@ -167,6 +168,20 @@ def test_keys_that_stand_both_in_and_outside_the_rope_parameters(tiny, tmp_path,
     folder = edited(tiny(), tmp_path, rope_parameters=rope, rope_theta=500.0, original_max_position_embeddings=16)
     assert_matches(greedy(folder), transformers_log_probs(folder), 5e-4)
     assert "rope_theta of 500.0" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["hf", "megatron"])
+def test_the_generation_config_survives_training(kind, tiny, tmp_path):
+    source = shutil.copytree(tiny(), tmp_path / "source")
+    GenerationConfig(do_sample=True, top_k=20, eos_token_id=[tiny_hf.END_TOKEN, 1]).save_pretrained(source)
+    model = rl.training_model(source if kind == "hf" else convert(source, tmp_path / "start", to="megatron"))
+    try:
+        rl.save_checkpoint(model, tmp_path / "run", 1)
+    finally:
+        model.ranks.close()
+    back = convert(tmp_path / "run", tmp_path / "back", to="hf")
+    assert GenerationConfig.from_pretrained(back).to_diff_dict().items() >= {"do_sample": True, "top_k": 20}.items()
+    assert GenerationConfig.from_pretrained(back).eos_token_id == [tiny_hf.END_TOKEN, 1]
 
 
 def test_the_generation_config_survives_a_round_trip(tiny, tmp_path):

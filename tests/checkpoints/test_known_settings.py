@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import pytest
+import torch
 from megatron.core.transformer import MLATransformerConfig
 from support import stock_megatron as stock
 from support.checkpoint_runs import PROMPT, greedy, our_warnings
@@ -15,6 +16,10 @@ from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.convert import convert
 from megaroll.checkpoints.describe import describe
 from megaroll.checkpoints.megatron.known_settings import kind_of
+from megaroll.checkpoints.megatron.writer import save_iteration
+from megaroll.checkpoints.source import open_checkpoint
+from megaroll.models.architecture import Llama3Scaling, Rope, YarnScaling
+from megaroll.models.shapes import tensor_shapes
 
 
 def test_every_field_of_the_installed_megatron_is_classed():
@@ -59,16 +64,47 @@ def test_an_unknown_setting_gets_one_warning_and_shows_in_inspect(legacy, traine
     assert describe(run, config_overrides={"logit_scale": None})["unknown_settings"] == {"router_temperature": "2"}
 
 
+def test_update_weights_reports_each_unknown_setting_once(legacy, caplog):
+    with megaroll.load(legacy(logit_scale=0.5), device="cpu") as engine:
+        for iteration in (2, 3):
+            engine.update_weights(legacy(iteration=iteration, logit_scale=0.5, router_temperature=2))
+    loaded, updated = our_warnings(caplog)
+    assert ": logit_scale=0.5." in loaded and ": router_temperature=2." in updated
+
+
 def test_a_frameworks_own_arguments_are_known_only_in_its_checkpoints(legacy):
     own = {"router_policy": "cache_aware", "gamma": 1.0}
     assert describe(legacy(**own))["unknown_settings"].keys() == own.keys()
-    assert describe(legacy(**own, hf_checkpoint="/models/qwen"))["unknown_settings"] == {}
+    assert describe(legacy(**own, hf_checkpoint="/models/qwen", rollout_batch_size=8))["unknown_settings"] == {}
 
 
 def test_our_conversions_hold_only_known_settings(trained, tiny, tmp_path):
     for index, source in enumerate((trained(MOE_ARGS).run, tiny("llama"), tiny("gpt2"))):
         facts = describe(convert(source, tmp_path / str(index), to="megatron"))
         assert (facts["unknown_settings"], facts["warnings"]) == ({}, [])
+
+
+def test_what_we_save_reads_back_as_the_same_model(trained, tmp_path):
+    """`rl.save_checkpoint` has no check of its own, and no trainer's habits may apply to its arguments."""
+    base = open_checkpoint(trained().run).architecture
+
+    def read_back(architecture, iteration):
+        shapes = tensor_shapes(architecture)
+        folder = save_iteration(architecture, lambda name, rows: torch.zeros(shapes[name])[rows], tmp_path, iteration)
+        checkpoint = open_checkpoint(folder)
+        assert (checkpoint.warnings, checkpoint.length_warning) == ((), None)
+        return checkpoint.architecture
+
+    yarn = YarnScaling(factor=4.0, original_max_positions=16, attention_factor=1.3, round_range=False)
+    ropes = [Rope(base=5e5, scaling=yarn)]
+    for scaling in (None, Llama3Scaling(factor=32.0), Llama3Scaling(factor=32.0, low_freq_factor=2.0)):
+        ropes += [Rope(base=5e5, scaling=scaling), Rope(base=5e5, scaling=scaling, interpolation_factor=4, percent=0.5)]
+    models = [dataclasses.replace(base, rope=rope, max_positions=4096) for rope in ropes]
+    for activation in ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu"):
+        models += [dataclasses.replace(base, activation=activation, gated_linear_unit=gated) for gated in (False, True)]
+    assert [read_back(model, iteration) for iteration, model in enumerate(models)] == models
+    with pytest.raises(UnsupportedError, match="attention_factor"):
+        read_back(dataclasses.replace(base, rope=Rope(base=5e5, scaling=dataclasses.replace(yarn, factor=1.0))), 99)
 
 
 @pytest.mark.parametrize(

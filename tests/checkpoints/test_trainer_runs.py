@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 from support import stock_megatron as stock
-from support.checkpoint_runs import PROMPT, assert_matches, greedy
+from support.checkpoint_runs import PROMPT, assert_matches, greedy, offered_overrides
 from support.command import run_here
 from support.evaluation import figures, write_lines
 from support.tiny_hf import TEXT, VOCAB_SIZE, tiny_tokenizer
@@ -66,6 +66,7 @@ def test_load_inspect_and_update_weights(layout, parts, tmp_path):
         assert_matches_stock(output(engine), parts.model(5))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_watched_step_is_taken_once_it_is_whole(layout, parts, tmp_path, capfd, monkeypatch):
     run, out = tmp_path / "run", tmp_path / "out"
@@ -176,16 +177,56 @@ def test_verl_follows_the_config_that_megatron_had(tmp_path, caplog):
         open_checkpoint(tmp_path)
 
 
-def test_verl_with_tied_embeddings_and_scaled_rope(tmp_path, caplog):
-    actor = tmp_path / "global_step_1" / "actor"
+TIED = ARGS | {"untie_embeddings_and_output_weights": False}
+BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 10000.0, "factor": 8.0, **BANDS}
+
+
+def verl_with_rope(run, rope, **bridge_fields):
+    """A step with tied embeddings, whose config.json has `rope`."""
+    actor = run / "global_step_1" / "actor"
     with stock.on_cpu():
-        model = stock.build(ARGS | {"untie_embeddings_and_output_weights": False, "use_rope_scaling": True})
+        model = stock.build(TIED)
         save_dist(stock.sharded(model), actor / "dist_ckpt")
-    bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-    rope = {"rope_type": "llama3", "rope_theta": 10000.0, "factor": 8.0, **bands}
     save_base(actor / "huggingface", tie_word_embeddings=True, rope_parameters=rope, max_position_embeddings=16384)
-    assert_matches_stock(greedy(tmp_path, max_length=64), model)
-    assert "verl's own forward pass instead divides the positions" in caplog.text
+    save_transformer_config(model, actor)
+    path = actor / "transformer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | bridge_fields))
+    return run
+
+
+def assert_runs_as(run, changes, overrides=None):
+    with stock.on_cpu():
+        model = stock.build(TIED | changes)
+    found = greedy(run, max_length=64, config_overrides=overrides)
+    with stock.on_cpu():
+        assert_matches(found, lambda tokens: stock.log_probs(model, tokens)[:, :VOCAB_SIZE].log_softmax(-1), 2e-5)
+
+
+def test_verl_does_not_show_how_it_scaled_rope(tmp_path):
+    run = verl_with_rope(tmp_path, LLAMA3)
+    with pytest.raises(CheckpointError, match="do not show what training made") as error:
+        open_checkpoint(run)
+    models = [{"rotary_seq_len_interpolation_factor": 8}, {"use_rope_scaling": True}, {}]
+    for changes, overrides in zip(models, offered_overrides(error.value), strict=True):
+        assert_runs_as(run, changes, overrides)
+
+
+@pytest.mark.parametrize(
+    ("rope", "saved", "changes"),
+    [
+        (LLAMA3, {"rope_scaling": True, "rope_scaling_factor": 8.0}, {"use_rope_scaling": True}),
+        (LLAMA3, {"scale_factor": 8.0}, {"use_rope_scaling": True}),
+        ({"rope_type": "yarn", "factor": 4.0, "rope_theta": 10000.0}, {"rope_scaling": False}, {}),
+        (None, {"seq_len_interpolation_factor": 2}, {"rotary_seq_len_interpolation_factor": 2}),
+        (None, {"activation_func_clamp_value": 0.5}, {"activation_func_clamp_value": 0.5}),
+    ],
+)
+def test_verl_with_megatron_bridge_runs_as_its_saved_config_says(rope, saved, changes, tmp_path):
+    run = verl_with_rope(tmp_path, rope, position_embedding_type="rope", rotary_base=10000.0, **saved)
+    assert_runs_as(run, changes)
+    assert bool(open_checkpoint(run).warnings) == (rope != LLAMA3)
+    assert open_checkpoint(run, config_overrides={"rope_scaling": LLAMA3}).architecture.rope.scaling.factor == 8
 
 
 @pytest.mark.parametrize(
@@ -213,6 +254,11 @@ def test_swift_takes_its_changes_to_the_base_model(parts, tmp_path):
     assert opened("plain").architecture.max_positions == 256
     assert opened("rope", rope_scaling={"type": "linear", "factor": 4.0}).architecture.rope.interpolation_factor == 4
     assert opened("extra", megatron_extra_kwargs={"softmax_scale": 0.5}).architecture.softmax_scale == 0.5
+    assert opened("data", template="qwen3", dataset=["a.jsonl"], max_length=2048).unknown_settings == {}
+    forked = opened("fork", logit_gain=2, megatron_extra_kwargs={"seq_len_interpolation_factor": 4})
+    assert forked.unknown_settings == {"logit_gain": "2", "seq_len_interpolation_factor": "4"}
+    silenced = open_checkpoint(tmp_path / "fork", config_overrides=dict.fromkeys(forked.unknown_settings))
+    assert silenced.unknown_settings == {}
     grown = opened("tokens", new_special_tokens=["<tool>"])
     assert grown.architecture.vocab_size == 384 and grown.load_tokenizer().encode("<tool>") == [len(tiny_tokenizer())]
     with pytest.raises(UnsupportedError, match="task_type='seq_cls'"):

@@ -9,7 +9,7 @@ import torch
 import yaml
 from megatron.core import dist_checkpointing
 from support import stock_megatron as stock
-from support.checkpoint_runs import assert_matches, greedy, our_warnings
+from support.checkpoint_runs import assert_matches, greedy, offered_overrides, our_warnings
 from support.stock_megatron import GPT_ARGS, LLAMA_ARGS, MOE_ARGS
 from support.tiny_hf import tiny_tokenizer
 from transformers import LlamaConfig
@@ -21,14 +21,14 @@ from megaroll.checkpoints import hub
 from megaroll.checkpoints.convert import convert
 from megaroll.checkpoints.describe import describe
 from megaroll.checkpoints.source import open_checkpoint
-from megaroll.cli.flags import parse_pairs
 
 # Arguments that tell the release of Megatron-LM's parser.
 PARSER_016 = {"lr_decay_style": "linear"}
 PARSER_019 = PARSER_016 | {"yarn_beta_fast": None, "stream_ckpt_dequant": True}
 PARSER_020 = PARSER_019 | {"logit_dtype": None, "attn_logit_softcapping": None}
 SLIME = {"hf_checkpoint": "/models/llama", "rollout_batch_size": 8}
-SWIFT = PARSER_016 | {"partial_rotary_factor": None, "rope_scaling": None, "use_rope_scaling": False}
+SWIFT_35 = PARSER_016 | {"rope_scaling": None, "torch_dtype": "float32"}
+SWIFT = SWIFT_35 | {"partial_rotary_factor": None, "use_rope_scaling": False}
 SCALED = LLAMA_ARGS | {"use_rope_scaling": True}
 FACTOR = {"rope_scaling_factor": 32.0}
 INTERPOLATION = {"rotary_seq_len_interpolation_factor": 4}
@@ -136,12 +136,6 @@ def assert_runs_as(source, built, **options):
     assert_matches(greedy(source, **options), partial(stock.log_probs, model), tolerance=2e-5)
 
 
-def offered_overrides(error):
-    """Each `--config-override` in a message, as the command line reads it."""
-    words = [part.split()[0].rstrip(",.") for part in str(error.value).split("--config-override ")[1:]]
-    return [parse_pairs("--config-override", [word]) for word in words]
-
-
 def without(settings, name):
     return {key: value for key, value in settings.items() if key != name}
 
@@ -156,7 +150,8 @@ def without(settings, name):
         (INTERPOLATION, PARSER_016, False),
         (INTERPOLATION, PARSER_019, True),
         (INTERPOLATION, PARSER_019 | SLIME, False),
-        (INTERPOLATION, PARSER_016 | {"hf_model_type": "llama"}, True),
+        (INTERPOLATION, PARSER_016 | SWIFT_35, True),
+        (FACTOR, PARSER_016 | SWIFT_35, True),
     ],
 )
 def test_a_factor_that_only_some_trainers_apply(factor, evidence, is_applied, saved, tmp_path, caplog):
@@ -175,6 +170,8 @@ def test_a_factor_that_only_some_trainers_apply(factor, evidence, is_applied, sa
     ("factor", "evidence"),
     [
         (FACTOR, PARSER_016 | {"our_own_trick": True}),
+        (FACTOR, PARSER_016 | {"train_type": "sft"}),  # one name in common with ms-swift or slime shows neither
+        (FACTOR, PARSER_016 | {"rollout_batch_size": 8}),
         (FACTOR, PARSER_019 | {"logit_dtype": None}),
         (FACTOR, PARSER_020 | {"perform_rl_step": True}),
         (FACTOR, PARSER_016 | SLIME | {"megatron_to_hf_mode": "bridge"}),
@@ -186,7 +183,7 @@ def test_a_factor_without_evidence_is_refused_with_both_overrides(factor, eviden
     run = saved(SCALED, SCALED | factor | evidence)
     with pytest.raises(CheckpointError, match="does not show which trained it") as error:
         greedy(run)
-    applied, ignored = offered_overrides(error)
+    applied, ignored = offered_overrides(error.value)
     assert_runs_as(run, SCALED | factor, config_overrides=applied)
     assert_runs_as(run, SCALED, config_overrides=ignored)
 
@@ -219,6 +216,15 @@ def test_ms_swift_takes_its_frequencies_from_transformers(scaling, percent, save
     run = saved(LLAMA_ARGS, LLAMA_ARGS | SWIFT | {"rope_scaling": scaling, "partial_rotary_factor": percent})
     assert_runs_as(run, model)
     assert greedy(convert(run, tmp_path / "copy", to="megatron")) == greedy(run)
+
+
+def test_only_ms_swift_from_36_drops_megatrons_rope_settings(saved):
+    built = SCALED | {"rotary_percent": 0.5}
+    assert_runs_as(saved(built, built | PARSER_016 | {"partial_rotary_factor": None}), built)
+    built = LLAMA_ARGS | {"rotary_percent": 0.5}
+    linear = {"rope_scaling": {"type": "linear", "factor": 4}}
+    assert_runs_as(saved(built, built | SWIFT_35 | linear), built | INTERPOLATION)
+    assert_runs_as(saved(built, built | SWIFT), LLAMA_ARGS)
 
 
 def test_other_settings_of_ms_swift(saved):
@@ -294,7 +300,7 @@ def test_what_may_change_the_model_in_code_is_refused_with_its_override(model, n
     folder = bridge(model)
     with pytest.raises(UnsupportedError) as error:
         greedy(folder)
-    assert offered_overrides(error) == [{name: None}]
+    assert offered_overrides(error.value) == [{name: None}]
     assert_runs_as(folder, LLAMA_ARGS, config_overrides={name: None})
 
 
@@ -302,7 +308,7 @@ def test_a_config_that_saves_no_activation(bridge):
     folder = bridge(BRIDGE_08 | {"transformer": without(TRANSFORMER, "activation_func")})
     with pytest.raises(CheckpointError) as error:
         greedy(folder)
-    assert offered_overrides(error) == [{"activation_func": name} for name in ("silu", "gelu", "quick_gelu")]
+    assert offered_overrides(error.value) == [{"activation_func": name} for name in ("silu", "gelu", "quick_gelu")]
     assert_runs_as(folder, LLAMA_ARGS, config_overrides={"activation_func": "silu"})
 
     built = LLAMA_ARGS | {"swiglu": False, "add_bias_linear": True, "bias_gelu_fusion": True}
@@ -320,7 +326,7 @@ def test_bridge_03_saves_no_yarn_settings(bridge):
     with pytest.raises(CheckpointError) as error:
         greedy(folder)
     overrides = {"yarn_rotary_scaling_factor": 32, "yarn_original_max_position_embeddings": 4096}
-    assert [name for offered in offered_overrides(error) for name in offered] == list(overrides)
+    assert [name for offered in offered_overrides(error.value) for name in offered] == list(overrides)
     built = LLAMA_ARGS | YARN_32 | {"yarn_correction_range_round_to_int": True}
     assert_runs_as(folder, built, config_overrides=overrides)
 
@@ -360,6 +366,15 @@ def test_a_placeholder_tokenizer_does_not_cut_the_vocabulary(bridge, saved, capl
         assert describe(source, config_overrides={"vocab_size": 32})["architecture"]["vocab_size"] == 32
 
 
+@pytest.mark.parametrize(("tokenizer", "size"), [({"null_tokenizer_eod_id": None}, 32), ({}, 33)])
+def test_the_override_that_keeps_a_null_tokenizer(tokenizer, size, bridge):
+    """An older NullTokenizer has its end token on top of vocab_size."""
+    folder = bridge(PROVIDER, tokenizer={"tokenizer_type": "NullTokenizer", "vocab_size": 32} | tokenizer)
+    (overrides,) = offered_overrides(open_checkpoint(folder).warnings[0])
+    checkpoint = open_checkpoint(folder, config_overrides=overrides)
+    assert (checkpoint.architecture.vocab_size, checkpoint.end_tokens) == (size, (size - 1,))
+
+
 def test_a_named_tokenizer_replaces_a_smaller_null_tokenizer(saved):
     built, tokenizer = LLAMA_ARGS | {"padded_vocab_size": 384}, tiny_tokenizer()
     run = saved(built, built | {"vocab_size": 32, "make_vocab_size_divisible_by": 384})
@@ -372,7 +387,7 @@ def test_a_named_tokenizer_replaces_a_smaller_null_tokenizer(saved):
     assert open_checkpoint(run).with_tokenizer(sizeless).architecture.vocab_size == 32
 
 
-def test_a_length_that_may_not_be_the_limit_gets_a_warning(bridge, saved, caplog):
+def test_a_length_that_may_not_be_the_limit_gets_a_warning(bridge, saved, hub_names, caplog):
     def warns(source, **options):
         caplog.clear()
         megaroll.load(source, device="cpu", **options).close()
@@ -386,5 +401,7 @@ def test_a_length_that_may_not_be_the_limit_gets_a_warning(bridge, saved, caplog
     assert not warns(saved(GPT_ARGS, GPT_ARGS | SLIME | {"seq_length": 64}))
     assert warns(bridge(PROVIDER | {"seq_length": 64}))
     assert warns(bridge(PROVIDER, dataset={"seq_length": 131072})) and not warns(bridge(PROVIDER))
+    imported = PROVIDER | {"seq_length": 64, "hf_model_id": "org/short"}
+    assert not warns(bridge(imported)) and warns(bridge(imported, dataset={"seq_length": 64}))
     folder = bridge(PROVIDER | {"seq_length": 64, "max_position_embeddings": 4096})
     assert not warns(folder) and describe(folder)["architecture"]["max_positions"] == 4096

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 
 import megaroll
 from megaroll import SamplingParams
+from megaroll.cli.flags import parse_pairs
 
 PROMPT = [(37 * position + 11) % 127 for position in range(24)]
 COUNT = 8
@@ -33,6 +36,12 @@ def assert_matches(output, reference, tolerance=1e-4, prompt=PROMPT):
 def our_warnings(caplog):
     """Newer releases of megatron-core log some of their own."""
     return [record.message for record in caplog.records if record.name.startswith("megaroll")]
+
+
+def offered_overrides(message):
+    """Each `--config-override` in an error or a warning, as a shell and then the command line read it."""
+    words = re.findall(r"--config-override ((?:'[^']*'|[^\s'])+)", str(message))
+    return [parse_pairs("--config-override", shlex.split(word.rstrip(",.;"))) for word in words]
 
 
 def _run(job):

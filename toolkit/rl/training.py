@@ -13,6 +13,7 @@ from torch import Tensor
 from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
 from megaroll.base.options import Layout
+from megaroll.checkpoints import generation_config
 from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.checkpoints.megatron.live_architecture import settings_of
@@ -69,6 +70,7 @@ def training_model(
         checkpoint.architecture.require_text("rl.training_model")
         precision = precision or (torch.float32 if place.type == "cpu" else checkpoint.dtype)
         model = build_model(checkpoint, chosen, ranks, place, precision, weights.load_for_training)
+        model.generation_config = generation_config.read(checkpoint.path, tokenizer)
     except BaseException:
         ranks.close()
         raise
@@ -150,8 +152,17 @@ def save_checkpoint(
     with resharding.to_the_end(tensors, ranks):
         if writes:
             end_tokens = sorted({*inference_model.end_tokens, *Tokenizer(tokenizer).end_tokens})
+            defaults = inference_model.generation_config or generation_config.read(None, tokenizer)
+            defaults = generation_config.for_end_tokens(defaults, end_tokens)
             folder = save_iteration(
-                architecture, read, run_folder, iteration, tokenizer, end_tokens, inference_model.image_settings
+                architecture,
+                read,
+                run_folder,
+                iteration,
+                tokenizer,
+                end_tokens,
+                inference_model.image_settings,
+                defaults,
             )
     return Path(ranks.exchange(ranks.world, str(folder))[0])
 

@@ -8,6 +8,7 @@ import yaml
 from megatron.core import dist_checkpointing
 from safetensors.torch import load_file
 from support import forked, stock_llava, stock_megatron, tiny_vlm, vision_ranks
+from support.checkpoint_runs import offered_overrides
 from support.results import bits
 from support.tiny_vlm import picture
 from support.vision_ranks import IMAGES, PARAMS, PROMPTS
@@ -188,3 +189,30 @@ def test_a_neva_checkpoint_gives_the_results_of_the_llava_it_came_from(tiny_vlm_
         assert bits(ours.generate(question, None, PARAMS)) == wanted
     with megaroll.load(convert(folder, tmp_path / "hf", to="hf")) as converted:
         assert bits(converted.generate(question, None, PARAMS)) == wanted
+
+    assert open_checkpoint(folder).unknown_settings == {}
+    config["vision_transformer_config"] |= {"patch_gain": 2, "qk_l2_norm": True, "add_class_token": True}
+    config["vision_projection_config"] = projector | {"skip": True, "input_size": 32}
+    (folder / "context" / "model.yaml").write_text(yaml.safe_dump({"config": config}))
+    names = ["vision_projection_config.skip", *(f"vision_transformer_config.{n}" for n in ("patch_gain", "qk_l2_norm"))]
+    assert list(open_checkpoint(folder).unknown_settings) == names
+    assert open_checkpoint(folder, config_overrides=dict.fromkeys(names)).unknown_settings == {}
+
+
+def test_rope_arguments_that_the_multimodal_scripts_do_not_pass(tmp_path):
+    """LLaVAModel has no interpolation factor, and pretrain_vlm.py passes rotary_base only from 0.20."""
+
+    def rope(kind, overrides=None, **args):
+        parser_019 = {"lr_decay_style": "linear", "yarn_beta_fast": None, "stream_ckpt_dequant": True}
+        args = stock_llava.ARGS[kind] | parser_019 | {"position_embedding_type": "rope", "rotary_base": 500} | args
+        with stock_megatron.on_cpu():
+            state = stock_megatron.weights(stock_llava.build(kind, position_embedding_type="rope"))
+        folder = stock_megatron.save_legacy([state], args, tmp_path)
+        return open_checkpoint(folder, config_overrides=overrides or stock_llava.OVERRIDES[kind]).architecture.rope
+
+    found = rope("siglip", rotary_seq_len_interpolation_factor=4)
+    assert (found.base, found.interpolation_factor) == (500, None)
+    with pytest.raises(CheckpointError, match="does not show which trained it") as error:
+        rope("clip")
+    assert [rope("clip", overrides).base for overrides in offered_overrides(error.value)] == [500, 10000]
+    assert rope("clip", logit_dtype=None, attn_logit_softcapping=None).base == 500
