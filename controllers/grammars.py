@@ -60,6 +60,16 @@ class Compiler:
                 "use a byte-level or SentencePiece tokenizer."
             ) from error
         self.compiled = functools.lru_cache(CACHE_SIZE)(functools.partial(_compile, self.tables))
+        self.ending_tokens = functools.lru_cache(16)(functools.partial(_ending_tokens, self.tables, self.end_tokens))
+
+
+def _ending_tokens(tables: LLTokenizer, end_tokens: frozenset[int], stop_tokens: frozenset[int]) -> list[int]:
+    """The stop tokens that end the text. Any other stop token is ordinary text, which the grammar must allow."""
+    return [
+        token
+        for token in stop_tokens
+        if token in end_tokens or (token < tables.vocab_size and tables.is_special_token(token))
+    ]
 
 
 def _compile(tables: LLTokenizer, grammar: str) -> LLMatcher:

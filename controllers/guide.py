@@ -27,13 +27,7 @@ class Guide:
         self._structure = structure
         self._tables = compiler.tables
         self._num_words = cdiv(self._tables.vocab_size, 32)
-        # The stop tokens that end the text. Any other stop token is ordinary text, which the grammar must allow.
-        self._ends = [
-            token
-            for token in stop_tokens
-            if token in compiler.end_tokens
-            or (token < self._tables.vocab_size and self._tables.is_special_token(token))
-        ]
+        self._ends = compiler.ending_tokens(frozenset(stop_tokens))
         self._matcher: LLMatcher | None = None
         self._num_followed = 0
         self._forced: list[int] = []
@@ -41,6 +35,8 @@ class Guide:
         self._accepting = False  # whether the text may end after the forced tokens
         self._exhausted = False  # whether it must end there
         self._truncated_text: str | None = None
+        self.defers_check = False  # if set, `fault` leaves the structure's own check of the text to the caller
+        self.unchecked_text: str | None = None
 
     def ends_after(self, generated: Sequence[int]) -> bool:
         """Whether no token can follow."""
@@ -104,6 +100,9 @@ class Guide:
             is_complete = fresh.consume_tokens(self._tables.tokenize_str(text)) and fresh.is_accepting()
         if not is_complete:
             return "A stop string or stop token ended the structured output before it was whole; leave it out."
+        if self.defers_check:
+            self.unchecked_text = text
+            return None
         return self._structure.fault(text)
 
     def _look_ahead(self, matcher: LLMatcher) -> None:

@@ -10,6 +10,7 @@ from megaroll.base.errors import Failure
 from megaroll.base.prefix_hash import Salt
 from megaroll.controllers.detokenizer import Detokenizer
 from megaroll.controllers.guide import Guide
+from megaroll.controllers.logits_processing import LogitsProcessing
 from megaroll.controllers.lora import Adapter
 from megaroll.controllers.params import SamplingParams
 from megaroll.models.compat import InferenceRequest, Status
@@ -37,6 +38,7 @@ class Decoding:
     continuation: list[int] | None = None  # tokens to score, in place of sampling any
     salts: list[Salt] = field(default_factory=list)  # what the prefix cache's keys must cover besides the tokens
     placeholders: list[MultimodalPlaceholder] = field(default_factory=list)
+    logits_processing: LogitsProcessing | None = None
     guide: Guide | None = None
     adapter: Adapter | None = None
 

@@ -1,7 +1,6 @@
 """A request's sampling metadata, and the logits processing that runs before the sampling kernel."""
 
 import hashlib
-from collections import Counter
 
 import numpy as np
 import torch
@@ -97,24 +96,8 @@ def process_logits(request: Request, logits: Tensor) -> None:
     """Apply the bias, the penalties and the processor in place, for the request's next token."""
     params = request.sampling_params
     generated = request.generated_tokens
-
-    def floats(values: object) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=logits.device)
-
-    if params.logit_bias:
-        logits[list(params.logit_bias)] += floats(list(params.logit_bias.values()))
-    if params.repetition_penalty != 1:
-        tokens = np.array(request.prompt_tokens + generated)
-        seen = torch.from_numpy(tokens[tokens >= 0]).to(logits.device)  # a placeholder may be negative
-        values = logits[seen]
-        penalty = floats(params.repetition_penalty)
-        logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if generated and (params.presence_penalty or params.frequency_penalty):
-        counts = Counter(generated)
-        penalties = [params.presence_penalty + params.frequency_penalty * count for count in counts.values()]
-        logits[list(counts)] -= floats(penalties)
-    if len(generated) < params.min_tokens:
-        logits[[token for token in request.decoding.stop_tokens if token < len(logits)]] = -torch.inf
+    if (processing := request.decoding.logits_processing) is not None:
+        processing.apply(request.prompt_tokens, generated, logits)
     if params.logits_processor is not None:
         returned = params.logits_processor(list(generated), logits)
         if isinstance(returned, Tensor) and returned is not logits:  # transformers' processors return a new tensor

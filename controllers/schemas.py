@@ -4,6 +4,7 @@ The check also runs in strict mode, since a grammar sees only the spelling: to i
 """
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from llguidance import LLMatcher
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers import grammars
 
-_PATTERN_SECONDS = 1.0  # the timeout of a regex match, which may backtrack while the engine waits
+_PATTERN_SECONDS = 1.0  # the timeout of a regex match, which may backtrack
 _NEWEST = jsonschema.Draft202012Validator
 _DRAFTS = {
     "draft-04": jsonschema.Draft4Validator,
@@ -91,16 +92,45 @@ def _validator(schema: dict[str, Any], strict: bool) -> Any:
         except regex.error as error:
             raise InvalidInputError(f"The schema's pattern {part['pattern']!r:.80} is invalid ({error}).") from None
     schema.pop("$schema", None)  # a reference to the root would otherwise switch back to the default validator
-    return jsonschema.validators.extend(draft, {"pattern": _match_in_time})(
+    timed_keywords = {
+        "pattern": _pattern,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": _additional_properties,
+    }
+    return jsonschema.validators.extend(draft, timed_keywords)(
         schema,
         registry=referencing.Registry(),  # unlike the default one, it retrieves nothing
         format_checker=None if strict else _NEWEST.FORMAT_CHECKER,
     )
 
 
-def _match_in_time(_: Any, pattern: str, value: Any, __: Any) -> Iterator[jsonschema.ValidationError]:
-    if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_SECONDS):
+def _matches(pattern: str, text: str) -> bool:
+    """jsonschema's own keywords use `re`, which has no timeout and holds the GIL while it backtracks."""
+    return regex.search(pattern, text, timeout=_PATTERN_SECONDS) is not None
+
+
+def _pattern(_: Any, pattern: str, value: Any, __: Any) -> Iterator[jsonschema.ValidationError]:
+    if isinstance(value, str) and not _matches(pattern, value):
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _pattern_properties(
+    validator: Any, schemas: dict[str, Any], value: Any, _: Any
+) -> Iterator[jsonschema.ValidationError]:
+    if isinstance(value, dict):
+        for pattern, key in itertools.product(schemas, value):
+            if _matches(pattern, key):
+                yield from validator.descend(value[key], schemas[pattern], path=key, schema_path=pattern)
+
+
+def _additional_properties(
+    validator: Any, allowed: Any, value: Any, schema: dict[str, Any]
+) -> Iterator[jsonschema.ValidationError]:
+    if isinstance(value, dict):
+        patterns = schema.get("patternProperties", ())
+        unmatched = {key: item for key, item in value.items() if not any(_matches(each, key) for each in patterns)}
+        named = {"properties": schema.get("properties", {})}
+        yield from _NEWEST.VALIDATORS["additionalProperties"](validator, allowed, unmatched, named)
 
 
 def _grammar(schema: dict[str, Any], strict: bool) -> str:
@@ -118,6 +148,7 @@ def _grammar(schema: dict[str, Any], strict: bool) -> str:
             errors.append(grammars.brief(str(error)))
         if errors[-1] is None:
             return grammar
+        # llguidance reports every error as plain text, with no kind. A test pins this wording.
         if errors[-1].startswith("Unsatisfiable"):
             raise InvalidInputError(f"No JSON fits the schema ({errors[-1]}); correct it.")
     cause = str(errors[0]).replace(". Enable 'coerce_one_of' option to approximate oneOf with anyOf", "")

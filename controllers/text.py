@@ -12,6 +12,7 @@ from megaroll.controllers import prompts
 from megaroll.controllers.detokenizer import Detokenizer
 from megaroll.controllers.grammars import Compiler
 from megaroll.controllers.guide import Guide
+from megaroll.controllers.logits_processing import LogitsProcessing, shared_stop_tokens
 from megaroll.controllers.request import Decoding, Request
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.models.language_model import LanguageModel
@@ -121,8 +122,10 @@ class TextGenerationController:
         params = request.sampling_params
         length = len(request.prompt_tokens)
         self.check_room(length, max_length, continuation)
-        prompts.check_in_vocabulary(params.logit_bias or (), self.vocab_size, "logit_bias token")
-        prompts.check_in_vocabulary(params.stop_token_ids or (), self.vocab_size, "Stop token")
+        end_tokens = frozenset() if params.ignore_eos else self._end_tokens
+        stop_tokens = shared_stop_tokens(tuple(params.stop_token_ids or ()), end_tokens, self.vocab_size)
+        edits_logits = LogitsProcessing.is_asked_for(params)
+        processing = LogitsProcessing(params, stop_tokens, self.vocab_size) if edits_logits else None
         if params.stop and not self._text:
             raise InvalidInputError("Stop strings need a tokenizer; use stop_token_ids, or name a tokenizer.")
         if params.routed_experts and self.model.architecture.experts is None:
@@ -130,7 +133,8 @@ class TextGenerationController:
         request.decoding = Decoding(
             seed=seed if params.seed is None else params.seed % 2**64,
             max_tokens=min(params.max_tokens or max_length, max_length - length),
-            stop_tokens=frozenset(params.stop_token_ids or ()) | (set() if params.ignore_eos else self._end_tokens),
+            stop_tokens=stop_tokens,
+            logits_processing=processing,
             streamed=streamed,
             continuation=continuation,
         )

@@ -18,6 +18,9 @@ from megaroll.controllers.lora import Adapter, LoRARequest
 from megaroll.controllers.text import TextGenerationController
 from megaroll.models.lora.slots import EMBEDDING, HEAD, AdapterWeights
 
+# It names no method, since the caller may be a client of the server.
+_REMEDY = "restore the files, or unload the adapter and load it again"
+
 
 class _HostCache(LRUCache[int, Adapter]):
     """The adapters whose weights are in host memory, by id. Evicting an adapter frees its weights."""
@@ -163,10 +166,12 @@ class AdapterLibrary:
 
     def _read_again(self, adapter: Adapter) -> AdapterWeights:
         request = adapter.request
+        with _naming(request):
+            _check_still_there(adapter.folder)
         if (weights := self._read(request, adapter.folder)).digest != adapter.digest:
             raise InvalidInputError(
-                f"The files of adapter {request.name!r} have changed since id {request.id} was given to it; "
-                f"call remove_lora({request.id}), or use a new id."
+                f"Adapter {request.name!r}: its files in {adapter.folder} have changed since it was loaded, and it has "
+                f"left the cache in memory; {_REMEDY}."
             )
         return weights
 
@@ -190,6 +195,14 @@ def _folder_of(request: LoRARequest) -> str:
     return os.path.abspath(os.path.expanduser(request.path))
 
 
+def _check_still_there(folder: str) -> None:
+    if not os.path.isdir(folder):
+        raise InvalidInputError(
+            f"its folder {folder} has been deleted or moved since it was loaded, and it has left the cache in memory; "
+            f"{_REMEDY}."
+        )
+
+
 def _check_same(known: Adapter, request: LoRARequest) -> None:
     if request != known.request and (request.name, _folder_of(request)) != (known.request.name, known.folder):
         raise InvalidInputError(
@@ -199,5 +212,6 @@ def _check_same(known: Adapter, request: LoRARequest) -> None:
 
 
 def _with_added_tokens(base: TextGenerationController, folder: str, _: bytes, count: int) -> TextGenerationController:
+    _check_still_there(folder)  # or the base model's tokenizer would silently stand in
     tokenizer = TokenizerSource().at(Path(folder)).load() if holds_tokenizer(Path(folder)) else base.tokenizer
     return base.with_vocabulary(tokenizer, base.vocab_size + count)

@@ -9,7 +9,10 @@ class Breaker:
     """While it is open, one request at a time is let through as a trial, after waits that double."""
 
     def __init__(self) -> None:
-        self.close()
+        self._num_failures = 0
+        self._last_failure = ""
+        self._wait_seconds = _FIRST_WAIT_SECONDS
+        self._trial_time = 0.0
 
     @property
     def is_open(self) -> bool:
@@ -37,6 +40,4 @@ class Breaker:
 
     def close(self) -> None:
         self._num_failures = 0
-        self._last_failure = ""
         self._wait_seconds = _FIRST_WAIT_SECONDS
-        self._trial_time = 0.0

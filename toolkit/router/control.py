@@ -10,7 +10,7 @@ from megaroll.router.consensus import Consensus
 from megaroll.router.journal import Applied, Call, Change
 from megaroll.router.prefix_tree import PrefixTree
 from megaroll.router.worker import LOST, Reply, Worker, cause_of
-from megaroll.web.bodies import HttpError, error_body, parse_object
+from megaroll.web.bodies import HttpError, error_body, parse_object, read_body
 
 _CALL_SECONDS = 1800.0
 _SECONDS_BETWEEN_REPLAYS = 10.0
@@ -37,7 +37,8 @@ class Control:
 
     async def fan_out(self, call: Call) -> tuple[int, dict[str, Any]]:
         """Send the call to all workers. Returns the status and the body of the combined response."""
-        change = journal.change_of(call, parse_object(call.body))
+        fields = await read_body(call.body, parse_object)
+        change = journal.change_of(call, fields)
         if change is None:
             return await self._send_to_all(call, None)
         async with self._changing:

@@ -40,7 +40,7 @@ class DemandReader:
     async def _keys(self, prompt: Prompt) -> tuple[str, _Keys]:
         if isinstance(prompt.value, list):
             return "request", self._hashed(prompt.value, prompt.scope) or ((), 0)
-        text = prompt.characters()
+        text = prompt.characters
         if self._options.policy == "cache-aware" and 0 < len(text) <= _MAX_TOKENIZED_BYTES:
             if found := self._tokenized.get(prompt.scope + text):
                 return "remembered", found

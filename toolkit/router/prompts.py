@@ -27,12 +27,7 @@ class Prompt:
     scope: bytes  # a digest of what else shapes its KV
     num_prompts: int
     num_sequences: int
-
-    def characters(self) -> bytes:
-        """The prompt as bytes. As under a chat template, a conversation is a prefix of its later turns."""
-        if not isinstance(self.value, Chat):
-            return self.value.encode() if isinstance(self.value, str) else b""
-        return b"".join(map(to_json, [self.value.tools, *self.value.messages]))
+    characters: bytes  # of a text or a chat
 
 
 def read_prompt(fields: Mapping[str, Any]) -> Prompt:
@@ -47,12 +42,21 @@ def read_prompt(fields: Mapping[str, Any]) -> Prompt:
             value = value[0]
     sampling = fields.get("sampling_params")
     n = (sampling if isinstance(sampling, dict) else fields).get("n")
+    value = value if isinstance(value, str | list | Chat) else ""
     return Prompt(
-        value if isinstance(value, str | list | Chat) else "",
+        value,
         xxhash.xxh3_128_digest(to_json([fields.get(name) or None for name in _SCOPE_FIELDS])),
         num_prompts,
         min(num_prompts * (n if type(n) is int and n > 0 else 1), _MAX_SEQUENCES),
+        _characters(value),
     )
+
+
+def _characters(value: str | list[Any] | Chat) -> bytes:
+    """As under a chat template, a conversation is a prefix of its later turns."""
+    if not isinstance(value, Chat):
+        return value.encode() if isinstance(value, str) else b""
+    return b"".join(map(to_json, [value.tools, *value.messages]))
 
 
 def _flattened(messages: list[Any]) -> Iterator[dict[str, Any]]:

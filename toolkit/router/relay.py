@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from fastapi import Request, Response
@@ -15,10 +15,10 @@ from megaroll.router.journal import Call
 from megaroll.router.metrics import Metrics
 from megaroll.router.options import RouterOptions
 from megaroll.router.policy import Demand
-from megaroll.router.prompts import read_prompt
+from megaroll.router.prompts import Prompt, read_prompt
 from megaroll.router.worker import LOST, Reply, Worker, cause_of
 from megaroll.web.app import wait_for_disconnect
-from megaroll.web.bodies import HttpError, error_response, parse_object, to_json
+from megaroll.web.bodies import HttpError, error_response, parse_object, read_body, to_json
 
 _PROMPT_ROUTES = ("/v1/completions", "/v1/chat/completions", "/generate", "/api")
 _OTHER_MODEL_ROUTES = ("/v1/embeddings", "/v1/audio/speech")
@@ -27,6 +27,14 @@ _BROKEN = (401, 500)  # a client's key is never forwarded, so a 401 is not the c
 _UNKNOWN = (404, 405)  # the worker's fault only if another worker knows the route and the model
 _CLIENT_LEFT = 499  # as in nginx's logs
 _PASSED_HEADERS = ("content-type", "accept", "user-agent", "traceparent", "tracestate")
+
+
+class _Summary(NamedTuple):
+    """What routing needs of a request's body."""
+
+    prompt: Prompt | None
+    model: str | None
+    session_id: bytes | None
 
 
 async def call_of(request: Request) -> Call:
@@ -68,23 +76,23 @@ class Relay:
             self._metrics.requests.labels(call.path, answer.status or _CLIENT_LEFT).inc()
 
     async def _forward(self, call: Call, request: Request, answer: Answer) -> None:
-        fields = _fields_of(call)
+        summary = await read_body(call.body, lambda _: _summary_of(call))
         demand = Demand(num_sequences=int(call.path in _OTHER_MODEL_ROUTES))
-        if call.path in _PROMPT_ROUTES:
-            demand, source = await self._reader.read(read_prompt(fields))
+        if summary.prompt is not None:
+            demand, source = await self._reader.read(summary.prompt)
             self._metrics.prompts.labels(source).inc()
         headers = {
             name: value
             for name, value in request.headers.items()
             if (name in _PASSED_HEADERS or name.startswith("x-")) and value.isascii() and value.isprintable()
         }
-        worker = await self._try_workers(call, headers, demand, fields.get("lora_path") or fields.get("model"), answer)
-        session_id = fields.get("session_id", request.headers.get("x-session-id"))
-        if worker and answer.status == 200 and session_id not in (None, ""):
-            self._metrics.note_session(to_json(session_id), worker.url)
+        worker = await self._try_workers(call, headers, demand, summary.model, answer)
+        session_id = summary.session_id or _session_id(request.headers.get("x-session-id"))
+        if worker and answer.status == 200 and session_id:
+            self._metrics.note_session(session_id, worker.url)
 
     async def _try_workers(
-        self, call: Call, headers: dict[str, str], demand: Demand, model: object, answer: Answer
+        self, call: Call, headers: dict[str, str], demand: Demand, model: str | None, answer: Answer
     ) -> Worker | None:
         """Answers the client, and returns the worker that gave the answer."""
         failure = error_response(503, "No worker is ready; see GET /workers, and try again.")
@@ -164,14 +172,24 @@ class Relay:
         return None
 
 
-def _serving(workers: list[Worker], model: object) -> list[Worker]:
+def _serving(workers: list[Worker], model: str | None) -> list[Worker]:
     """If `model` names an adapter, the workers that have it."""
-    with_adapter = [worker for worker in workers if isinstance(model, str) and model in worker.inventory.adapters]
+    with_adapter = [worker for worker in workers if model in worker.inventory.adapters]
     return with_adapter or workers
 
 
-def _fields_of(call: Call) -> dict[str, Any]:
+def _summary_of(call: Call) -> _Summary:
     try:
-        return parse_object(call.body)
+        fields = parse_object(call.body)
     except HttpError:
-        return {}  # the worker's parser may take what ours does not, and otherwise says why
+        fields = {}  # the worker's parser may take what ours does not, and otherwise says why
+    model = fields.get("lora_path") or fields.get("model")
+    return _Summary(
+        read_prompt(fields) if call.path in _PROMPT_ROUTES else None,
+        model if isinstance(model, str) else None,
+        _session_id(fields.get("session_id")),
+    )
+
+
+def _session_id(value: object) -> bytes | None:
+    return None if value in (None, "") else to_json(value)

@@ -12,11 +12,13 @@ from megaroll.engines.frontend.outputs import Delta
 from megaroll.server.dispatcher import Dispatcher
 from megaroll.server.messages import GenerationRequest
 from megaroll.server.output_stream import OutputStream
+from megaroll.web import large_json
 from megaroll.web.app import wait_for_disconnect
 from megaroll.web.bodies import HttpError, error_body, to_json
 
 _MAX_TOKENS_ON_THE_LOOP = 512  # counting their top log-probabilities; more are serialized in a thread
 
+Encode = Callable[[Any], bytes]
 Write = Callable[[OutputStream], AsyncGenerator[bytes, None]]
 
 
@@ -61,7 +63,7 @@ def whole(
     async def write(stream: OutputStream) -> AsyncGenerator[bytes, None]:
         results = await stream.results()
         if _is_large(generation, _num_tokens(results)):
-            yield await asyncio.to_thread(lambda: to_json(render(stream, results)))
+            yield await asyncio.to_thread(lambda: large_json.encode_in_pieces(render(stream, results)))
         else:
             yield to_json(render(stream, results))
 
@@ -77,8 +79,8 @@ def events(
 ) -> Answer:
     """Server-sent events, `cumulative` if each repeats its sample so far. An error is the last of them."""
 
-    def rendered(stream: OutputStream, deltas: list[Delta]) -> bytes:
-        return _events([value for delta in deltas for value in render(stream, delta)])
+    def rendered(stream: OutputStream, deltas: list[Delta], encode: Encode = to_json) -> bytes:
+        return _events((value for delta in deltas for value in render(stream, delta)), encode)
 
     async def write(stream: OutputStream) -> AsyncGenerator[bytes, None]:
         count = 0
@@ -86,7 +88,7 @@ def events(
             async for deltas in stream.deltas():
                 count = _num_tokens(deltas) + (count if cumulative else 0)
                 if _is_large(generation, count):
-                    piece = await asyncio.to_thread(rendered, stream, deltas)
+                    piece = await asyncio.to_thread(rendered, stream, deltas, large_json.encode_in_pieces)
                 else:
                     piece = rendered(stream, deltas)
                 if piece:
@@ -99,12 +101,15 @@ def events(
     return Answer(dispatcher, generation, write, "text/event-stream")
 
 
-def _events(values: Iterable[Any]) -> bytes:
-    return b"".join([b"data: %b\n\n" % to_json(value) for value in values])
+def _events(values: Iterable[Any], encode: Encode = to_json) -> bytes:
+    return b"".join([b"data: %b\n\n" % encode(value) for value in values])
 
 
 def _num_tokens(deltas: list[Delta]) -> int:
-    return sum(len(delta.tokens) + (len(delta.prompt.log_probs) if delta.prompt else 0) for delta in deltas)
+    """A prompt counts in full if it is scored. Otherwise it may still be echoed, which costs less for each token."""
+    prompts = [delta.prompt for delta in deltas if delta.prompt]
+    num_prompt_tokens = sum(len(prompt.log_probs) or len(prompt.tokens) // 16 for prompt in prompts)
+    return num_prompt_tokens + sum(len(delta.tokens) for delta in deltas)
 
 
 def _is_large(generation: GenerationRequest, num_tokens: int) -> bool:

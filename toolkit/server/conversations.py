@@ -1,5 +1,6 @@
 """A client's chat messages and template settings, made safe for the engine and fit for chat templates."""
 
+import asyncio
 from typing import Any
 
 from megaroll.base import checks
@@ -37,9 +38,9 @@ async def read(service: Service, fields: Fields) -> list[dict[str, Any]]:
         message["content"] = await _content(given.get("content"), loader)
         if message["role"] == "developer" and not knows_developer:
             message["role"] = "system"
-        if "tool_calls" in message:
-            message["tool_calls"] = list(map(_call, Fields(message).take("tool_calls", list)))
         conversation.append(message)
+    if with_calls := [message for message in conversation if "tool_calls" in message]:
+        await asyncio.to_thread(_parse_calls, with_calls)  # their arguments may be most of a large body
     return conversation
 
 
@@ -71,6 +72,11 @@ async def _content(content: Any, loader: images.Loader) -> str | list[dict[str, 
         else:
             raise InvalidInputError(f"A message's parts must be of type text or image_url, but one is {part!r:.80}.")
     return "\n".join(part["text"] for part in parts) if all(part["type"] == "text" for part in parts) else parts
+
+
+def _parse_calls(messages: list[dict[str, Any]]) -> None:
+    for message in messages:
+        message["tool_calls"] = list(map(_call, Fields(message).take("tool_calls", list)))
 
 
 def _call(call: Any) -> dict[str, Any]:

@@ -144,7 +144,8 @@ class Dispatcher:
         if isinstance(message, WakeUp):
             return self._peers[message.rank].send(message)
         if isinstance(message, Outputs):
-            self.loads[rank] = message.load
+            if message.load is not None:
+                self.loads[rank] = message.load
             if not message.deltas:  # waking the event loop's thread would take a core from the kernels
                 return
         self._call_soon(self._handle, rank, message)

@@ -4,7 +4,6 @@ This is not a pydantic model, because `SamplingParams` already validates most va
 pydantic reports every error: a large, malformed body would cost seconds, where this stops at the first.
 """
 
-import asyncio
 from typing import Any
 
 from fastapi import Request
@@ -13,13 +12,12 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers.params import SamplingParams
 from megaroll.server.service import Model
-from megaroll.web.bodies import parse_object
+from megaroll.web.bodies import parse_object, read_body
 
 MAX_PROMPTS = 1024
 MAX_LOGPROBS = 128
 MAX_STOP_CHARACTERS = 4096  # a stream looks for the start of each stop string after every token
 MAX_NAME_CHARACTERS = 1024
-_MAX_BYTES_ON_EVENT_LOOP = 1 << 16
 _ADAPTER_FIELDS = ("lora", "lora_name", "lora_path", "lora_request", "adapter")
 _KINDS = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
 
@@ -32,15 +30,12 @@ class Fields:
             raise InvalidInputError(f"{prefix.rstrip('.')} must be an object, not {values!r:.60}.")
         self._values = {name: value for name, value in values.items() if value is not None}
         self._prefix = prefix
-        self._nulls = values.keys() - self._values.keys()
+        self._nulls = {name for name, value in values.items() if value is None}
         self._known: list[str] = []  # the names to suggest for a typo, which leaves out ignored fields
 
     @classmethod
     async def of(cls, request: Request) -> "Fields":
-        body = await request.body()
-        if len(body) < _MAX_BYTES_ON_EVENT_LOOP:
-            return cls(parse_object(body))
-        return await asyncio.to_thread(lambda: cls(parse_object(body)))
+        return await read_body(await request.body(), lambda body: cls(parse_object(body)))
 
     def take(self, name: str, kind: type | None = None, default: Any = None) -> Any:
         self._known.append(name)

@@ -7,13 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from megaroll.base.errors import InvalidInputError
+from megaroll.controllers.guide import Guide
 from megaroll.controllers.request import Request
+from megaroll.controllers.structures import JsonSchema
 from megaroll.engines.frontend.intake import RequestGroup
 from megaroll.engines.frontend.outputs import Cursor, Delta
 from megaroll.engines.scheduling.scheduler import Load
 from megaroll.engines.text import TextEngine
 from megaroll.server.messages import Abort, Command, FinishStats, FromRank, Job, Outputs, Prepared, ToRank, WakeUp
 from megaroll.server.ranks import STOP, Rank, failure_of
+from megaroll.server.schema_checks import SchemaChecks
 
 _PREPARING_THREADS = 4  # so that one slow image or grammar holds up no other request
 MAX_PROMPT_SCORES = 1 << 23  # a prompt is scored once, but the response repeats its scores for each sample
@@ -24,6 +27,7 @@ class _OpenJob:
     job: Job
     arrival_time: float
     groups: list[RequestGroup] = field(default_factory=list)
+    schema_checks: SchemaChecks | None = None
     num_unfinished: int = 0  # of the samples that have started
     aborted: bool = False
 
@@ -32,6 +36,7 @@ class _OpenJob:
 class _Sample:
     owner: _OpenJob
     cursor: Cursor
+    guide: Guide | None  # which the request drops when it finishes
     first_token_time: float | None = None
 
 
@@ -154,9 +159,13 @@ class Leader(Rank):
 
     def _start(self, opened: _OpenJob) -> None:
         samples_per_prompt = opened.job.generation.samples_per_prompt
+        if isinstance(structure := getattr(opened.job.generation.params, "structured_output", None), JsonSchema):
+            opened.schema_checks = SchemaChecks(structure)
         for samples, prompt_index in zip(opened.groups, opened.job.prompt_indexes, strict=True):
             for index, request in enumerate(samples, prompt_index * samples_per_prompt):
-                self._samples[request.request_id] = _Sample(opened, Cursor(request, index))
+                if (guide := request.decoding.guide) is not None:
+                    guide.defers_check = opened.schema_checks is not None
+                self._samples[request.request_id] = _Sample(opened, Cursor(request, index), guide)
                 self._awaiting_first_token.add(request.request_id)
             opened.num_unfinished += len(samples)
             self._call.add(samples)
@@ -183,7 +192,20 @@ class Leader(Rank):
             load = load._replace(waiting=load.waiting + num_deferred)
         if outputs or load != self._load:
             self._load = load
-            self._report(Outputs(load, [self._output_of(request, now) for request in outputs]))
+            deltas = []
+            for request in outputs:
+                sample = self._samples[request.request_id]
+                output = self._output_of(request, now)
+                if sample.guide is not None and (text := sample.guide.unchecked_text) is not None:
+                    self._send_once_checked(sample.owner, text, output)
+                else:
+                    deltas.append(output)
+            self._report(Outputs(load, deltas))
+
+    def _send_once_checked(self, owner: _OpenJob, text: str, output: tuple[int, Delta, FinishStats | None]) -> None:
+        assert owner.schema_checks is not None
+        _, last_delta, _ = output
+        owner.schema_checks.submit(text, last_delta, lambda: self._report(Outputs(None, [output])))
 
     def _note_first_tokens(self, now: float) -> None:
         """A sample that is not streamed has no output until its end, so its first token has to be looked for."""

@@ -75,7 +75,7 @@ class FinishStats(NamedTuple):
 class Outputs(NamedTuple):
     """The outcome of one round. A delta's index counts its request's samples, in prompt order and then sample order."""
 
-    load: Load
+    load: Load | None  # None for a sample that was held back for its schema check
     deltas: list[tuple[int, Delta, FinishStats | None]]  # each after its job's id; a sample's last one has stats
 
 

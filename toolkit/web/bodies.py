@@ -1,13 +1,19 @@
 """Strict JSON in and out, and errors in OpenAI's shape."""
 
+import asyncio
 import codecs
-from typing import Any
+import reprlib
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import pydantic_core
 from fastapi import Response
 
 from megaroll.base.errors import MegarollError
+from megaroll.web import large_json
 
+T = TypeVar("T")
+
+_MAX_BYTES_ON_EVENT_LOOP = 1 << 16
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
@@ -22,16 +28,21 @@ class HttpError(MegarollError):
 def parse_object(body: bytes) -> dict[str, Any]:
     """No body reads as {}. The parser refuses NaN, halves of surrogate pairs, and nesting past 200 levels."""
     try:
-        value = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8) or b"{}", allow_inf_nan=False)
+        value = large_json.parse(body.removeprefix(codecs.BOM_UTF8) or b"{}")
     except ValueError as error:
         raise HttpError(400, f"The body is not valid JSON ({error}); correct it.") from None
     if not isinstance(value, dict):
-        raise HttpError(400, f"The body must be a JSON object, not {value!r:.60}.")
+        raise HttpError(400, f"The body must be a JSON object, not {reprlib.repr(value):.60}.")
     return value
 
 
+async def read_body(body: bytes, read: Callable[[bytes], T]) -> T:
+    """`read(body)`, in a thread if the body is large."""
+    return read(body) if len(body) < _MAX_BYTES_ON_EVENT_LOOP else await asyncio.to_thread(read, body)
+
+
 def to_json(value: Any) -> bytes:
-    return pydantic_core.to_json(value, inf_nan_mode="null")
+    return large_json.encode(value)
 
 
 def json_response(value: Any, status: int = 200) -> Response:

@@ -273,6 +273,10 @@ def test_files_that_change_under_an_id_fail_their_requests_alone(new_engine, lor
     edited_copy(loras[2], tmp_path / "a")
     *failed, fine = engine.generate(PROMPTS, sampling_params=[lasting(lora, n=2), lasting(loras[1])])
     assert all("have changed" in each.error for each in failed) and fine.finish_reason == "length"
+    shutil.rmtree(lora.path)
+    (deleted,) = engine.generate(PROMPTS[0], sampling_params=lasting(lora))
+    assert f"Adapter 'moving': its folder {lora.path} has been deleted" in deleted.error
+    assert not any("remove_lora" in each.error for each in (deleted, *failed))  # a server's client has no such call
 
 
 def renamed(old, new):

@@ -20,7 +20,14 @@ from support.server import MODEL, serving
 from support.tiny_speech import END, chirp, frames_only, lasting, voice
 
 from megaroll import SpeechParams, VoiceReference
+from megaroll.controllers.speech.writing import Writer
+from megaroll.engines.frontend.outputs import Delta, Finish
+from megaroll.models.speech.codec import PIECE_FRAMES
 from megaroll.server import voices as server_voices
+from megaroll.server.messages import FinishStats, GenerationRequest
+from megaroll.server.output_stream import OutputStream
+from megaroll.server.routes.speech import _Audio
+from megaroll.web.bodies import HttpError
 
 PATH = "/v1/audio/speech"
 SHORT = {"seed": 0, "top_k": 6, "max_frames": 17}
@@ -122,6 +129,35 @@ def test_a_client_that_leaves_stops_the_frames_and_the_codec(server):
     server.wait_until_idle()
     assert server.metrics()["generation_tokens_total"] - before < 8000
     assert any(cpu_seconds_in_a_second(server) < 0.1 for _ in range(5))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_codec_decodes_no_further_piece_once_the_client_has_left(new, streamed):
+    engine = new()
+    generation = GenerationRequest(prompts=["Hi."], params=SpeechParams(), streamed=streamed)
+    frames = [[0] * engine.model.speech.num_codebooks] * 10 * PIECE_FRAMES
+    decoded = []
+
+    async def main():
+        stream = OutputStream(0, generation, {0: 1})
+        loop = asyncio.get_running_loop()
+
+        def decode(*arguments):
+            for piece in engine.model.codec.decode(*arguments):
+                decoded.append(piece)
+                loop.call_soon_threadsafe(stream.fail, 400, "The client has left.")
+                yield piece
+
+        last = Delta(0, "", [], [], [], [], frames, [], finish=Finish("stop", None, len(frames), None))
+        stream.add(last, FinishStats("0", 0, 0))
+        stream.finish()
+        answer = _Audio(None, generation, SimpleNamespace(decode=decode), Writer("wav", 44100), "audio/wav")
+        with pytest.raises(HttpError, match="has left"):
+            async for _ in answer._pieces(stream):
+                pass
+
+    asyncio.run(main())
+    assert len(decoded) == 1
 
 
 def test_an_abort_is_never_taken_for_the_whole_audio(server):

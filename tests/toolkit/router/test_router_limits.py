@@ -68,4 +68,4 @@ def test_a_listener_may_hold_more_sockets_than_a_shell_allows():
 
 def test_a_chat_of_very_many_parts_is_read_in_little_memory():
     with capped(megabytes=64):
-        assert read_prompt({"messages": [{"role": "user", "content": [0] * 4000}] * 4000}).characters()
+        assert read_prompt({"messages": [{"role": "user", "content": [0] * 4000}] * 4000}).characters

@@ -1,5 +1,6 @@
 """PUT /api of Megatron's text generation server."""
 
+import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -17,8 +18,10 @@ router = APIRouter()
 
 @router.put("/api")
 async def generate(request: Request) -> Response:
-    service = Service.of(request)
-    fields = await Fields.of(request)
+    return await asyncio.to_thread(_answer, Service.of(request), await Fields.of(request))
+
+
+def _answer(service: Service, fields: Fields) -> Response:
     model = service.base
     prompts = prompts_of("prompts", fields.need("prompts", list))
     count = fields.integer("tokens_to_generate", 0, default=64)

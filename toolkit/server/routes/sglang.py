@@ -32,7 +32,7 @@ async def generate(request: Request) -> Response:
     if len(given := fields.some("text", "input_ids")) != 1:
         raise InvalidInputError("Give one of text and input_ids.")
     ((name, value),) = given.items()
-    prompts = prompts_of(name, value)
+    prompts = await asyncio.to_thread(prompts_of, name, value)
     is_batch = prompts[0] is not value
     if pictures := fields.take("image_data"):
         each = pictures if is_batch else [pictures]

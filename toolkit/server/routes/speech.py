@@ -43,7 +43,7 @@ async def speak(request: Request) -> Response:
     if (streamed := fields.take("stream", bool, framing is not None)) and FORMATS[name].codec is not None:
         raise InvalidInputError(f"{name} cannot be streamed; use wav or pcm, or ask for it whole.")
     params = SpeechParams(**fields.some(*(each.name for each in dataclasses.fields(SpeechParams))))
-    reference = voices.asked_for(fields, service.voices)
+    reference = await asyncio.to_thread(voices.asked_for, fields, service.voices)
     salt = fields.name("cache_salt")
     fields.only(speed=1, instructions="")
     fields.ignore("user", "session_id")
