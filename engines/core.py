@@ -1,15 +1,13 @@
 """The engine core: what an engine's public methods and the toolkit both use to run requests."""
 
 import contextlib
-import functools
+import itertools
 import logging
 import math
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Unpack
 
 from megaroll.base.errors import Failure, FailureKind, InvalidInputError
-from megaroll.controllers import prompts as prompt_forms
 from megaroll.controllers.lora import LoRARequest
 from megaroll.controllers.request import Request
 from megaroll.engines.frontend.agreement import MakeRequests, make_on_all_ranks
@@ -18,6 +16,7 @@ from megaroll.engines.frontend.driver import Driver
 from megaroll.engines.frontend.intake import Intake, RequestGroup, TokenizerSettings
 from megaroll.engines.frontend.interrupts import deferred_interrupt
 from megaroll.engines.frontend.outputs import Cursor, Delta
+from megaroll.engines.frontend.window import NumberedPrompt, PromptWindow
 from megaroll.engines.weights.manager import WeightManager
 from megaroll.models import foreign_code
 
@@ -55,15 +54,8 @@ class EngineCore:
     @contextlib.contextmanager
     def open(self, make: MakeRequests) -> Iterator[tuple[Call, list[Request]]]:
         """Make the requests on every rank, and queue this replica's share. Leaving aborts what is unfinished."""
-
-        def checked_make() -> list[RequestGroup]:
-            foreign_code.check_tree(self.driver.loop.runner.model, "")
-            return make()
-
         with self.driver.callers.entered():
-            groups = self._with_adapters_checked(
-                lambda: make_on_all_ranks(checked_make, self.intake, self.ranks, self.peers)
-            )
+            groups = self._make(make)
             self.weights.start_call()
         call = Call(self.driver, self.peers, self._scheduler_call)
         try:
@@ -71,7 +63,6 @@ class EngineCore:
                 for number, group in enumerate(groups):
                     call.add(group, number)
             requests = [request for group in groups for request in group]
-            del groups  # so that a caller who empties `requests` frees the results that it has handed on
             yield call, requests
         finally:
             call.close()
@@ -110,26 +101,38 @@ class EngineCore:
                     cursors.pop(request.request_id, None)
 
     def generate_as_finished(
-        self,
-        prompts: object,
-        params: object,
-        *,
-        indexes: Sequence[int] | None = None,
-        **settings: Unpack[TokenizerSettings],
+        self, prompts: Iterable[NumberedPrompt], **settings: Unpack[TokenizerSettings]
     ) -> Generator[RequestGroup, None, None]:
-        """Yield the samples of each prompt once all of them have finished, and keep no reference to them."""
+        """Yield the samples of each prompt once all of them have finished, and keep no reference to them.
+
+        `prompts` is read as earlier ones finish, by all peers at the same points, so it may exchange data with them.
+        """
         intake = self.intake
-        listed = prompt_forms.as_list(prompts)
-        all_params = intake.params_for_each(params, len(listed))
-        indexes = indexes or range(len(listed))
-        call_number = intake.num_calls
-        count = max(1, len(listed))  # a replica without prompts still takes part in one call
-        size = intake.window or count
-        for start in range(0, count, size):
-            part = slice(start, start + size)
-            intake.num_calls = call_number  # for their seeds, the windows count as one call
-            make = functools.partial(intake.to_generate, listed[part], all_params[part], settings, False, indexes[part])
-            yield from self._prompts_as_finished(make)
+        num_replicas = len(self.peers) // len(self.ranks.replica)
+        window = PromptWindow(prompts, num_replicas * max(intake.window, 4 * self._scheduler.limits.max_batch_size))
+        call_number = intake.count_call()
+        numbers = itertools.count()  # they pick the replicas
+
+        def requests_for(each: NumberedPrompt) -> RequestGroup:
+            (params,) = intake.params_for_each(each.params, 1)
+            seed = intake.seed_for(call_number, each.number)
+            return intake.for_generating(each.prompt, params, each.number, seed, False, settings)
+
+        def refill() -> bool:
+            """Returns whether there is work. Replicas that share experts make requests together, if only none."""
+            with self.driver.callers.entered():
+                batch = window.take()
+                if any(self.ranks.exchange(self.ranks.ep_group, bool(batch))):
+                    groups = self._make(lambda: list(map(requests_for, batch)))
+                    with deferred_interrupt(), self._scheduler.lock:
+                        for group in groups:
+                            call.add(group, next(numbers))
+                return call.has_requests_in_ep_group()
+
+        with self.open(list) as (call, _):
+            for outputs in call.rounds(_REPORT_SECONDS, keep_going=refill):
+                self._log_failures(outputs)
+                yield from filter(None, map(window.finish, outputs))
 
     def score_as_finished(self, prompts: object, continuations: object, top_logprobs: int) -> Iterator[Request]:
         with self.open(lambda: self.intake.to_score(prompts, continuations, {}, 1.0, top_logprobs)) as (call, _):
@@ -189,18 +192,12 @@ class EngineCore:
         """On the other ranks of a replica: run the leader's steps until `ServerCall.release_followers`."""
         self.driver.loop.runner.follow()
 
-    def _prompts_as_finished(self, make: MakeRequests) -> Iterator[RequestGroup]:
-        with self.open(make) as (call, requests):
-            num_samples = Counter(request.prompt_index for request in requests)
-            requests.clear()  # or a long run would keep every result
-            finished: dict[int, RequestGroup] = {}
-            for outputs in call.rounds(_REPORT_SECONDS):
-                self._log_failures(outputs)
-                for request in outputs:
-                    index = request.prompt_index
-                    finished.setdefault(index, []).append(request)
-                    if len(finished[index]) == num_samples[index]:
-                        yield sorted(finished.pop(index), key=lambda sample: sample.sample_index)
+    def _make(self, make: MakeRequests) -> list[RequestGroup]:
+        def checked_make() -> list[RequestGroup]:
+            foreign_code.check_tree(self.driver.loop.runner.model, "")
+            return make()
+
+        return self._with_adapters_checked(lambda: make_on_all_ranks(checked_make, self.intake, self.ranks, self.peers))
 
     def _with_adapters_checked(self, make: MakeRequests) -> list[RequestGroup]:
         """Call `make`, and fail the requests of any new adapter that some rank of the replica refuses."""

@@ -7,7 +7,8 @@ import errno
 import fcntl
 import json
 import os
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -28,18 +29,36 @@ def json_line(row: Mapping[str, Any]) -> str:
     return json.dumps(row, ensure_ascii=False, allow_nan=False).translate(_LINE_BREAKS) + "\n"
 
 
+class IndexSet(Set[int]):
+    """A set of prompts' indexes, at a byte for each prompt of the input."""
+
+    def __init__(self, flags: bytes = b"") -> None:
+        self._flags = flags
+
+    def __contains__(self, index: object) -> bool:
+        return isinstance(index, int) and 0 <= index < len(self._flags) and bool(self._flags[index])
+
+    def __iter__(self) -> Iterator[int]:
+        return (index for index, flag in enumerate(self._flags) if flag)
+
+    def __len__(self) -> int:
+        return len(self._flags) - self._flags.count(0)
+
+
 class ResultsFile:
     """Construction only checks and reads. Nothing changes on disk before `start`."""
 
     def __init__(self, path: Path, settings: Mapping[str, Any], *, resume: bool = False, overwrite: bool = False):
         """`settings` is all that the rows depend on. It includes "num_prompts", and "n", the rows for each prompt."""
         self.path = path
-        self.done: set[int] = set()  # Prompts that an earlier run completed. Failed ones are tried again.
+        self.done = IndexSet()  # Prompts that an earlier run completed. Failed ones are tried again.
         self.chosen: dict[str, Any] = {}  # What that run chose for itself: its seed and its iteration.
         self._target = Path(os.path.realpath(path))
         self._record = self._target.with_name(self._target.name + ".run.json")
         self._settings = json.loads(json.dumps(settings))
-        self._spans: dict[int, tuple[int, int]] = {}  # Prompt index -> offset and size of its rows.
+        # Where each prompt's rows lie in the file. The size is 0 until it has some.
+        self._offsets = array("q", [0]) * settings["num_prompts"]
+        self._sizes = array("q", [0]) * settings["num_prompts"]
         self._file: BinaryIO | None = None
 
         if path.exists() and not path.is_file():
@@ -48,7 +67,7 @@ class ResultsFile:
             raise InvalidInputError(f"Cannot write {path}: its folder is missing or read-only.")
         if not path.exists():
             return
-        self._file = self._open("r+b")
+        self._file = self._open()
         try:
             if resume and path.stat().st_size:
                 self._read_record()
@@ -60,9 +79,9 @@ class ResultsFile:
             raise
 
     def start(self, chosen: Mapping[str, Any]) -> None:
-        self._file = self._file or self._open("x+b")
+        self._file = self._file or self._create()
         # Truncate before writing the settings, so that old rows never lie beside new settings.
-        self._file.truncate(max((offset + size for offset, size in self._spans.values()), default=0))
+        self._file.truncate(max((offset + size for offset, size in self._spans()), default=0))
         record = {"version": VERSION, "settings": self._settings, "chosen": dict(chosen)}
         replace_file(self._record, [json.dumps(record, indent=2).encode(), b"\n"])
 
@@ -81,22 +100,38 @@ class ResultsFile:
                 with suppress(OSError):
                     os.ftruncate(descriptor, offset)
                 raise
-        self._spans[rows[0]["index"]] = offset, len(data)
+        self._offsets[rows[0]["index"]] = offset
+        self._sizes[rows[0]["index"]] = len(data)
 
     def finish(self) -> None:
         """Put the rows in the order of the input."""
         assert self._file is not None
         descriptor = self._file.fileno()
-        spans = (self._spans[index] for index in sorted(self._spans))
-        replace_file(self._target, (os.pread(descriptor, size, offset) for offset, size in spans), _RESUME)
+        replace_file(self._target, (os.pread(descriptor, size, offset) for offset, size in self._spans()), _RESUME)
 
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
 
-    def _open(self, mode: str) -> BinaryIO:
+    def _spans(self) -> Iterator[tuple[int, int]]:
+        """The offset and size of each finished prompt's rows, in the order of the input."""
+        return ((offset, size) for offset, size in zip(self._offsets, self._sizes, strict=True) if size)
+
+    def _create(self) -> BinaryIO:
+        """Another run may have created the file since our checks, while the model was loading."""
         with writing(self.path):
-            file: Any = self._target.open(mode)
+            os.close(os.open(self._target, os.O_CREAT | os.O_WRONLY, 0o666))
+        file = self._open()
+        if os.fstat(file.fileno()).st_size:
+            file.close()
+            raise InvalidInputError(
+                f"Another run wrote {self.path} while this one was starting; {_RESUME}, or choose another --output."
+            )
+        return file
+
+    def _open(self) -> BinaryIO:
+        with writing(self.path):
+            file = self._target.open("r+b")
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -145,8 +180,9 @@ class ResultsFile:
             failed = failed or reason in ("error", "abort")
             expected = (index, sample + 1) if expected == (index, sample) else None
             if expected == (index, self._settings["n"]) and not failed:
-                self._spans[index] = start, end - start
-        self.done = set(self._spans)
+                self._offsets[index] = start
+                self._sizes[index] = end - start
+        self.done = IndexSet(bytes(map(bool, self._sizes)))
 
     def _refusal(self, reason: str) -> InvalidInputError:
         return InvalidInputError(f"Cannot resume {self.path}: {reason}")

@@ -1,20 +1,21 @@
 """Reads the rows of a text, JSON or CSV file, as people really save them."""
 
 import csv
+import itertools
 import json
 import math
 import re
 import reprlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from megaroll.base.errors import InvalidInputError
+from megaroll.lines import MAX_FILE_BYTES, MAX_ROWS, Line, joined, read_lines
 
 SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-MAX_FILE_BYTES = 2**30
-MAX_ROWS = 5_000_000
 MAX_ROW_CHARS = 2**24
 MAX_DEPTH = 64
 MAX_TITLE_LINES = 20
@@ -22,7 +23,6 @@ MAX_QUOTING_ERRORS = 100  # Each may have scanned the rest of the file.
 
 _NO_DELIMITER = "\x1f"
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_OPENING_FENCE = re.compile(r"```\w*(?=\n)")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 # Python writes NaN for a missing value. Rows are echoed into strict JSON, which has only null.
 _JSON = json.JSONDecoder(
@@ -39,30 +39,64 @@ class Row:
     error: str | None = None
 
 
+class InputRow(Protocol):
+    """What a command makes of a `Row`."""
+
+    @property
+    def place(self) -> str: ...
+
+    @property
+    def error(self) -> str | None:
+        """Why the row is malformed, if it is."""
+
+
+AnyRow = TypeVar("AnyRow", bound=InputRow)
+
+
 def field_key(name: str) -> str:
     """The form in which field names are compared: `Prompt Tokens` is `prompt_tokens`."""
     return re.sub(r"[\W_]", "", name).casefold()
 
 
 def read_rows(path: Path, fields: Collection[str], encoding: str | None = None) -> list[Row]:
-    """Return the rows that are not blank. A row that cannot be read carries an error; a file that cannot raises.
+    return list(iter_rows(path, fields, encoding))
+
+
+def iter_rows(path: Path, fields: Collection[str], encoding: str | None = None) -> Iterator[Row]:
+    """Yield the rows that are not blank. A row that cannot be read carries an error; a file that cannot raises.
 
     Rows are expected to have one of `fields`. That is how a header is told from the titles above it.
+    The file is read line by line, unless it is one JSON document.
     """
     suffix = path.suffix.lower()
     try:
         if suffix not in SUFFIXES:
             raise InvalidInputError(f"its name must end in one of {', '.join(SUFFIXES)}.")
-        text = read_text(path, encoding)
+        lines = read_lines(path, encoding)
         if suffix == ".txt":
-            return [checked_row(place, line) for place, line in _filled_lines(text)]
-        if suffix in (".csv", ".tsv"):
-            return _csv_rows(text, fields)
-        return _json_rows(text, fields, one_a_line=suffix != ".json")
+            yield from (checked_row(place, text) for place, text in _filled_lines(lines))
+        elif suffix in (".csv", ".tsv"):
+            yield from _csv_rows(lines, fields)
+        else:
+            yield from _json_rows(lines, fields, one_a_line=suffix != ".json")
     except InvalidInputError as error:
         raise InvalidInputError(f"Cannot read {path}: {error}") from None
     except OSError as error:
         raise InvalidInputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def requiring_usable(rows: Iterable[AnyRow], path: Path, what: str) -> Iterator[AnyRow]:
+    """Yield the rows, and raise after the last if all were malformed."""
+    first = None
+    any_usable = False
+    for row in rows:
+        first = first or row
+        any_usable = any_usable or not row.error
+        yield row
+    if first is None:
+        raise InvalidInputError(f"{path} holds no {what}.")
+    if not any_usable:
+        raise InvalidInputError(f"{path} has no usable row; {first.place}: {first.error}")
 
 
 def checked_row(place: str, value: Any) -> Row:
@@ -101,48 +135,26 @@ def _error_row(place: str, value: Any, error: str) -> Row:
     return Row(place, _SURROGATE.sub("\ufffd", excerpt[:1000]), error)
 
 
-def read_text(path: Path, encoding: str | None) -> str:
-    """The file's text, with its line ends normalized. Bytes that are not UTF-8 become surrogates."""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InvalidInputError(f"it is larger than {MAX_FILE_BYTES:,} bytes; split it.")
-    if not path.is_file():
-        raise InvalidInputError("it is not a regular file.")
-    data = path.read_bytes()
-    if (detected := json.detect_encoding(data)) in ("utf-8-sig", "utf-16", "utf-32"):  # from a byte order mark
-        encoding = detected.removesuffix("-sig")
-    try:
-        # Stray bytes in UTF-8 become surrogates, which fail their row alone.
-        text = data.decode(encoding or "utf-8", "surrogateescape" if encoding in (None, "utf-8") else "strict")
-    except LookupError:
-        raise InvalidInputError(f"{encoding!r} is not an encoding; try cp1252 or utf-16.") from None
-    except UnicodeError:
-        raise InvalidInputError(f"it is not valid {encoding}; save it as UTF-8.") from None
-    if "\0" in text[:4]:
-        raise InvalidInputError("it is not UTF-8 text; save it so, or name its --encoding, such as utf-16-le.")
-    # Files joined end to end keep their marks at the starts of lines. DOS tools end a file with Ctrl-Z.
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
-    if (fence := _OPENING_FENCE.match(text)) and text.rstrip().endswith("\n```"):  # Pasted from Markdown.
-        text = text[fence.end() :].rstrip().removesuffix("```")
-    if text.count("\n") > MAX_ROWS:
-        raise InvalidInputError(f"it has more than {MAX_ROWS:,} lines; split it.")
-    return text
+def _filled_lines(lines: Iterable[Line]) -> Iterator[tuple[str, str]]:
+    return ((f"line {line.number}", line.text) for line in lines if line.text.strip())
 
 
-def _filled_lines(text: str) -> Iterator[tuple[str, str]]:
-    # Not splitlines(): it also splits at form feeds and Unicode separators, which belong to the text.
-    return ((f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-
-
-def _json_rows(text: str, fields: Collection[str], one_a_line: bool) -> list[Row]:
+def _json_rows(lines: Iterator[Line], fields: Collection[str], one_a_line: bool) -> Iterable[Row]:
     """Read one document or JSON lines. Each is often saved under the other's suffix."""
+    lines, ahead = itertools.tee(lines)
+    first_two = [text for _, text in itertools.islice(_filled_lines(ahead), 2)]
+    del ahead  # or it would keep every line
+    if len(first_two) == 2 and _is_json(first_two[0].rstrip().removesuffix(",") if one_a_line else first_two[0]):
+        return _json_lines(lines)
+
+    text = joined(lines)
     try:
         document = _JSON.decode(text)
     except (ValueError, RecursionError) as error:
         has_lines = isinstance(error, json.JSONDecodeError) and error.msg == "Extra data" and error.lineno > 1
         if text.strip() and not one_a_line and not has_lines:
             raise InvalidInputError(f"it is not valid JSON ({error}).") from None
-        return [parse_json(place, line.rstrip().removesuffix(",")) for place, line in _filled_lines(text)]
+        return _json_lines(_split(text))
 
     wanted = set(map(field_key, fields))
 
@@ -156,10 +168,27 @@ def _json_rows(text: str, fields: Collection[str], one_a_line: bool) -> list[Row
         items = lists[0]  # A wrapper, such as {"data": [...]}.
         places = (f"item {number}" for number in range(1, len(items) + 1))
     else:
-        return [checked_row(next(_filled_lines(text))[0], document)]
+        return [checked_row(next(_filled_lines(_split(text)))[0], document)]
     if len(items) > MAX_ROWS:
         raise InvalidInputError(f"it has more than {MAX_ROWS:,} rows; split it.")
-    return [checked_row(place, item) for place, item in zip(places, items, strict=True)]
+    return (checked_row(place, item) for place, item in zip(places, items, strict=True))
+
+
+def _split(text: str) -> Iterator[Line]:
+    # Not splitlines(): it also splits at form feeds and Unicode separators, which belong to the text.
+    return (Line(number, line, "\n") for number, line in enumerate(text.split("\n"), 1))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        _JSON.decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _json_lines(lines: Iterable[Line]) -> Iterator[Row]:
+    return (parse_json(place, text.rstrip().removesuffix(",")) for place, text in _filled_lines(lines))
 
 
 def _lists_in(document: dict[str, Any]) -> list[list[Any]]:
@@ -180,24 +209,29 @@ def _item_places(text: str, count: int) -> Iterator[str]:
         yield f"line {line}, item {number}"
 
 
-def _csv_rows(text: str, fields: Collection[str]) -> list[Row]:
-    if not text.strip():
-        return []
-    lines = text.split("\n")
-    previous_limit = csv.field_size_limit(MAX_FILE_BYTES)  # checked_row applies our own.
+def _csv_rows(lines: Iterator[Line], fields: Collection[str]) -> Iterator[Row]:
+    top = list(itertools.islice(lines, MAX_TITLE_LINES + 1))
+    if not any(line.text.strip() for line in itertools.chain(top, lines)):
+        return
+    with _long_cells():
+        start, delimiter, header = _find_header([line.text for line in top], fields)
+    names = [name.strip() for name in header]
+    for place, cells in _csv_records(itertools.chain(top[start + 1 :], lines), top[start], delimiter):
+        if isinstance(cells, str):
+            yield _error_row(place, cells, 'a quote is not closed, or not doubled (""); correct it.')
+        elif any(cell.strip() for cell in cells[len(names) :]):
+            error = f"{len(cells)} cells under {len(names)} columns; put quotes around text with {delimiter!r}."
+            yield _error_row(place, delimiter.join(cells), error)
+        elif any(cell.strip() for cell in cells) and (len(names) == 1 or cells != header):
+            yield checked_row(place, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+
+
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    """Lift the csv module's limit, which is the whole process's. `checked_row` applies our own."""
+    previous_limit = csv.field_size_limit(MAX_FILE_BYTES)
     try:
-        start, delimiter, header = _find_header(lines, fields)
-        names = [name.strip() for name in header]
-        rows = []
-        for place, cells in _csv_records(lines, start + 1, delimiter):
-            if isinstance(cells, str):
-                rows.append(_error_row(place, cells, 'a quote is not closed, or not doubled (""); correct it.'))
-            elif any(cell.strip() for cell in cells[len(names) :]):
-                error = f"{len(cells)} cells under {len(names)} columns; put quotes around text with {delimiter!r}."
-                rows.append(_error_row(place, delimiter.join(cells), error))
-            elif any(cell.strip() for cell in cells) and (len(names) == 1 or cells != header):
-                rows.append(checked_row(place, {name: cell for name, cell in zip(names, cells, strict=False) if name}))
-        return rows
+        yield
     finally:
         csv.field_size_limit(previous_limit)
 
@@ -205,7 +239,7 @@ def _csv_rows(text: str, fields: Collection[str]) -> list[Row]:
 def _find_header(lines: list[str], fields: Collection[str]) -> tuple[int, str, list[str]]:
     """Return the header's index among the lines, its delimiter and its cells."""
     wanted = set(map(field_key, fields))
-    for index, line in enumerate(lines[: MAX_TITLE_LINES + 1]):
+    for index, line in enumerate(lines):
         splits = {
             delimiter: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for delimiter in ",;\t|"
         }
@@ -220,19 +254,30 @@ def _find_header(lines: list[str], fields: Collection[str]) -> tuple[int, str, l
     raise InvalidInputError(f"it needs a header with a column named {' or '.join(fields)}.")
 
 
-def _csv_records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[str, list[str] | str]]:
+def _csv_records(lines: Iterator[Line], header: Line, delimiter: str) -> Iterator[tuple[str, list[str] | str]]:
     """Yield each record's cells, or its first line if its quoting is broken; reading then goes on from the next."""
-    padded = f"{delimiter} " in lines[start - 1]  # As in "id, prompt".
+    padded = f"{delimiter} " in header.text  # As in "id, prompt".
+    record: list[Line] = []  # the lines that the reader has taken for its current record
+
+    def texts(rest: Iterator[Line]) -> Iterator[str]:
+        for line in rest:
+            record.append(line)
+            # In a quoted cell, the file's own line ending is a newline, and any other is part of the text.
+            yield line.text + ("\n" if line.ending == header.ending else line.ending)
+
     for _ in range(MAX_QUOTING_ERRORS + 1):
-        rest = (lines[index] + "\n" for index in range(start, len(lines)))
-        reader = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=padded)
-        first = start
+        reader = csv.reader(texts(lines), delimiter=delimiter, strict=True, skipinitialspace=padded)
         try:
-            for cells in reader:
-                yield f"line {first + 1}", cells
-                first = start + reader.line_num
-            return
+            while True:
+                record.clear()
+                with _long_cells():
+                    cells = next(reader, None)
+                if cells is None:
+                    return
+                yield f"line {record[0].number}", cells
         except csv.Error:
-            yield f"line {first + 1}", lines[first]
-            start = first + 1
-    raise InvalidInputError(f"more than {MAX_QUOTING_ERRORS} rows have broken quotes, line {start} among them.")
+            yield f"line {record[0].number}", record[0].text
+            lines = itertools.chain(record[1:], lines)
+    raise InvalidInputError(
+        f"more than {MAX_QUOTING_ERRORS} rows have broken quotes, line {record[0].number} among them."
+    )

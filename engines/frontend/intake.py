@@ -33,7 +33,7 @@ class TokenizerSettings(TypedDict, total=False):
 class Intake:
     """Prompts are typed `object` here, because they are the user's own values and have not been checked yet."""
 
-    window: int | None = None  # how many prompts of a long run become requests at once; None means all of them
+    window = 4096  # how many samples of a long run a replica has in flight, unless its batches need more
     params_class: type[Params] = SamplingParams
 
     def __init__(
@@ -64,12 +64,11 @@ class Intake:
         params: object,
         settings: TokenizerSettings,
         streamed: bool = False,
-        indexes: Sequence[int] | None = None,
     ) -> list[RequestGroup]:
-        """The samples of each prompt of a new call. `indexes` number the prompts, in the results and for the seeds."""
+        """The samples of each prompt of a new call."""
         listed = prompt_forms.as_list(prompts)
         all_params = self.params_for_each(params, len(listed))
-        indexes = indexes or range(len(listed))
+        indexes = range(len(listed))
         seeds = self.new_seeds(indexes)
         each = zip(listed, all_params, indexes, seeds, strict=True)
         return [self.for_generating(*arguments, streamed, settings) for arguments in each]
@@ -105,13 +104,17 @@ class Intake:
 
     def new_seeds(self, indexes: Sequence[int], roots: Sequence[int | None] | None = None) -> list[int]:
         """Count a new call, and return a seed for each of its prompts. A root stands in for the engine's own seed."""
+        call = self.count_call()
+        return [self.seed_for(call, *each) for each in zip(indexes, roots or [None] * len(indexes), strict=True)]
+
+    def count_call(self) -> int:
+        """The number of a new call."""
         with self._scheduler.lock:
-            call = self.num_calls
             self.num_calls += 1
-        return [
-            derive_seed(self._seed if root is None else root, call, index, self._seed_stream)
-            for index, root in zip(indexes, roots or [None] * len(indexes), strict=True)
-        ]
+            return self.num_calls - 1
+
+    def seed_for(self, call: int, index: int, root: int | None = None) -> int:
+        return derive_seed(self._seed if root is None else root, call, index, self._seed_stream)
 
     @contextlib.contextmanager
     def counters_restored_on_error(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable
 from typing import Any, NoReturn, cast
 
 import numpy as np
@@ -10,10 +10,10 @@ import numpy as np
 from megaroll.base.errors import UnsupportedError
 from megaroll.controllers.request import Request
 from megaroll.controllers.speech.controller import SpeechController
-from megaroll.controllers.speech.params import SpeechParams, VoiceReference
 from megaroll.controllers.speech.request import SpeechRequest
 from megaroll.engines.core import EngineCore
 from megaroll.engines.frontend.intake import RequestGroup
+from megaroll.engines.frontend.window import NumberedPrompt
 from megaroll.engines.speech.audio import REASONS_WITH_AUDIO, CodecState, CodecStates, SpeechChunk, joined
 from megaroll.engines.speech.intake import SpeechIntake, speech_prompts
 from megaroll.engines.speech.runner import SpeechRunner
@@ -129,15 +129,9 @@ class SpeechEngine(TextEngine):
         return results
 
 
-def speak_as_finished(
-    engine: SpeechEngine,
-    texts: Sequence[str],
-    references: Sequence[VoiceReference | None],
-    params: SpeechParams,
-    indexes: Sequence[int],
-) -> Generator[SpeechRequest, None, None]:
+def speak_as_finished(engine: SpeechEngine, prompts: Iterable[NumberedPrompt]) -> Generator[SpeechRequest, None, None]:
     """`generate` for a long run: yields each result soon after it has finished, and keeps none."""
     core = EngineCore.of(engine)
-    finished = core.generate_as_finished(speech_prompts(texts, references), params, indexes=indexes)
+    finished = core.generate_as_finished(prompts)
     while one_per_peer := [request for (request,) in itertools.islice(finished, len(core.peers))]:
         yield from engine._with_audio(one_per_peer)

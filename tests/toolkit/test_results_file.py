@@ -77,3 +77,18 @@ def test_links_and_permissions_survive(tmp_path):
     assert (tmp_path / "link.jsonl").is_symlink()
     assert (tmp_path / "real.jsonl").stat().st_mode & 0o777 == 0o600
     assert len((tmp_path / "real.jsonl").read_text().splitlines()) == 6
+
+
+def test_the_second_of_two_runs_on_a_new_output_is_told_of_the_first(tmp_path):
+    path = tmp_path / "out.jsonl"
+    first, second = (ResultsFile(path, SETTINGS, resume=True) for _ in range(2))
+    with closing(first):
+        first.start(CHOSEN)
+        with pytest.raises(InvalidInputError, match="Another run is writing"):
+            second.start(CHOSEN)
+        first.write(rows_of(0))
+        first.finish()
+    written = path.read_bytes()
+    with pytest.raises(InvalidInputError, match=r"Another run wrote .* --resume"):
+        second.start(CHOSEN)
+    assert path.read_bytes() == written

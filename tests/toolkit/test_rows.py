@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -21,7 +22,7 @@ def read(tmp_path_factory):
     def read(suffix, content, chat=False, **options):
         path = folder / f"prompts{suffix}"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return from_file(path, chat=chat, **options)
+        return list(from_file(path, chat=chat, **options))
 
     return read
 
@@ -169,3 +170,26 @@ def test_any_bytes_give_rows_that_can_be_written_or_one_error(read, suffix, star
     for prompt in prompts:
         assert (prompt.value is None) != (prompt.error is None)
         assert json.loads(json_line({"input": prompt.row, "error": prompt.error}).encode())["input"] == prompt.row
+
+
+@pytest.mark.parametrize("encoding", [None, "utf-8", "UTF-8", "utf8", "utf_8_sig"])
+def test_a_bad_byte_fails_its_row_alone_however_utf8_is_spelled(read, encoding):
+    assert [prompt.value for prompt in read(".txt", b"a\nCaf\xe9\nb\n", encoding=encoding)] == ["a", None, "b"]
+
+
+@pytest.mark.parametrize(("ending", "cell"), [("\n", "a\rb"), ("\r\n", "a\rb"), ("\n", "a\r\nb"), ("\r\n", "a\nb")])
+def test_a_quoted_cell_keeps_a_line_break_that_is_not_the_files_own(read, ending, cell):
+    prompts = read(".csv", f'id,prompt{ending}1,"{cell}"{ending}2,c{ending}')
+    assert [prompt.value for prompt in prompts] == [cell, "c"]
+
+
+@pytest.mark.parametrize(("suffix", "line"), [(".txt", "{}"), (".jsonl", '"{}"'), (".json", '"{}"'), (".csv", '"{}"')])
+def test_a_file_of_lines_is_never_in_memory_whole(tmp_path, suffix, line):
+    path = tmp_path / f"prompts{suffix}"
+    path.write_text("prompt\n" * (suffix == ".csv") + (line.format("x" * 20_000) + "\n") * 1000)
+    tracemalloc.start()
+    try:
+        assert sum(prompt.error is None for prompt in from_file(path, chat=False)) == 1000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 3
+    finally:
+        tracemalloc.stop()

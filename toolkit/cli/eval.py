@@ -37,6 +37,10 @@ class TaskFlags:
     limit: Annotated[int | None, _tasks("Only the first N rows or documents of each task.", metavar="N")] = None
     chat: Annotated[bool, _tasks("Send prompts through the chat template.", "--chat")] = False
     system_prompt: Annotated[str | None, _tasks("Put this before every prompt.", metavar="TEXT")] = None
+    no_add_special_tokens: Annotated[
+        bool,
+        _tasks("Do not let the tokenizer add special tokens, such as BOS, to a prompt.", "--no-add-special-tokens"),
+    ] = False
     seed: Annotated[int, _tasks("For sampling, and for choosing few-shot examples.")] = 1234
 
     include_path: Annotated[list[Path] | None, _lm_eval("A folder of task files. Repeatable.", metavar="DIR")] = None
@@ -75,6 +79,7 @@ class TaskFlags:
         self._refuse_unused(("include_path", "num_fewshot", "gen_kwarg"), "--tasks", bool(self._names))
         sampling = ("match", "n", "max_tokens", "temperature", "top_k", "top_p", "stop")
         self._refuse_unused(sampling, "--answers (for --tasks, use --gen-kwarg)", bool(self.answers))
+        self._refuse_unused(("no_add_special_tokens",), "--tasks and --answers", bool(self._names or self.answers))
 
     @property
     def _names(self) -> list[str]:
@@ -97,7 +102,8 @@ class TaskFlags:
         sampling = chosen("n", "max_tokens", "top_k", "top_p", "stop", "seed")
         sampling["temperature"] = float(self.n > 1) if self.temperature is None else self.temperature
         for path in self.answers or ():
-            found.append(AnswersTask(path.stem, eval_inputs.questions(path, **reading), sampling, self.match))
+            questions = eval_inputs.questions(path, **reading)
+            found.append(AnswersTask(path.stem, questions, sampling, self.match, not self.no_add_special_tokens))
         for path in self.loss or ():
             found.append(eval_inputs.loss_task(path, field=self.text_field, **chosen("encoding", "limit")))
         if not self._names:
@@ -108,6 +114,7 @@ class TaskFlags:
 
         options = TaskOptions(
             generation_kwargs=parse_pairs("--gen-kwarg", self.gen_kwarg),
+            add_bos_token=False if self.no_add_special_tokens else None,
             **chosen("limit", "num_fewshot", "chat", "system_prompt", "seed"),
         )
         return [*find_tasks(self._names, self.include_path or [], options, self.allow_unsafe_code), *found]
@@ -162,6 +169,7 @@ def evaluate(model: ModelFlags, tasks: TaskFlags, flags: SweepFlags) -> None:
         from megaroll.cli import eval_output
 
         sweep = _assemble(model, tasks.read(), flags, shared, stack)
+        stack.callback(sweep.publisher.flush)
         try:
             _run(sweep, model, flags)
         except KeyboardInterrupt:
@@ -179,6 +187,7 @@ def _check_is_run(folder: Path) -> None:
 
 def _assemble(model: ModelFlags, tasks: list["Task"], flags: SweepFlags, shared: Any, stack: ExitStack) -> "Sweep":
     from megaroll.cli import eval_output
+    from megaroll.evaluation.publisher import Publisher
     from megaroll.evaluation.report import Report
     from megaroll.evaluation.scalars import Scalars
     from megaroll.evaluation.store import Store
@@ -206,7 +215,7 @@ def _assemble(model: ModelFlags, tasks: list["Task"], flags: SweepFlags, shared:
         model=shared,
         open_checkpoint=open_checkpoint,
         announce=partial(eval_output.progress, shared),
-        publish=publish,
+        publisher=Publisher(publish, len(store.records)),
     )
 
 
@@ -235,6 +244,6 @@ def _conclude(sweep: "Sweep", selection: Selection) -> None:
     if not any(name in names and iteration in selection for iteration, name in store.records):
         cause = next(iter(store.failures.values()), f"{sweep.source} has no finished iteration among those selected.")
         raise CheckpointError(f"No checkpoint could be evaluated. {cause}")
-    sweep.publish()
+    sweep.publisher.write()
     left_out = f" Left out: iteration {', '.join(map(str, store.failures))}." if store.failures else ""
     console.stderr.print(console.printable(f"Wrote results.jsonl and report.html in {store.folder}.{left_out}"))

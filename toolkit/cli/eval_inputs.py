@@ -9,7 +9,8 @@ from megaroll.controllers import pictures
 from megaroll.evaluation.answers import Question
 from megaroll.evaluation.loss import IndexedLossTask, TextLossTask
 from megaroll.evaluation.tasks import Task
-from megaroll.rows import Row, field_key, parse_json, read_rows, read_text
+from megaroll.lines import read_text
+from megaroll.rows import Row, field_key, parse_json, read_rows
 
 MAX_TEXT_CHARACTERS = 2**26  # a .txt file is tokenized in one piece
 
@@ -43,10 +44,10 @@ def questions(
     system_prompt: str | None,
 ) -> list[Question]:
     try:
-        rows = prompts.from_file(path, chat=chat, field=prompt_field, encoding=encoding)
+        rows = list(prompts.from_file(path, chat=chat, field=prompt_field, encoding=encoding))
     except InvalidInputError as error:
         try:
-            rows = prompts.from_file(path, chat=chat, field=prompt_field or "question", encoding=encoding)
+            rows = list(prompts.from_file(path, chat=chat, field=prompt_field or "question", encoding=encoding))
         except InvalidInputError:
             raise error from None
     found = []

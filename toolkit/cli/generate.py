@@ -2,9 +2,10 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import logging
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -18,16 +19,20 @@ from megaroll.cli.output import Printer, error_row, result_row
 from megaroll.cli.progress import Finished, TokenMeter
 from megaroll.cli.prompts import Prompt
 from megaroll.cli.request_flags import RequestFlags, RowParams
+from megaroll.cli.spool import Spool
 from megaroll.results_file import ResultsFile
 
 if TYPE_CHECKING:
+    from megaroll.engines.frontend.intake import RequestGroup
     from megaroll.engines.text import TextEngine
 
 logger = logging.getLogger(__name__)
 
-_MAX_ROW_WARNINGS = 10
 _input = partial(option, "Input")
 _output = partial(option, "Output")
+NoAddSpecialTokens = Annotated[
+    bool, _input("Do not let the tokenizer add special tokens, such as BOS, to a text.", "--no-add-special-tokens")
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +53,7 @@ class InputFlags:
         list[str] | None,
         _input("A variable of the chat template, such as enable_thinking=false. Repeatable.", metavar="KEY=VALUE"),
     ] = None
+    no_add_special_tokens: NoAddSpecialTokens = False
     image: Annotated[
         list[Path] | None, _input("An image for every prompt, before its row's own. Repeatable.", metavar="FILE")
     ] = None
@@ -60,13 +66,14 @@ class InputFlags:
     def chat_settings(self) -> dict[str, Any]:
         return parse_pairs("--chat-template-kwarg", self.chat_template_kwarg)
 
-    def read(self) -> list[Prompt]:
+    def read(self) -> Iterable[Prompt]:
+        rows: Iterable[Prompt]
         if self.input is None:
             rows = prompts.from_flags(self.prompt or [], self.prompt_tokens or [], chat=self.chat)
         else:
             rows = prompts.from_file(self.input, chat=self.chat, field=self.prompt_field, encoding=self.encoding)
         shared = tuple(image_fields.existing(str(path), "--image") for path in self.image or ())
-        return [dataclasses.replace(row, images=shared + row.images) for row in rows] if shared else rows
+        return (dataclasses.replace(row, images=shared + row.images) for row in rows) if shared else rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,18 +102,17 @@ def generate(
     each = RowParams(sampling.params(), requests.structure(), requests.lora)
     params = each.shared
 
-    def prepare() -> tuple[list[Prompt], ResultsFile | None]:
-        rows = [each.checked(prompt) for prompt in inputs.read()]
+    def open_results(rows: Spool[Prompt]) -> ResultsFile | None:
         if inputs.chat_settings and not any(prompt.is_chat for prompt in rows):
             raise InvalidInputError("--chat-template-kwarg needs a chat; add --chat, or give rows with messages.")
         if outputs.output is None:
-            return rows, None
+            return None
         if inputs.input and outputs.output.exists() and outputs.output.samefile(inputs.input):
             raise InvalidInputError("--output is the input file; choose another.")
         settings = _settings(model, sampling, inputs, rows) | each.settings()
-        return rows, ResultsFile(outputs.output, settings, resume=outputs.resume, overwrite=outputs.overwrite)
+        return ResultsFile(outputs.output, settings, resume=outputs.resume, overwrite=outputs.overwrite)
 
-    with batch_job.BatchJob(model, prepare) as job:
+    with batch_job.BatchJob(model, lambda: map(each.checked, inputs.read()), open_results) as job:
         if model.ranks_to_start:
             return job.run_ranks()
         stream = job.enter_context(console.results_stream())
@@ -118,23 +124,25 @@ def generate(
                 raise InvalidInputError(f"{model.source} is a text model, which reads no images; leave --image out.")
             if params.lora is not None:
                 engine.add_lora(params.lora)  # so that a bad adapter is one error, and not one for each row
-        results = job.enter_context(closing(_finished_prompts(engine, plan.todo, each, inputs.chat_settings)))
+        results = job.enter_context(closing(_generate(engine, job.runnable(), each, inputs)))
         if launch.rank() != 0:
             return batch_job.drain(results)
 
         sink: ResultsFile | Printer
         if job.file is None:
             as_text = outputs.format == "text" if outputs.format else stream.isatty()
-            sink = Printer(stream, as_text=as_text, labelled=len(plan.todo) * params.n > 1)
+            sink = Printer(stream, as_text=as_text, labelled=plan.num_todo * params.n > 1)
         else:
             sink = job.file
             sink.start(plan.chosen)
         if plan.num_done:
             console.stderr.print(f"Resuming: {plan.num_done:,} of {plan.num_rows:,} prompts are done.")
-        batch_job.write_results(results, sink, TokenMeter(len(plan.todo)), plan)
+        refused = (_refused(index, prompt, params.n) for index, prompt in job.malformed(plan))
+        finished = (_finished(job.in_flight.pop(samples[0].prompt_index), samples) for samples in results)
+        batch_job.write_results(itertools.chain(refused, finished), sink, TokenMeter(plan.num_todo), plan)
 
 
-def _settings(model: ModelFlags, sampling: SamplingFlags, inputs: InputFlags, rows: list[Prompt]) -> dict[str, Any]:
+def _settings(model: ModelFlags, sampling: SamplingFlags, inputs: InputFlags, rows: Spool[Prompt]) -> dict[str, Any]:
     """All that the results depend on. A run may resume with another layout, batch size or cache size."""
     digest = hashlib.sha256()
     for prompt in rows:
@@ -145,36 +153,40 @@ def _settings(model: ModelFlags, sampling: SamplingFlags, inputs: InputFlags, ro
         **dataclasses.asdict(sampling),
         "chat": inputs.chat,
         "chat_template_kwarg": inputs.chat_settings or None,
+        "no_add_special_tokens": inputs.no_add_special_tokens or None,  # None, as in runs from before the flag
         "input": digest.hexdigest(),
         "num_prompts": len(rows),
     }
 
 
-def _finished_prompts(
-    engine: "TextEngine | None", todo: dict[int, Prompt], each: RowParams, chat_settings: dict[str, Any]
-) -> Generator[Finished, None, None]:
-    malformed = [index for index, prompt in todo.items() if prompt.error]
-    for index in malformed[:_MAX_ROW_WARNINGS]:
-        logger.warning("%s: %s", todo[index].place, todo[index].error)
-    if len(malformed) > _MAX_ROW_WARNINGS:
-        logger.warning("%d more rows are malformed; the output names each.", len(malformed) - _MAX_ROW_WARNINGS)
-    for index in malformed:
-        yield Finished([error_row(todo[index], index, sample) for sample in range(each.shared.n)])
-    if engine is not None:
-        from megaroll.controllers.image_prompts import MultimodalPrompt
-        from megaroll.engines.core import EngineCore
+def _generate(
+    engine: "TextEngine | None", rows: Iterable[tuple[int, Prompt]], each: RowParams, inputs: InputFlags
+) -> Generator["RequestGroup", None, None]:
+    if engine is None:
+        return
+    from megaroll.controllers.image_prompts import MultimodalPrompt
+    from megaroll.engines.core import EngineCore
+    from megaroll.engines.frontend.window import NumberedPrompt
 
-        values = {index: prompt.value for index, prompt in todo.items() if prompt.value is not None}
-        prompts: list[Any] = list(values.values())
-        if engine.model.architecture.vision is not None:
-            prompts = [MultimodalPrompt(value, todo[index].images) for index, value in values.items()]
-        elif any(prompt.images for prompt in todo.values()):
-            logger.warning("This is a text model, so it does not see the rows' images.")
-        params = [each.of(todo[index]) for index in values]
-        finished = EngineCore.of(engine).generate_as_finished(
-            prompts, params, indexes=list(values), chat_settings=chat_settings
-        )
-        for results in finished:
-            prompt = todo[results[0].prompt_index]
-            rows = [result_row(prompt, result) for result in results]
-            yield Finished(rows, num_prompt_tokens=len(results[0].prompt_tokens or ()))
+    def numbered() -> Iterator[NumberedPrompt]:
+        sees_images = engine.model.architecture.vision is not None
+        warned = False
+        for index, prompt in rows:
+            if prompt.images and not (sees_images or warned):
+                logger.warning("This is a text model, so it does not see the rows' images.")
+                warned = True
+            value = MultimodalPrompt(prompt.value, prompt.images) if sees_images else prompt.value
+            yield NumberedPrompt(index, value, each.of(prompt))
+
+    yield from EngineCore.of(engine).generate_as_finished(
+        numbered(), add_special_tokens=not inputs.no_add_special_tokens, chat_settings=inputs.chat_settings
+    )
+
+
+def _refused(index: int, prompt: Prompt, num_samples: int) -> Finished:
+    return Finished([error_row(prompt, index, sample) for sample in range(num_samples)])
+
+
+def _finished(prompt: Prompt, samples: "RequestGroup") -> Finished:
+    rows = [result_row(prompt, sample) for sample in samples]
+    return Finished(rows, num_prompt_tokens=len(samples[0].prompt_tokens or ()))

@@ -1,13 +1,14 @@
 """Rows of input to prompts."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megaroll.base.errors import InvalidInputError
 from megaroll.cli import image_fields
-from megaroll.rows import Row, checked_row, field_key, parse_json, read_rows
+from megaroll.rows import Row, checked_row, field_key, iter_rows, parse_json, requiring_usable
 
 FIELDS = ("prompt", "messages", "prompt_tokens")
 _TOKEN_ID = re.compile(r"(\d{1,18})(\.0+)?")
@@ -26,14 +27,10 @@ class Prompt:
         return _is_list_of(dict, self.value)
 
 
-def from_file(path: Path, *, chat: bool, field: str | None = None, encoding: str | None = None) -> list[Prompt]:
+def from_file(path: Path, *, chat: bool, field: str | None = None, encoding: str | None = None) -> Iterator[Prompt]:
     fields = (field,) if field else FIELDS
-    prompts = [_prompt(row, fields, chat, path.parent) for row in read_rows(path, fields, encoding)]
-    if not prompts:
-        raise InvalidInputError(f"{path} holds no prompts.")
-    if all(prompt.error for prompt in prompts):
-        raise InvalidInputError(f"{path} has no usable row; {prompts[0].place}: {prompts[0].error}")
-    return prompts
+    prompts = (_prompt(row, fields, chat, path.parent) for row in iter_rows(path, fields, encoding))
+    return requiring_usable(prompts, path, "prompts")
 
 
 def from_flags(texts: list[str], token_lists: list[str], *, chat: bool) -> list[Prompt]:

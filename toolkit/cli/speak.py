@@ -20,6 +20,7 @@ from megaroll.cli import batch_job, console, image_fields, launch, speech_rows
 from megaroll.cli.flags import ModelFlags, option
 from megaroll.cli.progress import AudioMeter, Finished
 from megaroll.cli.speech_rows import Line
+from megaroll.cli.spool import Spool
 from megaroll.controllers.speech.params import SpeechParams
 from megaroll.results_file import ResultsFile
 
@@ -59,7 +60,7 @@ class TextFlags:
         if (self.reference is None) != (self.reference_text is None):
             raise InvalidInputError("--reference and --reference-text go together; give both, or neither.")
 
-    def read(self) -> list[Line]:
+    def read(self) -> Iterable[Line]:
         from megaroll.controllers.speech import reading
 
         voice = None
@@ -148,7 +149,7 @@ def speak(model: ModelFlags, inputs: TextFlags, outputs: AudioFlags, sampling: S
     """Turn text into speech, in the voice of a recording if one is given."""
     params = SpeechParams(**vars(sampling))
 
-    def prepare() -> tuple[list[Line], ResultsFile | None]:
+    def read() -> Iterable[Line]:
         from megaroll.controllers.speech.writing import Writer
         from megaroll.models.speech.codec import SAMPLE_RATE
 
@@ -156,19 +157,21 @@ def speak(model: ModelFlags, inputs: TextFlags, outputs: AudioFlags, sampling: S
             outputs.check_file()
         audio_format = outputs.file_format if inputs.input is None else outputs.folder_format
         Writer(audio_format, SAMPLE_RATE)  # raises now if the format needs an extra that is not installed
-        lines = inputs.read()
+        return inputs.read()
+
+    def open_results(lines: Spool[Line]) -> ResultsFile | None:
         if model.open_checkpoint().architecture.speech is None:
             raise InvalidInputError(f"{model.source} is no speech model; use `megaroll generate` for it.")
         if inputs.input is None:
-            return lines, None
-        return lines, outputs.open_folder(_settings(model, sampling, lines) | {"format": audio_format})
+            return None
+        return outputs.open_folder(_settings(model, sampling, lines) | {"format": outputs.folder_format})
 
-    with batch_job.BatchJob(model, prepare) as job:
+    with batch_job.BatchJob(model, read, open_results) as job:
         if model.ranks_to_start:
             return job.run_ranks()
         plan = job.plan()
         engine = cast("SpeechEngine | None", job.load(plan))
-        results = job.enter_context(closing(_speak_lines(engine, plan.todo, params)))
+        results = job.enter_context(closing(_speak_lines(engine, job.runnable(), params)))
         if launch.rank() != 0:
             return batch_job.drain(results)
 
@@ -180,35 +183,46 @@ def speak(model: ModelFlags, inputs: TextFlags, outputs: AudioFlags, sampling: S
         job.file.start(plan.chosen)
         if had_run:
             _remove_stale_audio(job.file)
-        saved = _save_all(results, plan.todo, outputs.output, outputs.folder_format)
-        batch_job.write_results(saved, job.file, AudioMeter(len(plan.todo)), plan)
+        saved = _save_all(results, job, plan, outputs.output, outputs.folder_format)
+        batch_job.write_results(saved, job.file, AudioMeter(plan.num_todo), plan)
 
 
-def _settings(model: ModelFlags, sampling: SpeechFlags, lines: list[Line]) -> dict[str, Any]:
+def _settings(model: ModelFlags, sampling: SpeechFlags, lines: Spool[Line]) -> dict[str, Any]:
     """All that the audio depends on, which a resumed run must repeat."""
-    rows = [[line.place, line.row, line.voice] for line in lines]
-    recordings = sorted({line.voice[0] for line in lines if line.voice})
-    recording_digests = [image_fields.digest(path) for path in recordings]
     return {
         **model.shaping_settings(),
         **dataclasses.asdict(sampling),
         "n": 1,
         "num_prompts": len(lines),
-        "input": hashlib.sha256(json.dumps([rows, recording_digests]).encode()).hexdigest(),
+        "input": _digest(lines),
     }
 
 
+def _digest(lines: Iterable[Line]) -> str:
+    """A hash of the JSON text `[rows, digests of the recordings]`, which is fed to it a row at a time."""
+    digest = hashlib.sha256(b"[[")
+    recordings = set()
+    for index, line in enumerate(lines):
+        separator = ", " if index else ""
+        digest.update((separator + json.dumps([line.place, line.row, line.voice])).encode())
+        if line.voice:
+            recordings.add(line.voice[0])
+    recording_digests = [image_fields.digest(path) for path in sorted(recordings)]
+    digest.update(f"], {json.dumps(recording_digests)}]".encode())
+    return digest.hexdigest()
+
+
 def _speak_lines(
-    engine: "SpeechEngine | None", todo: dict[int, Line], params: SpeechParams
+    engine: "SpeechEngine | None", lines: Iterable[tuple[int, Line]], params: SpeechParams
 ) -> Generator["SpeechRequest", None, None]:
     if engine is None:
         return
+    from megaroll.engines.frontend.window import NumberedPrompt
     from megaroll.engines.speech.engine import speak_as_finished
+    from megaroll.engines.speech.intake import SpeechPrompt
 
-    indexes = [index for index, line in todo.items() if line.error is None]
-    texts = [todo[index].text for index in indexes]
-    references = [todo[index].reference for index in indexes]
-    yield from speak_as_finished(engine, texts, references, params, indexes)
+    prompts = (NumberedPrompt(index, SpeechPrompt(line.text, line.reference), params) for index, line in lines)
+    yield from speak_as_finished(engine, prompts)
 
 
 def _remove_stale_audio(file: ResultsFile) -> None:
@@ -238,18 +252,21 @@ def _write_one(result: "SpeechRequest", path: Path, audio_format: str) -> None:
 
 
 def _save_all(
-    results: Iterable["SpeechRequest"], todo: dict[int, Line], folder: Path, audio_format: str
+    results: Iterable["SpeechRequest"],
+    job: batch_job.BatchJob[Line],
+    plan: batch_job.Plan,
+    folder: Path,
+    audio_format: str,
 ) -> Iterator[Finished]:
     """Yields each row only after its audio is saved, so that a resumed run can trust the row."""
-    for index, line in todo.items():
-        if line.error is not None:
-            logger.warning("%s: %s", line.place, line.error)
-            yield Finished([speech_rows.result_row(index, line)])
+    for index, line in job.malformed(plan):
+        yield Finished([speech_rows.result_row(index, line)])
     for result in results:
         index = result.prompt_index
+        line = job.in_flight.pop(index)
         if result.audio is None:
-            yield Finished([speech_rows.result_row(index, todo[index], result)])
+            yield Finished([speech_rows.result_row(index, line, result)])
             continue
         file_name = f"{index:06d}.{audio_format}"
         seconds = _save(result, folder / file_name, audio_format)
-        yield Finished([speech_rows.result_row(index, todo[index], result, file_name)], audio_seconds=seconds)
+        yield Finished([speech_rows.result_row(index, line, result, file_name)], audio_seconds=seconds)

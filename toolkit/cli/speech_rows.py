@@ -2,6 +2,7 @@
 
 import functools
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from megaroll.base.errors import InvalidInputError
 from megaroll.cli import image_fields
 from megaroll.controllers.speech.params import VoiceReference
-from megaroll.rows import Row, field_key, read_rows, read_text
+from megaroll.lines import read_text
+from megaroll.rows import Row, field_key, iter_rows, requiring_usable
 
 if TYPE_CHECKING:
     from megaroll.controllers.speech.request import SpeechRequest
@@ -67,9 +69,9 @@ def from_text(text: str, voice: VoiceFile | None) -> Line:
     return Line("--text", None, text, voice, reference=voice and open_reference(*voice))
 
 
-def from_file(path: Path, encoding: str | None, voice: VoiceFile | None) -> list[Line]:
+def from_file(path: Path, encoding: str | None, voice: VoiceFile | None) -> Iterator[Line]:
     """`voice` is for the rows that name none."""
-    opened = functools.cache(open_reference)
+    opened = functools.lru_cache(maxsize=256)(open_reference)
 
     def line(row: Row) -> Line:
         if row.error:
@@ -81,12 +83,7 @@ def from_file(path: Path, encoding: str | None, voice: VoiceFile | None) -> list
         except InvalidInputError as error:
             return Line(row.place, record, "", error=str(error))
 
-    lines = list(map(line, read_rows(path, ["text"], encoding)))
-    if not lines:
-        raise InvalidInputError(f"{path} holds no texts.")
-    if all(each.error for each in lines):
-        raise InvalidInputError(f"{path} has no usable row; {lines[0].place}: {lines[0].error}")
-    return lines
+    return requiring_usable(map(line, iter_rows(path, ["text"], encoding)), path, "texts")
 
 
 def result_row(

@@ -30,17 +30,24 @@ class Question:
 
 class AnswersTask:
     def __init__(
-        self, name: str, questions: list[Question], sampling: Mapping[str, Any], match: str | None = None
+        self,
+        name: str,
+        questions: list[Question],
+        sampling: Mapping[str, Any],
+        match: str | None = None,
+        add_special_tokens: bool = True,
     ) -> None:
         """`sampling` has fields of SamplingParams. `match` is exact, numeric, or None for numeric where it can be."""
         self.name = name
         self.parts = [name]
         self._questions = questions
+        self._add_special_tokens = add_special_tokens
         self._params = SamplingParams(**sampling)
         self._numeric = match != "exact" and _are_numbers(questions, required=match == "numeric")
         self.needs_tokenizer = True
         data = digest((question.prompt, question.answers, question.inputs, *question.files) for question in questions)
         self.settings = {"kind": "answers", **sampling, "numeric": self._numeric, "data": data}
+        self.settings["no_add_special_tokens"] = not add_special_tokens or None  # None, as in runs from before the flag
 
     def prepare(self, tokenizer: Any, vocab_size: int) -> None:
         text = Tokenizer(tokenizer)
@@ -63,8 +70,9 @@ class AnswersTask:
         ]
         names = {name for question in questions for name in question.inputs}
         inputs = {name: [question.inputs.get(name) for question in questions] for name in sorted(names)}
+        prompts = [question.prompt for question in questions]
         try:
-            results = model.completions([question.prompt for question in questions], params, **inputs)
+            results = model.completions(prompts, params, add_special_tokens=self._add_special_tokens, **inputs)
         except PromptError as error:
             raise InvalidInputError(f"{questions[error.index].place}: {error}") from None
         samples = [

@@ -1,5 +1,7 @@
 """Each metric over the iterations, and the best checkpoint."""
 
+import bisect
+import functools
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -27,8 +29,12 @@ class Curve:
 
     def is_best(self, iteration: Iteration) -> bool:
         """Whether the iteration has the best value. In a tie, the earliest wins."""
-        ranked = self.higher_is_better is not None and len(self.points) > 1
-        return ranked and iteration == max(self.points, key=self.merit)
+        return self.higher_is_better is not None and len(self.points) > 1 and iteration == self._best
+
+    @functools.cached_property
+    def _best(self) -> Iteration:
+        """`by_task` has added all points before anyone asks."""
+        return max(self.points, key=self.merit)
 
     def text(self, iteration: Iteration) -> str:
         if (point := self.points.get(iteration)) is None:
@@ -64,11 +70,15 @@ def best_iteration(tasks: dict[str, list[Curve]]) -> Iteration:
     every = [curve for curves in ranked for curve in curves]
     candidates = [each for each in iterations_of(every) if all(each in curve.points for curve in every)]
 
-    def rank(curve: Curve, iteration: Iteration) -> int:
-        return sum(curve.merit(other) > curve.merit(iteration) for other in candidates)
+    def ranks(curve: Curve) -> dict[Iteration, int]:
+        """How many candidates are better than each."""
+        merits = sorted(map(curve.merit, candidates))
+        return {each: len(merits) - bisect.bisect_right(merits, curve.merit(each)) for each in candidates}
+
+    task_ranks = [list(map(ranks, curves)) for curves in ranked if curves]
 
     def mean_rank(iteration: Iteration) -> float:
-        return sum(statistics.fmean(rank(curve, iteration) for curve in curves) for curves in ranked if curves)
+        return sum(statistics.fmean(ranks[iteration] for ranks in task) for task in task_ranks)
 
     return min(candidates, key=mean_rank) if len(candidates) > 1 else None
 

@@ -42,6 +42,7 @@ class TaskOptions:
     system_prompt: str | None = None
     generation_kwargs: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 1234
+    add_bos_token: bool | None = None
 
 
 def find_tasks(
@@ -105,7 +106,7 @@ class LMEvalTask:
 
     def run(self, model: Model) -> Outcome:
         _seed_as_lm_eval_does()
-        backend = LMEvalModel(model, seed=self._options.seed)
+        backend = LMEvalModel(model, seed=self._options.seed, add_bos_token=self._options.add_bos_token)
         results = evaluate(
             lm=backend,
             task_dict=self._loaded,

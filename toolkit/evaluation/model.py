@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megaroll.base.errors import CheckpointError, FailureKind, InvalidInputError
 from megaroll.engines.core import EngineCore
+from megaroll.engines.frontend.window import NumberedPrompt
 
 if TYPE_CHECKING:
     from megaroll.controllers.params import SamplingParams
@@ -77,7 +78,7 @@ class Model:
         return found
 
     def completions(self, prompts: list[Any], params: list["SamplingParams"], **inputs: Any) -> list[list["Request"]]:
-        """The samples of each prompt. `inputs` hold one further value for each, such as its images."""
+        """The samples of each prompt. `inputs` are `images`, with a value for each, and `add_special_tokens`."""
         if "images" in inputs:
             from megaroll.controllers.image_prompts import multimodal_prompts
 
@@ -85,7 +86,8 @@ class Model:
                 raise InvalidInputError("The questions have images, but this is a text model; remove them.")
             prompts = list(multimodal_prompts(prompts, inputs.pop("images")))
         found = {}
-        for samples in EngineCore.of(self.engine).generate_as_finished(prompts, params, **inputs):
+        numbered = map(NumberedPrompt, range(len(prompts)), prompts, params)
+        for samples in EngineCore.of(self.engine).generate_as_finished(numbered, **inputs):
             found[samples[0].prompt_index] = samples
             self._report(len(found), len(prompts))
         ordered = [found[index] for index in range(len(prompts))]

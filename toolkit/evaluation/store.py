@@ -72,7 +72,8 @@ class Store:
 
     def save(self, iteration: Iteration, name: str, stamp: str, outcome: Outcome) -> None:
         self._start()
-        for key in [key for key, old in self.records.items() if old.iteration == iteration and old.stamp != stamp]:
+        earlier = [(iteration, task) for task in self.settings["tasks"] if (iteration, task) in self.records]
+        for key in [key for key in earlier if self.records[key].stamp != stamp]:
             self._path("figures", *key).unlink()  # its checkpoint has been replaced
             self._path("samples", *key).unlink(missing_ok=True)
             del self.records[key]

@@ -11,6 +11,7 @@ from megaroll.base.errors import CheckpointError, InvalidInputError, MegarollErr
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.megatron import runs, trainers
 from megaroll.evaluation.iterations import Iteration, Selection, label, order
+from megaroll.evaluation.publisher import Publisher
 from megaroll.evaluation.store import Store
 from megaroll.evaluation.sweep_model import SweepModel
 from megaroll.evaluation.tasks import Task, digest
@@ -29,7 +30,7 @@ class Sweep:
     model: SweepModel
     open_checkpoint: Callable[[Iteration], Checkpoint]
     announce: Callable[[Iteration, str], AbstractContextManager[object]]  # around a task at a checkpoint
-    publish: Callable[[], None]
+    publisher: Publisher
 
     def run_one(self, iteration: Iteration) -> None:
         """A single checkpoint, whose damage is an error."""
@@ -70,6 +71,7 @@ class Sweep:
                 return
             if time.monotonic() - last_news >= patience_seconds:
                 return
+            self.publisher.flush()
             time.sleep(min(poll_seconds, patience_seconds))
 
     def _glance(self, iteration: Iteration, folder: Path) -> object:
@@ -90,7 +92,7 @@ class Sweep:
             logger.warning("Iteration %s is left out: %s", label(iteration), error)
             self.store.failures[iteration] = str(error)
             if self.store.records:
-                self.publish()
+                self.publisher.changed()
 
     def _evaluate(self, iteration: Iteration, stamp: str, opened: Callable[[], Checkpoint]) -> None:
         if not (todo := [task for task in self.tasks if not self.store.is_done(iteration, task.name, stamp)]):
@@ -101,7 +103,7 @@ class Sweep:
         for task in todo:
             with self.announce(iteration, task.name):
                 self.store.save(iteration, task.name, stamp, task.run(self.model))
-            self.publish()
+            self.publisher.changed()
 
     def _prepare(self, checkpoint: Checkpoint) -> None:
         tokenizer = None

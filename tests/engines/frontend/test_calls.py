@@ -19,6 +19,7 @@ from support.tiny_hf import save_tiny
 import megaroll
 from megaroll import MegarollError, SamplingParams
 from megaroll.base.errors import FailureKind
+from megaroll.engines.frontend.window import NumberedPrompt
 from megaroll.models.compat import AbstractEngine, InferenceRequest, Scheduler
 from megaroll.models.stages.cpu import CpuStage
 
@@ -232,7 +233,8 @@ def test_aborting_the_sample_that_prefills_leaves_the_others_whole(engine, monke
 
 
 def test_a_long_run_lets_go_of_its_results(new_engine):
-    run = new_engine(max_batch_size=1)._core.generate_as_finished([[token] for token in range(5)], LONG)
+    prompts = [NumberedPrompt(token, [token], LONG) for token in range(5)]
+    run = new_engine(max_batch_size=1)._core.generate_as_finished(prompts)
     first = weakref.ref(next(run)[0])
     assert next(run)[0].prompt_index == 1
     gc.collect()

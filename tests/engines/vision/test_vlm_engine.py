@@ -19,6 +19,7 @@ from megaroll.base.caches import lru_by_bytes
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers.image_prompts import multimodal_prompts
 from megaroll.engines.frontend.image_intake import ImageIntake
+from megaroll.engines.frontend.window import NumberedPrompt
 from megaroll.engines.step import multimodal
 from megaroll.models.vision.model import VisionLanguageModel
 from megaroll.ops import cpu, reference
@@ -255,9 +256,10 @@ def test_a_rollout_turn_that_is_refused_fails_its_sample_alone(engine):
 
 def test_a_long_run_in_windows_draws_as_one_call(engine, monkeypatch):
     params = SamplingParams(max_tokens=3)
-    whole = sibling(engine, random_seed=1).generate(PROMPTS, IMAGES, params)
+    whole = sibling(engine, random_seed=1).generate(PROMPTS * 3, IMAGES * 3, params)
     monkeypatch.setattr(ImageIntake, "window", 2)
-    run = sibling(engine, random_seed=1)._core.generate_as_finished(multimodal_prompts(PROMPTS, IMAGES), params)
+    prompts = [NumberedPrompt(*each, params) for each in enumerate(multimodal_prompts(PROMPTS * 3, IMAGES * 3))]
+    run = sibling(engine, random_seed=1, max_batch_size=1)._core.generate_as_finished(prompts)
     found = [result for (result,) in run]
     assert bits(sorted(found, key=lambda result: result.prompt_index)) == bits(whole)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.command import MEGAROLL, assert_one_line, parse_rows, run, run_here
 from support.tiny_hf import reference_greedy, save_tiny, tiny_tokenizer
+from tokenizers.processors import TemplateProcessing
 
 import megaroll
 from megaroll.engines.core import EngineCore
@@ -117,11 +118,12 @@ def test_flags_mean_what_the_parameters_mean(capfd, model):
 def test_the_other_flags_reach_the_engine(capfd, model, monkeypatch):
     seen, run_prompts = {}, EngineCore.generate_as_finished
 
-    def watched(core, prompts, params, **more):
+    def watched(core, prompts, **more):
+        prompts = list(prompts)
         runner = core.driver.loop.runner
-        seen.update(vars(core.driver.scheduler.limits), **vars(params[0]), max_length=core.intake.max_length)
+        seen.update(vars(core.driver.scheduler.limits), **vars(prompts[0].params), max_length=core.intake.max_length)
         seen.update(drafter=core.driver.scheduler._drafter, threads=runner.num_threads, dtype=runner.model.chosen_dtype)
-        return run_prompts(core, prompts, params, **more)
+        return run_prompts(core, prompts, **more)
 
     monkeypatch.setattr(EngineCore, "generate_as_finished", watched)
     same = {"max_length": 20, "max_batch_size": 3, "max_batch_tokens": 5, "block_size": 4, "policy": "lpm"}
@@ -214,3 +216,21 @@ def test_inspect_applies_overrides(capfd, model):
 
 def test_inspect_gives_a_run_of_sizes_by_its_ends(capfd, tiny):
     assert run_here(capfd, "inspect", tiny(num_hidden_layers=5)).stdout.splitlines()[-2].endswith("  1 to 5")
+
+
+def test_texts_that_start_with_bos_get_one_warning_and_a_flag_that_helps(capfd, model, tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.bos_token = "<|start|>"
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<|start|> $A", special_tokens=[("<|start|>", 1)])
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    (tmp_path / "in.jsonl").write_text('{"prompt": "<|start|>sky", "answer": 1}\n' * 2)
+    shared = [model, "--tokenizer", tmp_path / "tokenizer", "--max-tokens", 1]
+    generate = ["generate", *shared, "--input", tmp_path / "in.jsonl", "--prompt-logprobs"]
+    evaluate = ["eval", *shared, "--answers", tmp_path / "in.jsonl", "--output", tmp_path / "out"]
+    for flags, num_bos in (([], 2), (["--no-add-special-tokens"], 1)):
+        generated = run_here(capfd, *generate, *flags)
+        assert [row["prompt_tokens"].count(1) for row in parse_rows(generated.stdout)] == [num_bos] * 2
+        for result in (generated, run_here(capfd, *evaluate, *flags, "--overwrite")):
+            assert result.returncode == 0 and result.stderr.count("two BOS tokens") == num_bos - 1
+    assert_one_line(run_here(capfd, *evaluate), "no_add_special_tokens")
+    assert "BOS" not in run_here(capfd, "generate", *shared, "--prompt", "sky").stderr
