@@ -8,6 +8,7 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 
 POLICIES = ("fcfs", "priority", "lpm")
+MAX_TIMEOUT_SECONDS = 7 * 86_400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class EngineOptions:
     max_lora_extra_vocab: int = 256
     prefix_caching: bool | None = None
     speculation: bool | None = None
+    timeout_seconds: float = 1800.0
 
     def __post_init__(self) -> None:
         for name in ("max_batch_size", "max_batch_tokens", "max_length", "kv_cache_tokens"):
@@ -45,6 +47,7 @@ class EngineOptions:
             checks.integer("random_seed", self.random_seed)
         if self.kv_cache_memory_fraction is not None:
             checks.positive("kv_cache_memory_fraction", self.kv_cache_memory_fraction, 1)
+        _check_timeout(self.timeout_seconds)
         checks.integer("block_size", self.block_size, 1, 4096)
         checks.integer("max_loras", self.max_loras, 1, 4096)
         if self.max_cached_loras is not None:
@@ -66,6 +69,19 @@ class EngineOptions:
     def from_keywords(cls, options: Mapping[str, Any]) -> "EngineOptions":
         checks.known_names("option", options, [field.name for field in fields(cls)])
         return cls(**options)
+
+    @classmethod
+    def timeout_in(cls, options: Mapping[str, Any]) -> float:
+        """Ranks need it to join each other. A wrong value is refused after that, so that all of them raise."""
+        try:
+            return _check_timeout(options.get("timeout_seconds", cls.timeout_seconds))
+        except InvalidInputError:
+            return cls.timeout_seconds
+
+
+def _check_timeout(seconds: float) -> float:
+    checks.number("timeout_seconds", seconds, 1, MAX_TIMEOUT_SECONDS)
+    return float(seconds)
 
 
 @dataclass(frozen=True, kw_only=True)

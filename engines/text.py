@@ -58,6 +58,8 @@ class TextEngine(AbstractEngine):
                 options | {"max_batch_size": max_batch_size, "random_seed": random_seed}
             )
             num_blocks = sizing.num_blocks(chosen, model)
+        if "timeout_seconds" in options:  # or else that of `load` stays, for an engine that is built on its model
+            ranks.heartbeat.timeout_seconds = chosen.timeout_seconds
         # All ranks use the smallest cache, and rank 0's entropy.
         proposals = ranks.exchange(ranks.world, (num_blocks, secrets.randbits(64)))
         num_blocks = min(blocks for blocks, _ in proposals)

@@ -20,7 +20,7 @@ def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None
 
     Each call uses the weights as they are then. Every rank must attach; each replica then serves its own prompts.
     """
-    ranks = Ranks()
+    ranks = Ranks(EngineOptions.timeout_in(options))
     try:
         with ranks.together(ranks.world):
             overrides = EngineOptions.from_keywords(options).config_overrides

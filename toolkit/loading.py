@@ -43,8 +43,9 @@ def load(
 
     Under torchrun every rank must call, and a failure on one is raised on all.
     """
-    join_world()
-    ranks = Ranks()
+    timeout_seconds = EngineOptions.timeout_in(options)
+    join_world(timeout_seconds)
+    ranks = Ranks(timeout_seconds)
     try:
         with ranks.together(ranks.world):
             overrides = EngineOptions.from_keywords(options).config_overrides
@@ -93,7 +94,7 @@ def build_model(
     dtype: torch.dtype | None,
     load_weights: Callable[..., None] = weights.load,
 ) -> LanguageModel:
-    groups, owned = new_groups(layout, "nccl" if device.type == "cuda" else "gloo")
+    groups, owned = new_groups(layout, "nccl" if device.type == "cuda" else "gloo", ranks.group_timeout)
     ranks.locate(groups, owned)
     with ranks.together(ranks.world):
         config = transformer_config(checkpoint.architecture, layout, dtype or checkpoint.dtype)

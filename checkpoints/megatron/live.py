@@ -236,7 +236,7 @@ class LiveModel:
             with inference_model.ranks.together(inference_model.ranks.ep_group):
                 self.bind(inference_model, list(weights.shards(inference_model)))
             return inference_model
-        ranks = Ranks()
+        ranks = Ranks(beats=False)
         ranks.locate(self.groups)
         self.share_vision(ranks)
         with ranks.together(ranks.world):

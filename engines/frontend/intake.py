@@ -18,6 +18,7 @@ from megaroll.controllers.text import TextGenerationController
 from megaroll.engines.lora.library import AdapterLibrary
 from megaroll.engines.scheduling import prefix_groups
 from megaroll.engines.scheduling.scheduler import Scheduler
+from megaroll.models.parallel.heartbeat import Cause
 
 RequestGroup = list[Request]  # queued together: the samples of one prompt, or a shared-prefix group to score
 Params = SamplingParams | SpeechParams  # a text engine also takes Megatron's SamplingParams in their place
@@ -196,7 +197,8 @@ class Intake:
         try:
             adapter = None if params.lora is None else self.adapters.use(params.lora)
             controller = self.adapters.controller_for(adapter)
-            tokens, continuation = tokenize(controller)
+            with controller.model.ranks.heartbeat.callback(Cause.TOKENIZING):
+                tokens, continuation = tokenize(controller)
             if not isinstance(given, SamplingParams):
                 params = from_megatron(given, len(tokens))
                 continuation = [] if megatron_max_tokens(given, len(tokens)) == 0 else continuation

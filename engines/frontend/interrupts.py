@@ -8,12 +8,18 @@ from contextlib import contextmanager
 
 @contextmanager
 def deferred_interrupt() -> Iterator[list[int]]:
-    """Yields the signals that have arrived, so that a long block can end early."""
+    """Yields the signals that have arrived, so that a long block can end early. A second one is not deferred."""
     arrived: list[int] = []
     if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
         yield arrived
         return
-    handler = signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
+
+    def note(number: int, _: object) -> None:
+        if arrived:  # the block may be stuck in a user's callback
+            raise KeyboardInterrupt
+        arrived.append(number)
+
+    handler = signal.signal(signal.SIGINT, note)
     try:
         yield arrived
     finally:

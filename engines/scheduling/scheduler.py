@@ -150,6 +150,12 @@ class Scheduler(compat.Scheduler):
         self._add_drafts(step)
         return step
 
+    def unfinished_step(self) -> Step:
+        """After planning has raised, with no other step in flight: the sequences that it had taken by then."""
+        self._admissible.put_back()
+        taken = [sequence for sequence in self._running.values() if sequence.in_flight]
+        return Step([ScheduledChunk(sequence, 0, 0, []) for sequence in taken])
+
     def fork(self, parent: Sequence) -> None:
         """Start the forks of a sequence that has computed all its tokens, each on the blocks that it shares.
 

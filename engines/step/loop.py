@@ -9,6 +9,7 @@ from megaroll.engines.step.lookahead import Lookahead
 from megaroll.engines.step.model_input import StepPlan
 from megaroll.engines.step.output_processor import OutputProcessor
 from megaroll.engines.step.runner import Runner
+from megaroll.models.parallel.heartbeat import Cause
 
 logger = logging.getLogger(__name__)
 
@@ -85,26 +86,35 @@ class StepLoop:
             return
         plan = self._in_flight[0]
         output = self.runner.collect()
+        self._ranks.raise_if_timed_out()
         with self.scheduler.lock:
-            self.output_processor.commit(plan, output)
+            with self._ranks.heartbeat.callback(Cause.DECODING):
+                self.output_processor.commit(plan, output)
             self.scheduler.update_from_output(plan.step)
             self._in_flight.popleft()
 
     def _fail_in_flight(self, error: BaseException) -> None:
+        """Only for a rank that runs its model alone, and so has at most one step in flight."""
         self._ahead = None
         self.runner.forget_outputs()
-        if not self._in_flight:
-            raise error
-        logger.debug("A step failed.", exc_info=error)
-        with self.scheduler.lock:
-            plan = self._in_flight.pop()
-            self.scheduler.pool.forget_prefixes()  # the step may have published blocks that it never wrote
-            # The sample slots also name the forks, which have no chunk of their own.
-            sequences = [slot.sequence for slot in plan.sample_slots] + [chunk.sequence for chunk in plan.step.chunks]
-            for sequence in sequences:
+        scheduler = self.scheduler
+        with scheduler.lock:
+            scheduler.pool.forget_prefixes()  # the step may have published blocks that it never wrote
+            if self._in_flight:
+                plan = self._in_flight.pop()
+                step = plan.step
+                forks = [slot.sequence for slot in plan.sample_slots]  # which have no chunk of their own
+            else:  # it was the planning that failed
+                step = scheduler.unfinished_step()
+                forks = []
+                if not step.chunks:
+                    raise error
+            if isinstance(error, Exception):
+                logger.error("A step failed, and its requests with it.", exc_info=error)
+            for sequence in forks + [chunk.sequence for chunk in step.chunks]:
                 if isinstance(error, Exception):
                     failure = Failure(FailureKind.INTERNAL, f"The step failed with {error!r}.")
-                    self.scheduler.finish(sequence, "error", failure)
+                    scheduler.finish(sequence, "error", failure)
                 else:
-                    self.scheduler.finish(sequence, "abort")
-            self.scheduler.update_from_output(plan.step)
+                    scheduler.finish(sequence, "abort")
+            scheduler.update_from_output(step)

@@ -26,7 +26,7 @@ class ModelInput:
     masks: np.ndarray | None  # of the tokens that a grammar allows
     multimodal: MultimodalInput | None
     adapters: dict[int, AdapterWeights]  # by slot; the leader sends only those yet to be loaded
-    routes: dict[int, np.ndarray] | None  # by layer; filled in if a request wants its routed experts
+    wants_routes: bool  # whether any request wants its routed experts
 
 
 class Scoring(NamedTuple):
@@ -73,7 +73,7 @@ class StepPlan:
             masks=_stacked(self._masks) if self._masks else None,
             multimodal=self._multimodal or None,
             adapters=self._adapters,
-            routes={} if wants_routes else None,
+            wants_routes=wants_routes,
         )
 
     def _add_tokens(self, chunk: ScheduledChunk) -> int:

@@ -13,7 +13,11 @@ from megaroll.engines.step import routed_experts
 from megaroll.engines.step.model_input import SampleSlot, Scoring, StepPlan
 from megaroll.engines.step.runner import Runner
 from megaroll.engines.step.sampler import ModelOutput
-from megaroll.ops.sampler_types import SamplerOutput
+from megaroll.ops.sampler_types import NOT_FINITE, SamplerOutput
+
+_OVERFLOW = Failure(
+    FailureKind.INVALID_INPUT, "logit_bias or a penalty turned the logits into NaN or infinity; use milder values."
+)
 
 
 class OutputProcessor:
@@ -25,8 +29,8 @@ class OutputProcessor:
         self._routes = np.empty(0)  # of the step being committed, by sampling entry
 
     def commit(self, plan: StepPlan, output: ModelOutput) -> None:
-        if plan.model_input.routes is not None:
-            self._routes = routed_experts.collect(self._runner.model, plan.model_input)
+        if output.routes is not None:
+            self._routes = routed_experts.by_entry(output.routes, plan.model_input)
         for scoring in plan.scorings:
             self._take_scores(scoring, output.sampler_output)
         for slot in plan.sample_slots:
@@ -99,6 +103,10 @@ class OutputProcessor:
         metadata["row"] = metadata["edited_row"] = np.arange(len(sample_slots))
         sampled = self._runner.sampler.sample_processed(logits, metadata, edited, plan.model_input.masks, added)
         output.sampler_output.put(indexes, sampled)
+        for row in np.flatnonzero(sampled.tokens == NOT_FINITE).tolist():
+            sequence = sample_slots[row].sequence
+            if sequence.request.sampling_params.logits_processor is None and logits[row].max().isfinite():
+                self._scheduler.finish(sequence, "error", _OVERFLOW)  # the model's own logits were sound
 
     def _emit(self, slot: SampleSlot, depth: int, sampler_output: SamplerOutput) -> bool:
         """Give the sequence one token. Returns whether it equals the draft token, which makes the next row valid."""

@@ -114,11 +114,16 @@ class Runner:
             hidden = None if model.pre_process else self._transport.receive_hidden(len(batch.tokens))
             for slot, adapter in model_input.adapters.items():
                 self.adapters.load(slot, adapter)
-            with self.adapters.applied(batch), routed_experts.recorded(model, model_input):
+            with self.adapters.applied(batch), routed_experts.recorded(model, model_input) as routes:
                 hidden = self.stage.forward(batch, self._embed(model_input) if model.pre_process else hidden)
+            if routes is not None and not model.pre_process:
+                routes |= self._transport.receive_routes()
             if model.post_process:
-                return self._sample(hidden, model_input)
+                output = self._sample(hidden, model_input)
+                return output if routes is None else output._replace(routes=routes)
             self._transport.send_hidden(hidden)
+            if routes is not None:
+                self._transport.send_routes(routes)
             return None
 
     def _embed(self, model_input: ModelInput) -> Tensor | None:

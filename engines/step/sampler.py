@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megaroll.engines.step.model_input import ModelInput
+from megaroll.engines.step.routed_experts import Routes
 from megaroll.models.lora.slots import AdapterSlots, output_slots
 from megaroll.models.stages.stage import Stage
 from megaroll.ops import native
@@ -17,6 +18,7 @@ from megaroll.ops.sampler_types import SamplerFuture, SamplerOutput
 class ModelOutput(NamedTuple):
     sampler_output: SamplerOutput
     raw_logits: dict[int, np.ndarray]  # by row, for the leader to process and sample
+    routes: Routes | None = None  # of all stages
 
 
 class PendingOutput(NamedTuple):
@@ -24,9 +26,10 @@ class PendingOutput(NamedTuple):
 
     sampler_output: SamplerFuture
     raw_logits: dict[int, np.ndarray]
+    routes: Routes | None = None
 
     def wait(self) -> ModelOutput:
-        return ModelOutput(self.sampler_output.wait(), self.raw_logits)
+        return ModelOutput(self.sampler_output.wait(), self.raw_logits, self.routes)
 
 
 class Sampler:

@@ -5,10 +5,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megaroll.engines.step.model_input import ModelInput
+from megaroll.engines.step.routed_experts import Routes
 from megaroll.engines.step.sampler import ModelOutput
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.parallel import collectives
-from megaroll.models.parallel.ranks import MODEL_INPUT, MODEL_OUTPUT
+from megaroll.models.parallel.ranks import MODEL_INPUT, MODEL_OUTPUT, ROUTES
 
 
 class Transport:
@@ -36,6 +37,13 @@ class Transport:
         hidden = torch.empty(num_tokens, model.config.hidden_size, dtype=model.activation_dtype, device=model.device)
         dist.recv(hidden, self._neighbour(-1), model.pg_collection.pp)
         return hidden
+
+    def send_routes(self, routes: Routes) -> None:
+        """Those of this stage and the earlier ones. They reach the leader with the step's output."""
+        self._ranks.send(routes, [self._neighbour(+1)], ROUTES)
+
+    def receive_routes(self) -> Routes:
+        return self._ranks.receive(self._neighbour(-1), ROUTES)
 
     def send_output(self, output: ModelOutput) -> None:
         self._ranks.send(output, [self._ranks.leader], MODEL_OUTPUT)

@@ -1,5 +1,7 @@
 """The process groups of a layout. They are ours alone: Megatron's global parallel state is never touched."""
 
+from datetime import timedelta
+
 import numpy as np
 import torch.distributed as dist
 
@@ -18,7 +20,9 @@ def check_world(layout: Layout) -> None:
         )
 
 
-def new_groups(layout: Layout, backend: str) -> tuple[ProcessGroupCollection, list[dist.ProcessGroup]]:
+def new_groups(
+    layout: Layout, backend: str, timeout: timedelta | None = None
+) -> tuple[ProcessGroupCollection, list[dist.ProcessGroup]]:
     """Megatron's groups for `layout`, and those of them to destroy afterwards. All ranks must call.
 
     A process outside torch.distributed gets no groups at all, and stays free to join one later.
@@ -33,7 +37,8 @@ def new_groups(layout: Layout, backend: str) -> tuple[ProcessGroupCollection, li
         size = int(np.prod([grid.shape[axis] for axis in axes]))
         members = tuple(map(tuple, np.moveaxis(grid, axes, range(-len(axes), 0)).reshape(-1, size).tolist()))
         if members not in made:
-            made[members], _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in members], backend=backend)
+            subgroups = [list(ranks) for ranks in members]
+            made[members], _ = dist.new_subgroups_by_enumeration(subgroups, timeout, backend)
         return made[members]
 
     pp, dp, ep, tp = range(4)

@@ -12,7 +12,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from megaroll.base.errors import MegarollError, RankError
+from megaroll.base.errors import MegarollError, RankError, one_line
+from megaroll.base.options import EngineOptions
+from megaroll.models.parallel.heartbeat import PATIENCE, Heartbeat, Stall, disconnect
 
 T = TypeVar("T")
 
@@ -22,29 +24,39 @@ MODEL_OUTPUT = 2
 ROUTES = 3
 SERVER = 4
 _EXCHANGE = 5
-_NEVER_SENT = 99
-# Ranks wait on the control group while others work or idle. A dead peer closes its sockets, which ends the wait.
-_PATIENCE = timedelta(days=20)
+_MIN_JOIN_SECONDS = 120  # ranks have no heartbeat before they have joined, and their imports take unequal times
 
 
-def join_world() -> None:
+def join_world(timeout_seconds: float = EngineOptions.timeout_seconds) -> None:
     """Join the ranks that torchrun started, unless there are none or this process already has."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ:
-        dist.init_process_group("gloo")
+        with _joining(timeout_seconds) as limit:
+            dist.init_process_group("gloo", timeout=limit)
 
 
-def share_from_first(value: T) -> T:
-    """Rank 0's `value`, on every rank."""
-    box = [value]
-    if dist.is_initialized():
-        dist.broadcast_object_list(box, src=0)
-    return box[0]
+@contextmanager
+def _joining(timeout_seconds: float) -> Iterator[timedelta]:
+    seconds = max(timeout_seconds, _MIN_JOIN_SECONDS)
+    try:
+        yield timedelta(seconds=seconds)
+    except RuntimeError as error:
+        raise RankError(
+            f"The ranks could not join each other ({one_line(error)}); "
+            f"all must arrive within {seconds:.0f} s, so look for a missing one, or raise timeout_seconds."
+        ) from error
+
+
+def timeout_message(stall: Stall) -> str:
+    return f"{stall}; find what holds it up and start the job again, or raise timeout_seconds (--timeout-seconds)."
 
 
 class Ranks:
-    """This rank's view of the others. All ranks must construct it, and then call `locate`."""
+    """This rank's view of the others. All ranks must construct it, and then call `locate`.
 
-    def __init__(self) -> None:
+    Their heartbeat runs until `close`. Ranks that nobody will close do without, and only `group_timeout` bounds a wait.
+    """
+
+    def __init__(self, timeout_seconds: float = EngineOptions.timeout_seconds, *, beats: bool = True) -> None:
         self.me = dist.get_rank() if dist.is_initialized() else 0
         self.world = list(range(dist.get_world_size() if dist.is_initialized() else 1))
         self.replica = [self.me]  # the ranks that run one batch together
@@ -52,11 +64,18 @@ class Ranks:
         self.leaders = [self.me]  # each replica's scheduling rank
         self.leader = self.sampler = self.me  # the sampler is the rank that has the replica's logits
         self.num_stages = 1
-        self._control = dist.new_group(backend="gloo", timeout=_PATIENCE) if len(self.world) > 1 else None
-        self._owned = [] if self._control is None else [self._control]
-        self._used = list(self._owned)
+        self.heartbeat = Heartbeat(self.me, timeout_seconds)
+        # For the model's collectives. It is longer than the heartbeat's timeout, whose error says more.
+        self.group_timeout = max(dist.default_pg_timeout, timedelta(seconds=2 * timeout_seconds))
+        self._control: dist.ProcessGroup | None = None
+        self._owned: list[dist.ProcessGroup] = []
+        self._used: list[dist.ProcessGroup] = []
         self._unsent: dict[tuple[int, int], deque[Any]] = defaultdict(deque)
         self.broken = False  # disconnected from the others, for good
+        self._timed_out: Stall | None = None  # why, if it was for a stall
+        self._fatal_blocks: list[None] = []  # an entry for each that is open, in any thread
+        if len(self.world) > 1:
+            self._connect(timeout_seconds, beats)
 
     @property
     def is_leader(self) -> bool:
@@ -160,39 +179,70 @@ class Ranks:
 
     @contextmanager
     def fatal(self) -> Iterator[None]:
-        """A block that other ranks depend on. If it fails we disconnect, so that they fail too and do not hang."""
+        """A block that other ranks depend on. If it fails we disconnect, so that they fail too and do not hang.
+
+        We also disconnect if a rank stalls for the timeout meanwhile, which ends any wait within the block.
+        """
+        self.raise_if_timed_out()
         if self.broken:
             raise RankError("This engine lost its other ranks earlier; start the job again.")
+        self._fatal_blocks.append(None)
         try:
             yield
+            self.raise_if_timed_out()
         except BaseException as error:
+            stall = self.heartbeat.stall
+            if not self.broken and stall is not None and stall.seconds >= self.heartbeat.timeout_seconds / 2:
+                self._timed_out = stall  # another rank's timeout came a moment before ours
             self._hang_up()
             if isinstance(error, MegarollError) or not isinstance(error, Exception):
                 raise
+            self.raise_if_timed_out()
             cause = str(error).strip().partition("\n")[0][:300]
             raise RankError(
                 f"Rank {self.me} failed, or lost another rank ({type(error).__name__}: {cause}); "
                 "look for the first error among the ranks, and start the job again."
             ) from error
+        finally:
+            self._fatal_blocks.pop()
+
+    def raise_if_timed_out(self) -> None:
+        """Call it before trusting a result: an aborted NCCL collective returns, and leaves garbage in its output."""
+        if self._timed_out is not None:
+            raise RankError(timeout_message(self._timed_out))
 
     def close(self) -> None:
+        self.heartbeat.stop()
         self._unsent.clear()
         while self._owned and dist.is_initialized():
             with contextlib.suppress(ValueError):  # the whole world was destroyed and made anew meanwhile
                 dist.destroy_process_group(self._owned.pop())
+
+    def _connect(self, timeout_seconds: float, beats: bool) -> None:
+        with _joining(timeout_seconds) as limit:
+            self._owned = [dist.new_group(backend="gloo", timeout=limit) for _ in range(2 if beats else 1)]
+        self._control = self._owned[0]
+        self._used = [self._control]
+        # Ranks wait on the control group while others work or idle.
+        dist.distributed_c10d._set_pg_timeout(PATIENCE if beats else self.group_timeout, self._control)
+        if beats:
+            self.heartbeat.start(self._owned[1], self._on_timeout)
+
+    def _on_timeout(self, stall: Stall) -> None:
+        """In the heartbeat's thread. Between our calls the process groups are left alone: a trainer may be using them.
+
+        A rank that is itself stuck keeps its connections, so that the others hear why.
+        """
+        if self._fatal_blocks and stall.rank != self.me and not self.broken:
+            self._timed_out = stall
+            self._hang_up()
 
     def _hang_up(self) -> None:
         if self.broken:
             return
         self.broken = True
         for group in self._used:
-            peers = [rank for rank in dist.get_process_group_ranks(group) if rank != self.me]
             if dist.get_backend(group) == "nccl":
                 group.abort()
-                continue
-            # Gloo has no abort, but a wait that times out closes all of the group's connections.
-            for peer in peers:
-                with contextlib.suppress(RuntimeError):
-                    work = dist.irecv(torch.empty(1, device="cpu"), peer, group, _NEVER_SENT)
-                    assert work is not None
-                    work.wait(timedelta(milliseconds=1))
+            else:
+                disconnect(group)

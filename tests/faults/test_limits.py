@@ -93,6 +93,7 @@ CHEAP = {
     "Bytes of a --json-schema or --grammar file": json_schema_file,
     "block_size": lambda n: EngineOptions(block_size=n),
     "num_threads": lambda n: EngineOptions(num_threads=n),
+    "timeout_seconds": lambda n: EngineOptions(timeout_seconds=n),
     "max_loras": lambda n: EngineOptions(max_loras=n),
     "max_lora_rank": lambda n: EngineOptions(max_lora_rank=n),
     "max_lora_extra_vocab": lambda n: EngineOptions(max_lora_extra_vocab=n),

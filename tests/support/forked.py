@@ -89,18 +89,24 @@ def started(script, *arguments, before=None, **env):
         process.wait()
 
 
-def run_ranks(world, script, *arguments, **env):
-    """Run a script on `world` ranks, with the variables and the store that torchrun gives. A failure ends them all."""
+@contextmanager
+def started_ranks(world, script, *arguments, **env):
+    """Start a script on `world` ranks, with the variables and the store that torchrun gives."""
     listener = socket.create_server(("127.0.0.1", 0))
     address, port = listener.getsockname()
     store = dist.TCPStore(address, port, is_master=True, master_listen_fd=listener.detach(), use_libuv=False)
     env |= {"MASTER_ADDR": address, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     env |= {"WORLD_SIZE": str(world), "LOCAL_WORLD_SIZE": str(world)}
     with ExitStack() as stack:
-        ranks = [
+        yield [
             stack.enter_context(started(script, *arguments, RANK=rank, LOCAL_RANK=rank, **env))
             for rank in map(str, range(world))
         ]
+
+
+def run_ranks(world, script, *arguments, **env):
+    """A failure ends them all."""
+    with started_ranks(world, script, *arguments, **env) as ranks:
         status = _first_failure(ranks)
     outs, errs = zip(*(rank.communicate(command.TIMEOUT) for rank in ranks), strict=True)
     return subprocess.CompletedProcess(ranks[0].args, status, "".join(outs), "".join(errs))
@@ -125,6 +131,18 @@ def write_streams_to(path):
     with open(path, "ab") as file:
         for number in (1, 2):
             os.dup2(file.fileno(), number)
+
+
+def full_disk():
+    """For `before`: as standard error."""
+    os.dup2(os.open("/dev/full", os.O_WRONLY), 2)
+
+
+def closed_pipe():
+    """For `before`: as standard error."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 2)
 
 
 def close_groups():

@@ -40,6 +40,7 @@ def _options(
 
 
 def main() -> NoReturn:
+    console.tolerate_lost_logs()
     launch.follow_launcher()
     try:
         with console.logging_to_stderr(quiet=launch.rank() != 0):

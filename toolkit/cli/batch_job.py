@@ -78,7 +78,8 @@ class BatchJob(ExitStack, Generic[Row]):
 
     def plan(self) -> Plan:
         """Every rank must call this."""
-        return launch.on_first_rank(self._make_plan)
+        self._ranks = self.enter_context(launch.joined(self._model.timeout_seconds))
+        return launch.on_first_rank(self._make_plan, self._ranks)
 
     def load(self, plan: Plan) -> "TextEngine | None":
         """Every rank must call this. The model is not loaded if no row is left for it."""
@@ -93,7 +94,7 @@ class BatchJob(ExitStack, Generic[Row]):
     def runnable(self) -> Iterator[tuple[int, Row]]:
         """The rows to run, with their indexes. Every rank must iterate in step, as rank 0 sends them in chunks."""
         remaining = ((index, row) for index, row in self._todo() if not row.error)
-        while chunk := launch.on_first_rank(lambda: list(itertools.islice(remaining, ROWS_PER_CHUNK))):
+        while chunk := launch.on_first_rank(lambda: list(itertools.islice(remaining, ROWS_PER_CHUNK)), self._ranks):
             if launch.rank() == 0:
                 self.in_flight.update(chunk)
             yield from chunk

@@ -1,13 +1,14 @@
 """The standard streams: results on one, progress and logs on the other."""
 
 import contextlib
+import io
 import logging
 import os
 import re
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console
 
@@ -24,6 +25,33 @@ def printable(text: str) -> str:
 
 def error_line(message: str) -> str:
     return "Error: " + printable(" ".join(line.strip() for line in message.splitlines()))
+
+
+class _LossyFile(io.FileIO):
+    def write(self, data: Any) -> int:
+        with contextlib.suppress(OSError):
+            if (num_written := super().write(data)) is not None:  # None is a full pipe that must not block
+                return num_written
+        return len(data)
+
+
+def _lossy_stream(descriptor: int, encoding: str | None) -> TextIO:
+    file = io.BufferedWriter(_LossyFile(descriptor, "w", closefd=False))
+    return io.TextIOWrapper(file, encoding, errors="backslashreplace", line_buffering=True)
+
+
+def tolerate_lost_logs() -> None:
+    """From now on, what standard error cannot take is dropped, whoever writes it, and changes no exit status.
+
+    It may be a full disk, a closed pipe, or closed altogether. A stream that our caller put in its place is left alone.
+    """
+    if sys.stderr is not sys.__stderr__:
+        return
+    if sys.stderr is None:  # the next file that we open would become descriptor 2, and get the logs of C++ libraries
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        os.set_inheritable(2, True)
+    # Python puts `__stderr__` back as it exits, and has status 120 if it cannot flush that.
+    sys.stderr = sys.__stderr__ = _lossy_stream(2, getattr(sys.stderr, "encoding", None))  # type: ignore[misc, assignment]
 
 
 class _Handler(logging.Handler):
@@ -58,8 +86,12 @@ def results_stream() -> Iterator[TextIO]:
     sys.stdout.flush()
     with open(os.dup(1), "w", encoding="utf-8") as stream:
         os.dup2(2, 1)
+        chatter = _lossy_stream(1, sys.stdout.encoding)
         try:
-            yield stream
+            with contextlib.redirect_stdout(chatter):
+                yield stream
         finally:
-            sys.stdout.flush()
+            chatter.flush()
+            with contextlib.suppress(OSError):  # a library may have kept the original stream
+                sys.stdout.flush()
             os.dup2(stream.fileno(), 1)

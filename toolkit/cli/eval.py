@@ -161,7 +161,12 @@ def evaluate(model: ModelFlags, tasks: TaskFlags, flags: SweepFlags) -> None:
 
     with ExitStack() as stack:
         stream = stack.enter_context(console.results_stream())
-        shared = SweepModel(model.source, model.load, length_is_chosen=model.max_length is not None)
+        shared = SweepModel(
+            model.source,
+            model.load,
+            length_is_chosen=model.max_length is not None,
+            timeout_seconds=model.timeout_seconds,
+        )
         if launch.rank() != 0:
             return shared.follow()
         stack.callback(shared.close)

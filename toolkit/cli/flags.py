@@ -119,6 +119,9 @@ class ModelFlags:
     pp: Annotated[int, _ranks("Pipeline-parallel size.")] = 1
     ep: Annotated[int, _ranks("Expert-parallel size.")] = 1
     dp: Annotated[int | None, _ranks("Data-parallel size. Default: 1; under torchrun, from the world size.")] = None
+    timeout_seconds: Annotated[float, _ranks("End the job when a rank has been frozen for this long.")] = (
+        EngineOptions.timeout_seconds
+    )
 
     max_length: Annotated[int | None, _engine("Maximum sequence length: prompt plus output tokens.")] = None
     max_batch_size: Annotated[int | None, _engine("Maximum sequences per step; each sample of a prompt is one.")] = None
@@ -167,14 +170,14 @@ class ModelFlags:
         count = self._layout.num_ranks * (self.dp or 1)
         return 0 if launch.is_rank() or count == 1 else count
 
-    def run_ranks(self, drains: bool = False) -> None:
-        """Run this command as `ranks_to_start` ranks."""
+    def run_ranks(self, drain_seconds: float | None = None) -> None:
+        """Run this command as `ranks_to_start` ranks. A server gives its `drain_seconds`."""
         if self.ranks_to_start > 2 * machine.usable_cores():
             from megaroll.models.shapes import check_layout
 
             # So many ranks would queue for the cores just to import torch, and only then find a mistake.
             check_layout(self.open_checkpoint().architecture, self._layout)
-        launch.run_ranks(self.ranks_to_start, drains)
+        launch.run_ranks(self.ranks_to_start, self.timeout_seconds, drain_seconds)
 
     def open_checkpoint(self) -> "Checkpoint":
         from megaroll.checkpoints.source import open_checkpoint

@@ -5,6 +5,7 @@ killed, and sends SIGTERM to all ranks at once, so a server could not drain its 
 """
 
 import json
+import math
 import os
 import signal
 import socket
@@ -14,18 +15,23 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import IO, NoReturn, TypeVar, cast
+from typing import IO, TYPE_CHECKING, NoReturn, TypeVar, cast
 
 from megaroll.base.errors import LayoutError, MegarollError, RankError
 from megaroll.cli import console
+
+if TYPE_CHECKING:
+    from megaroll.models.parallel.ranks import Ranks
 
 T = TypeVar("T")
 
 # Set for ranks that we started: the descriptor of a file to which they append their failures.
 _REPORTS = "MEGAROLL_LAUNCHER_REPORTS"
 _GRACE_SECONDS = 5
+_POLL_SECONDS = 0.05
+_EXIT_SECONDS = 20  # for ranks to exit, after a server's drain or after the first of them has
 
 
 class RankFailure(RankError):
@@ -56,32 +62,43 @@ def _variable(name: str) -> int:
     return int(os.environ[name])
 
 
-def on_first_rank(work: Callable[[], T]) -> T:
-    """Run `work` on rank 0 alone. Every rank calls this, and gets its result or its error."""
+@contextmanager
+def joined(timeout_seconds: float) -> Iterator["Ranks | None"]:
+    """The job's ranks, with their heartbeat, or None for a single process. Every rank calls this."""
     if world_size() == 1:
-        return work()
-    from megaroll.models.parallel.ranks import join_world, share_from_first
+        yield None
+        return
+    from megaroll.models.parallel.ranks import Ranks, join_world
 
-    join_world()
+    join_world(timeout_seconds)
+    with closing(Ranks(timeout_seconds)) as ranks:
+        yield ranks
+
+
+def on_first_rank(work: Callable[[], T], ranks: "Ranks | None") -> T:
+    """Run `work` on rank 0 alone. Every rank calls this, and gets its result or its error."""
+    if ranks is None:
+        return work()
     outcome: T | Exception | None = None
-    if rank() == 0:
+    if ranks.me == 0:
         try:
             outcome = work()
         except (MegarollError, OSError) as error:
             outcome = error
-    shared = share_from_first(outcome)
+    shared = ranks.exchange(ranks.world, outcome)[0]
     if isinstance(shared, Exception):
         raise shared
     return cast(T, shared)
 
 
-def run_ranks(count: int, drains: bool = False) -> None:
+def run_ranks(count: int, timeout_seconds: float, drain_seconds: float | None = None) -> None:
     """Run this same command line as `count` ranks. When one fails, end the others and raise.
 
-    If the command `drains`, SIGTERM and the first Ctrl-C go to rank 0, which ends the others when it is done.
+    With `drain_seconds`, SIGTERM and the first Ctrl-C go to rank 0, which ends the others when it is done.
     """
     ranks: list[subprocess.Popen[bytes]] = []
-    with tempfile.TemporaryFile("a+") as reports:
+    stops = [signal.SIGTERM] if drain_seconds is None else [signal.SIGTERM, signal.SIGINT]
+    with tempfile.TemporaryFile("a+") as reports, _noting(stops) as stop:
         shared = {
             **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
             **os.environ,
@@ -101,25 +118,62 @@ def run_ranks(count: int, drains: bool = False) -> None:
                         pass_fds=[reports.fileno()],
                     )
                     ranks.append(process)
-            if drains:
-                _pass_signals_to(ranks[0])
-            while not any(statuses := [process.poll() for process in ranks]):
-                if None not in statuses:
-                    return
-                time.sleep(0.05)
-            raise _first_failure(ranks, reports)
+            _wait_for(ranks, reports, stop, timeout_seconds, drain_seconds)
         finally:
             _end(ranks)
             console.stderr.show_cursor()  # Rank 0 may have died under its progress bar.
+    if stop and drain_seconds is None:
+        signal.raise_signal(signal.SIGTERM)  # The ranks are gone, so now end as any process would have.
+        sys.exit(128 + signal.SIGTERM)  # A container's first process survives that.
 
 
-def _pass_signals_to(first: subprocess.Popen[bytes]) -> None:
-    def pass_on(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        first.terminate()
+def _wait_for(
+    ranks: list[subprocess.Popen[bytes]],
+    reports: IO[str],
+    stop: list[int],
+    timeout_seconds: float,
+    drain_seconds: float | None,
+) -> None:
+    """Returns when all ranks have succeeded, or when a signal is to `stop` a command that does not drain."""
+    seconds_left = math.inf  # Counted in polls, so that time in which the job is suspended does not count.
+    draining = False
+    while True:
+        statuses = [process.poll() for process in ranks]
+        if stop and not draining:
+            if drain_seconds is None:
+                return
+            draining = True
+            ranks[0].terminate()
+            seconds_left = min(seconds_left, drain_seconds + _EXIT_SECONDS)
+        if any(statuses):
+            raise _first_failure(ranks, reports)
+        if None not in statuses:
+            return
+        if 0 in statuses:  # A rank that has exited no longer listens to the others' heartbeats.
+            seconds_left = min(seconds_left, max(timeout_seconds, _EXIT_SECONDS))
+        if seconds_left <= 0:
+            message = f"Rank {statuses.index(None)} did not exit at the end of the job, and was killed."
+            raise RankFailure(console.error_line(message), 1)
+        time.sleep(_POLL_SECONDS)
+        seconds_left -= _POLL_SECONDS
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, pass_on)
+
+@contextmanager
+def _noting(signals: list[signal.Signals]) -> Iterator[list[int]]:
+    """Yields a list of those of `signals` that have arrived. A Ctrl-C after any of them interrupts as usual."""
+    arrived: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if arrived and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        arrived.append(number)
+
+    before = {number: signal.signal(number, note) for number in signals}
+    try:
+        yield arrived
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 @contextmanager
@@ -153,15 +207,18 @@ def _first_failure(ranks: list[subprocess.Popen[bytes]], reports: IO[str]) -> Ra
 
 
 def _end(ranks: list[subprocess.Popen[bytes]]) -> None:
-    for process in ranks:
-        process.terminate()
     deadline = time.monotonic() + _GRACE_SECONDS
-    for process in ranks:
-        try:
-            process.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
+    try:
+        for process in ranks:
+            process.terminate()
+        for process in ranks:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
+    finally:  # Another Ctrl-C must not leave a frozen rank behind.
+        for process in ranks:
             process.kill()
-        process.communicate()
+        for process in ranks:
+            process.communicate()
 
 
 def follow_launcher() -> None:
@@ -192,6 +249,14 @@ def fail(report: str, status: int = 1) -> NoReturn:
         print(f"[rank {os.environ['RANK']}] {report}", file=sys.stderr, flush=True)
         _tell_torchrun(report)
     os._exit(status)  # An orderly exit can wait for ranks that are gone.
+
+
+def abort(message: str) -> NoReturn:
+    """`fail`, for any thread. It does not wait for the main thread, which may be stuck."""
+    try:
+        fail(console.error_line(message))
+    finally:
+        os._exit(1)
 
 
 def _tell_torchrun(report: str) -> None:

@@ -66,7 +66,7 @@ def serve(model: ModelFlags, http: HttpFlags, server: ServerFlags) -> None:
 
         from megaroll.web import app, listening  # noqa: F401
     if model.ranks_to_start:
-        return model.run_ranks(drains=True)
+        return model.run_ranks(http.drain_seconds)
     bound = listening.bind(http.host, http.port) if launch.rank() == 0 else None
 
     from megaroll.server import running
@@ -87,5 +87,5 @@ def serve(model: ModelFlags, http: HttpFlags, server: ServerFlags) -> None:
         image_hosts=[host.lower() for host in server.image_host or ()],
     )
     engine = model.load(share_prompts=False)  # each replica has its own requests, and so its own seeds
-    running.serve(engine, settings, bound)
+    running.serve(engine, settings, bound, launch.abort)
     engine.close()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from megaroll.base.errors import InvalidInputError, MegarollError, RankError
+from megaroll.base.options import EngineOptions
 from megaroll.evaluation.model import Likelihood, Model, Pair
 from megaroll.models.parallel.ranks import Ranks, join_world
 
@@ -18,11 +19,18 @@ if TYPE_CHECKING:
 class SweepModel(Model):
     """All ranks construct it. Then rank 0 uses and closes it, while the others `follow`."""
 
-    def __init__(self, source: str, load: Callable[..., "TextEngine"], *, length_is_chosen: bool) -> None:
-        join_world()
+    def __init__(
+        self,
+        source: str,
+        load: Callable[..., "TextEngine"],
+        *,
+        length_is_chosen: bool,
+        timeout_seconds: float = EngineOptions.timeout_seconds,
+    ) -> None:
+        join_world(timeout_seconds)
         self.on_progress: Callable[[int, int], None] = lambda num_done, count: None
         self._source, self._load, self._length_is_chosen = source, load, length_is_chosen
-        self._ranks = Ranks()
+        self._ranks = Ranks(timeout_seconds)
         self._loaded: TextEngine | None = None
         self._shape: object = None
         self._in_call = False

@@ -17,6 +17,7 @@ from megaroll.engines.frontend.agreement import require_equal
 from megaroll.engines.frontend.calls import Call
 from megaroll.engines.frontend.intake import RequestGroup, TokenizerSettings, tokenizer_settings
 from megaroll.engines.text import TextEngine
+from megaroll.models.parallel.heartbeat import Cause
 from megaroll.rl.samples import Group, Rollouts, Sample
 
 logger = logging.getLogger(__name__)
@@ -201,7 +202,9 @@ class _Run:
         """The tokens of the environment's reply, or its error. Both are None if it ends the sample."""
         assert self._environment is not None
         try:
-            if (reply := prompt_forms.plain(self._environment(sample.copy()))) is None:
+            with self._ranks.heartbeat.callback(Cause.ENVIRONMENT):
+                reply = prompt_forms.plain(self._environment(sample.copy()))
+            if reply is None:
                 return None, None
             if prompt_forms.is_chat(reply):
                 raise InvalidInputError("Return text or token ids, with the chat template's markers in them.")

@@ -59,7 +59,7 @@ def training_model(
     `layout` is that of `megaroll.load`. All ranks must call.
     """
     join_world()
-    ranks = Ranks()
+    ranks = Ranks(beats=False)
     try:
         with ranks.together(ranks.world):
             checks.known_names("argument", layout, [field.name for field in fields(Layout)])

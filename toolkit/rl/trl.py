@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from megaroll.base.errors import InvalidInputError, UnsupportedError
-from megaroll.base.options import Layout
+from megaroll.base.options import EngineOptions, Layout
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.huggingface import config as hf_config
 from megaroll.checkpoints.lazy import in_memory
@@ -87,7 +87,7 @@ def trl_rollout_func(prompts: list[Any], trainer: Any, **options: Any) -> dict[s
 
 def _new_engine(trainer: Any, tensors: dict[str, torch.Tensor], options: dict[str, Any]) -> TextEngine:
     model = trainer.model
-    ranks = Ranks()
+    ranks = Ranks(EngineOptions.timeout_in(options))
     with ranks.together(ranks.world):
         architecture = hf_config.to_architecture(hf_config.parse_config(model.config.to_dict()))
         if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:  # see `_head_untied`

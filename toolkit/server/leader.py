@@ -1,6 +1,7 @@
 """A replica's leader under a server. Between the rounds of its call it reads its messages, and sends the outputs."""
 
 import hashlib
+import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +16,11 @@ from megaroll.engines.frontend.outputs import Cursor, Delta
 from megaroll.engines.scheduling.scheduler import Load
 from megaroll.engines.text import TextEngine
 from megaroll.server.messages import Abort, Command, FinishStats, FromRank, Job, Outputs, Prepared, ToRank, WakeUp
+from megaroll.server.output_stream import status_for
 from megaroll.server.ranks import STOP, Rank, failure_of
 from megaroll.server.schema_checks import SchemaChecks
+
+logger = logging.getLogger(__name__)
 
 _PREPARING_THREADS = 4  # so that one slow image or grammar holds up no other request
 MAX_PROMPT_SCORES = 1 << 23  # a prompt is scored once, but the response repeats its scores for each sample
@@ -30,6 +34,7 @@ class _OpenJob:
     schema_checks: SchemaChecks | None = None
     num_unfinished: int = 0  # of the samples that have started
     aborted: bool = False
+    failure_is_logged: bool = False
 
 
 @dataclass(slots=True)
@@ -73,6 +78,7 @@ class Leader(Rank):
                 self._send_outputs(outputs)
         finally:
             self._preparing.shutdown(wait=False, cancel_futures=True)
+        self._preparing.shutdown()  # here the watchdog bounds the wait, and at Python's exit nothing would
 
     def _prepare(self, opened: _OpenJob) -> None:
         """Tokenize, decode images and compile grammars, away from the steps and the event loop."""
@@ -220,6 +226,10 @@ class Leader(Rank):
         delta = sample.cursor.advance()
         if delta.finish is None:
             return owner.job.id, delta, None
+        failure = delta.finish.failure
+        if failure is not None and status_for(failure) == 500 and not owner.failure_is_logged:
+            owner.failure_is_logged = True
+            logger.error("A request failed at weight version %s: %s", self._state.weight_version, failure.message)
         if delta.finish.reason == "stop" and not owner.job.generation.generates:
             delta.finish = delta.finish._replace(reason="length")  # the client asked for 0 tokens, and got them all
         del self._samples[request.request_id]

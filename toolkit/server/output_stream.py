@@ -8,6 +8,15 @@ from megaroll.engines.frontend.outputs import Delta
 from megaroll.server.messages import FinishStats, GenerationRequest
 from megaroll.web.bodies import HttpError
 
+# The client can mend none of these by changing its request.
+_SERVER_FAULTS = {
+    FailureKind.INTERNAL,
+    FailureKind.NOT_FINITE,
+    FailureKind.TOKENIZER,
+    FailureKind.CODEC,
+    FailureKind.ADAPTER_LOAD,
+}
+
 
 class OutputStream:
     """Deltas that have not been read are merged, so a slow reader costs only its result's memory and delays nobody."""
@@ -90,4 +99,4 @@ class OutputStream:
 
 
 def status_for(failure: Failure) -> int:
-    return 500 if failure.kind is FailureKind.INTERNAL else 400
+    return 500 if failure.kind in _SERVER_FAULTS else 400

@@ -16,7 +16,8 @@ from megaroll.base.errors import MegarollError
 from megaroll.controllers.lora import LoRARequest
 from megaroll.engines.core import EngineCore
 from megaroll.engines.text import TextEngine
-from megaroll.server import routes, voices
+from megaroll.models.parallel.ranks import Ranks
+from megaroll.server import routes, voices, watchdog
 from megaroll.server.dispatcher import Dispatcher, Peer
 from megaroll.server.leader import Leader
 from megaroll.server.links import Link
@@ -26,11 +27,11 @@ from megaroll.server.service import Service, Settings
 from megaroll.web.app import new_app
 from megaroll.web.listening import Listener
 
-_HEARTBEAT_SECONDS = 3600  # a rank's wait for a message times out after days
+_KEEP_ALIVE_SECONDS = 3600  # a rank's wait for a message times out after days
 
 
-def serve(engine: TextEngine, settings: Settings, bound: socket.socket | None) -> None:
-    """All ranks must call, in their main thread. Rank 0 has the socket."""
+def serve(engine: TextEngine, settings: Settings, bound: socket.socket | None, abort: Callable[[str], None]) -> None:
+    """All ranks must call, in their main thread. Rank 0 has the socket. `abort` ends the process from any thread."""
     ranks = EngineCore.of(engine).ranks
     loras = [LoRARequest(name, id, path) for id, (name, path) in enumerate(settings.loras.items(), 1)]
     for lora in loras:
@@ -45,7 +46,15 @@ def serve(engine: TextEngine, settings: Settings, bound: socket.socket | None) -
         _run_other_rank(engine, links[0])
     else:
         service = Service(engine, Dispatcher(settings.max_queue), settings, loras, named)
-        _serve_clients(service, bound, links, commands_are_relayed)
+        _serve_clients(service, bound, links, commands_are_relayed, abort)
+
+
+def _run_to_end(rank: Rank, ranks: Ranks, links: dict[int, Link]) -> None:
+    try:
+        rank.run()
+    except Exception:
+        ranks.raise_if_timed_out()  # rather than the broken connection that the timeout left
+        raise
     for link in links.values():
         link.send(None)
     for link in links.values():
@@ -56,22 +65,27 @@ def serve(engine: TextEngine, settings: Settings, bound: socket.socket | None) -
 def _run_other_rank(engine: TextEngine, link: Link) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # torchrun signals every rank, and rank 0 needs us to drain
         signal.signal(number, signal.SIG_IGN)
-    rank = (Leader if EngineCore.of(engine).ranks.is_leader else Rank)(engine, link.send)
+    ranks = EngineCore.of(engine).ranks
+    rank = (Leader if ranks.is_leader else Rank)(engine, link.send)
     link.start(rank.post, rank.post)
-    rank.run()
+    _run_to_end(rank, ranks, {0: link})
 
 
 def _serve_clients(
-    service: Service, bound: socket.socket, links: dict[int, Link], commands_are_relayed: list[bool]
+    service: Service,
+    bound: socket.socket,
+    links: dict[int, Link],
+    commands_are_relayed: list[bool],
+    abort: Callable[[str], None],
 ) -> None:
     dispatcher = service.dispatcher
     seconds = service.settings.drain_seconds
     leader = Leader(service.engine, functools.partial(dispatcher.receive, 0))
-    leaders = EngineCore.of(service.engine).ranks.leaders
+    ranks = EngineCore.of(service.engine).ranks
     senders: dict[int, Callable[[ToRank], None]] = {0: leader.post}
     senders |= {rank: link.send for rank, link in links.items()}
     dispatcher.connect(
-        {rank: Peer(send, rank in leaders, commands_are_relayed[rank]) for rank, send in senders.items()}
+        {rank: Peer(send, rank in ranks.leaders, commands_are_relayed[rank]) for rank, send in senders.items()}
     )
     for rank, link in links.items():
         link.start(functools.partial(dispatcher.receive, rank), leader.post)
@@ -85,29 +99,39 @@ def _serve_clients(
             leader.post(error if isinstance(error, Exception) else MegarollError("The listener failed to start."))
 
     thread = threading.Thread(target=listen, name="megaroll-http", daemon=True)
-    with listener.draining_on_signals():
+
+    def tell_clients(cause: str) -> None:
+        dispatcher.close(f"The engine has failed: {cause}")
+        listener.should_exit = True
+        thread.join(timeout=2)  # for them to hear of it
+
+    def give_up(cause: str) -> None:
+        try:
+            tell_clients(cause)
+        finally:
+            abort(cause)
+
+    with watchdog.watched(listener, ranks, seconds, give_up):
         thread.start()
         try:
-            leader.run()
+            _run_to_end(leader, ranks, links)
         except Exception as error:
-            dispatcher.close(f"The engine has failed: {error}")
-            listener.should_exit = True
-            thread.join(timeout=2)  # for the clients to hear of it
+            tell_clients(str(error))
             raise
 
 
 def _application(service: Service) -> FastAPI:
-    async def beat() -> None:
+    async def keep_alive() -> None:
         while True:
-            await asyncio.sleep(_HEARTBEAT_SECONDS)
+            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
             await service.dispatcher.command("report")
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         service.dispatcher.start()
-        heartbeat = asyncio.create_task(beat())
+        task = asyncio.create_task(keep_alive())
         yield
-        heartbeat.cancel()
+        task.cancel()
 
     settings = service.settings
     app = new_app(

@@ -20,6 +20,8 @@ import megaroll
 from megaroll import MegarollError, SamplingParams
 from megaroll.base.errors import FailureKind
 from megaroll.engines.frontend.window import NumberedPrompt
+from megaroll.engines.scheduling.block_pool import BlockPool
+from megaroll.engines.step.model_input import StepPlan
 from megaroll.models.compat import AbstractEngine, InferenceRequest, Scheduler
 from megaroll.models.stages.cpu import CpuStage
 
@@ -182,6 +184,38 @@ def test_an_exception_fails_its_step_and_leaves_the_engine_usable(new_engine, mo
     failed, waited = engine.generate(prompts, sampling_params=LONG)
     assert "ZeroDivisionError" in failed.error and failed.failure.kind is FailureKind.INTERNAL
     assert bits([waited]) == expected  # it did not find the blocks that the failed step never wrote
+
+
+@pytest.mark.parametrize(("owner", "name"), [(StepPlan, "__post_init__"), (BlockPool, "publish")])
+def test_a_step_whose_planning_raises_caches_nothing(new_engine, monkeypatch, caplog, owner, name):
+    prompt, engine = list(range(1, 41)), new_engine()
+    expected = bits(new_engine().generate(prompt, sampling_params=LONG))
+    original = getattr(owner, name)
+
+    def failing(*arguments):
+        original(*arguments)
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, failing)
+        failed = engine.generate(prompt, sampling_params=SamplingParams(n=3))
+    assert [result.failure.kind for result in failed] == [FailureKind.INTERNAL] * 3
+    assert any(record.levelname == "ERROR" and record.exc_info[0] is MemoryError for record in caplog.records)
+    assert not engine.scheduler.requests and not any(engine.scheduler.pool.holders)
+    (again,) = engine.generate(prompt, sampling_params=LONG)
+    assert again.num_cached_tokens == 0 and bits([again]) == expected
+
+
+def test_a_second_ctrl_c_interrupts_a_stuck_logits_processor(engine):
+    def stuck(*_):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        went_on.append(True)
+
+    went_on = []
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate([1], sampling_params=SamplingParams(logits_processor=stuck))
+    assert not went_on and not engine.scheduler.requests and not any(engine.scheduler.pool.holders)
 
 
 def test_ctrl_c_aborts_the_call_and_is_raised_again(engine, monkeypatch, request):

@@ -7,11 +7,29 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.command import MEGAROLL, ROOT, assert_one_line, finish, parse_rows, run, run_here, started, wait_until
+from support.command import (
+    MEGAROLL,
+    ROOT,
+    TIMEOUT,
+    assert_one_line,
+    finish,
+    parse_rows,
+    run,
+    run_here,
+    started,
+    wait_until,
+)
 from support.tiny_hf import save_tiny
 
 LAUNCH = ROOT / "scripts" / "launch"
 NUM_PROMPTS = 40
+# A command inherits whether SIGINT is ignored or blocked, as it is in a shell's background job.
+AS_FROM_A_TERMINAL = [
+    sys.executable,
+    "-c",
+    "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL);"
+    "signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT]); os.execv(sys.argv[1], sys.argv[1:])",
+]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 
 
@@ -66,9 +84,11 @@ def test_a_killed_rank_ends_the_others_with_one_message(generate, tmp_path):
 @linux_only
 @pytest.mark.heavy
 def test_ctrl_c_ends_the_ranks_quietly(generate):
-    with started(MEGAROLL, *generate, "--tp", 2) as process:
+    """The job cannot finish first: its results are more than a pipe holds, and nobody reads them until it has ended."""
+    with started(*AS_FROM_A_TERMINAL, MEGAROLL, *generate, "--tp", 2, "--n", 200) as process:
         wait_until(lambda: len(ranks_of(process)) == 2, process)
         os.killpg(process.pid, signal.SIGINT)
+        process.wait(TIMEOUT)
         result = finish(process)
     assert result.returncode == 130 and "Traceback" not in result.stderr
 

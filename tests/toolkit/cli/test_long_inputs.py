@@ -29,8 +29,8 @@ def test_few_prompts_are_in_flight_and_the_samples_are_those_of_one_call(capfd, 
     events = []
     make, write, share = Intake.for_generating, ResultsFile.write, batch_job.launch.on_first_rank
 
-    def sharing(work):
-        shared = share(work)
+    def sharing(work, ranks):
+        shared = share(work, ranks)
         events.extend(["read"] * len(shared) if isinstance(shared, list) else [])
         return shared
 

@@ -3,6 +3,7 @@
 import prometheus_client
 from fastapi import APIRouter, Request, Response
 
+from megaroll.engines.core import EngineCore
 from megaroll.server.metrics import Series
 from megaroll.server.service import Service
 from megaroll.web.bodies import HttpError, json_response
@@ -12,8 +13,11 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(request: Request) -> Response:
-    if refusal := Service.of(request).dispatcher.refusal:
+    service = Service.of(request)
+    if refusal := service.dispatcher.refusal:
         raise HttpError(503, refusal)
+    if stall := EngineCore.of(service.engine).ranks.heartbeat.stall:
+        raise HttpError(503, f"{stall}; the server exits if that lasts for --timeout-seconds.")
     return Response()
 
 
