@@ -54,14 +54,15 @@ class LogitsProcessing:
 
         if self._bias is not None:
             logits[on_device(self._bias.tokens)] += on_device(self._bias.values)
+        penalizes_counts = params.presence_penalty or params.frequency_penalty
+        if penalizes_counts or params.repetition_penalty != 1:
+            generated_tokens, counts = self._counted(generated)
         if params.repetition_penalty != 1:
-            generated_tokens, _ = self._counted(generated)
             seen = on_device(np.concatenate([self._distinct(prompt), generated_tokens]))
             values = logits[seen]
             penalty = torch.tensor(params.repetition_penalty, dtype=torch.float32, device=logits.device)
             logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-        if generated and (params.presence_penalty or params.frequency_penalty):
-            generated_tokens, counts = self._counted(generated)
+        if penalizes_counts and generated:
             penalties = params.presence_penalty + params.frequency_penalty * counts
             logits[on_device(generated_tokens)] -= on_device(penalties).float()
         if self._stop_tokens is not None and len(generated) < params.min_tokens:
