@@ -7,6 +7,7 @@ import torch
 
 PRECISIONS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 FUNCTIONS = ("identity", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu", "exp", "sigmoid")
+SCORINGS = ("softmax_after_topk", "softmax_before_topk", "sigmoid")
 PAGE = 16
 
 _pointer = ctypes.c_void_p
@@ -75,10 +76,35 @@ Shrink = _struct("Shrink", (_pointer, "rows groups slots x"), (_int, "inputs lea
 Expand = _struct("Expand", (_pointer, "rows groups slots x tiles"), (_int, "width num_tiles outputs"), _out)
 Add = _struct("Add", (_pointer, "rows x bias residual"), (_int, "width"), _out)
 Scale = _struct("Scale", (_pointer, "rows x"), (_int, "width"), (_real, "factor"), _out)
+Route = _struct(
+    "Route",
+    (_pointer, "rows logits expert_bias"),
+    (_int, "num_experts topk scoring num_groups group_topk"),
+    (_real, "scaling_factor"),
+    (_pointer, "experts weights"),
+)
+GroupByExpert = _struct(
+    "GroupByExpert",
+    (_pointer, "rows experts weights"),
+    (_int, "num_experts topk"),
+    (_pointer, "starts tokens places row_weights"),
+)
+ExpertLinear = _struct(
+    "ExpertLinear",
+    (_pointer, "rows matrices starts"),
+    (_int, "num_experts"),
+    (_pointer, "x tokens biases row_weights"),
+    (_int, "leaves"),
+    (Activation, "activation"),
+    _out,
+)
+CombineExperts = _struct(
+    "CombineExperts",
+    (_pointer, "rows outputs places experts weights biases shared x gate_weight"),
+    (_int, "topk width"),
+    _out,
+)
 
-KINDS = {
-    struct: kind
-    for kind, struct in enumerate(
-        [Pack, Embed, Linear, Normalize, Activate, Gather, Store, Attend, Sample, Shrink, Expand, Add, Scale]
-    )
-}
+_IN_ORDER = [Pack, Embed, Linear, Normalize, Activate, Gather, Store, Attend, Sample, Shrink, Expand, Add, Scale]
+_IN_ORDER += [Route, GroupByExpert, ExpertLinear, CombineExperts]
+KINDS = {struct: kind for kind, struct in enumerate(_IN_ORDER)}

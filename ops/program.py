@@ -36,7 +36,7 @@ class Program:
         native.run(self._instruction_set, self._ops, len(self._words) // 2)
 
     def embed(self, rows: Rows, table: PackedMatrix, ids: Tensor, first_id: int, out: Tensor) -> None:
-        self._add(abi.Embed, rows, self._matrix(table), self._ints(ids), first_id, self._floats(out, table.inputs))
+        self.append(abi.Embed, rows, self.matrix(table), self.ints(ids), first_id, self.floats(out, table.inputs))
 
     def linear(
         self,
@@ -54,46 +54,52 @@ class Program:
         activation = activation or Activation()
         assert leaves in (1, 2, 4, 8) and matrix.inputs % leaves == 0 and matrix.gated >= activation.gated
         width = matrix.outputs // (2 if activation.gated else 1)
-        inputs = self._floats(x, matrix.inputs), self._weight(bias, matrix.outputs), self._floats(residual, width)
-        self._add(
-            abi.Linear, rows, self._matrix(matrix), *inputs, leaves, _activation(activation), self._floats(out, width)
+        inputs = self.floats(x, matrix.inputs), self.weight(bias, matrix.outputs), self.floats(residual, width)
+        self.append(
+            abi.Linear,
+            rows,
+            self.matrix(matrix),
+            *inputs,
+            leaves,
+            activation_struct(activation),
+            self.floats(out, width),
         )
 
     def shrink(self, x: Tensor, bank: Bank, groups: Groups, out: Tensor, leaves: int = 1) -> None:
         """Rows in no group, and ranks that their adapter lacks, stay as they are in `out`."""
         assert leaves in (1, 2, 4, 8) and bank.inputs % leaves == 0
-        inputs = self._ints(groups.table), self._address(bank.table, torch.int64), self._floats(x, bank.inputs)
-        self._add(abi.Shrink, groups.count, *inputs, bank.inputs, leaves, bank.width, self._floats(out, bank.width))
+        inputs = self.ints(groups.table), self._address(bank.table, torch.int64), self.floats(x, bank.inputs)
+        self.append(abi.Shrink, groups.count, *inputs, bank.inputs, leaves, bank.width, self.floats(out, bank.width))
 
     def expand(self, x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
         """Adds to `out`."""
         assert bank.tile == RANK_TILE
-        inputs = self._ints(groups.table), self._address(bank.table, torch.int64), self._floats(x, bank.width)
-        tiles = self._ints(bank.tiles), bank.width, len(bank.tiles), bank.outputs
-        self._add(abi.Expand, groups.count, *inputs, *tiles, self._floats(out, bank.outputs))
+        inputs = self.ints(groups.table), self._address(bank.table, torch.int64), self.floats(x, bank.width)
+        tiles = self.ints(bank.tiles), bank.width, len(bank.tiles), bank.outputs
+        self.append(abi.Expand, groups.count, *inputs, *tiles, self.floats(out, bank.outputs))
 
     def add(self, rows: Rows, x: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> None:
         """`out = residual + (x + bias)`. `out` may be `x` or `residual`."""
         width = x.shape[-1]
-        terms = self._floats(x, width), self._weight(bias, width), self._floats(residual, width)
-        self._add(abi.Add, rows, *terms, width, self._floats(out, width))
+        terms = self.floats(x, width), self.weight(bias, width), self.floats(residual, width)
+        self.append(abi.Add, rows, *terms, width, self.floats(out, width))
 
     def scale(self, rows: Rows, x: Tensor, factor: float, out: Tensor) -> None:
         width = x.shape[-1]
-        self._add(abi.Scale, rows, self._floats(x, width), width, factor, self._floats(out, width))
+        self.append(abi.Scale, rows, self.floats(x, width), width, factor, self.floats(out, width))
 
     def normalize(self, rows: Rows, x: Tensor, norm: Norm, out: Tensor) -> None:
         width = x.shape[-1]
-        self._add(abi.Normalize, rows, self._norm(norm, width), self._floats(x, width), width, self._floats(out, width))
+        self.append(abi.Normalize, rows, self._norm(norm, width), self.floats(x, width), width, self.floats(out, width))
 
     def activate(self, rows: Rows, x: Tensor, activation: Activation, out: Tensor) -> None:
         width = out.shape[-1]
-        source = self._floats(x, width * (2 if activation.gated else 1))
-        self._add(abi.Activate, rows, _activation(activation), source, width, self._floats(out, width))
+        source = self.floats(x, width * (2 if activation.gated else 1))
+        self.append(abi.Activate, rows, activation_struct(activation), source, width, self.floats(out, width))
 
     def gather(self, rows: Rows, x: Tensor, select: Tensor, out: Tensor) -> None:
         width = x.shape[-1]
-        self._add(abi.Gather, rows, self._floats(x, width), self._ints(select), width, self._floats(out, width))
+        self.append(abi.Gather, rows, self.floats(x, width), self.ints(select), width, self.floats(out, width))
 
     def store(
         self,
@@ -114,9 +120,9 @@ class Program:
         if cos_sin is not None:
             pairs = cos_sin.rows.shape[-1]
             assert 2 * pairs <= size
-            rope = self._floats(cos_sin.rows, pairs), pairs, cos_sin.interleaved
+            rope = self.floats(cos_sin.rows, pairs), pairs, cos_sin.interleaved
         norms = self._norm(query_norm, size), self._norm(key_norm, size)
-        self._add(abi.Store, rows, *parts, heads, *norms, *rope, *self._cache(cache, layer, metadata))
+        self.append(abi.Store, rows, *parts, heads, *norms, *rope, *self._cache(cache, layer, metadata))
 
     def attend(
         self,
@@ -135,17 +141,17 @@ class Program:
         heads = heads_per_group * cache.groups
         if softmax.length:  # every token sees what the last one does
             metadata = metadata._replace(positions=torch.full_like(metadata.positions, softmax.length - 1))
-        self._add(
+        self.append(
             abi.Attend,
             rows,
-            self._ints(select),
+            self.ints(select),
             self._heads(qkv, cache, 0),
             heads_per_group,
             *self._cache(cache, layer, metadata),
             softmax.window or 0,
             softmax.scale,
-            self._weight(softmax.sinks, heads),
-            self._floats(out, heads * cache.head_size),
+            self.weight(softmax.sinks, heads),
+            self.floats(out, heads * cache.head_size),
         )
 
     def sample(
@@ -165,15 +171,20 @@ class Program:
             metadata.dtype == SAMPLING_METADATA and metadata.flags.c_contiguous and vocab_size <= softmax_size <= stride
         )
         self._kept += [metadata, out, masks]
-        inputs = metadata.ctypes.data, self._floats(logits, stride), self._floats(edited, vocab_size)
+        inputs = metadata.ctypes.data, self.floats(logits, stride), self.floats(edited, vocab_size)
         outputs = [part.ctypes.data for part in (out.tokens, out.top_tokens, out.log_probs, out.top_log_probs)]
         sizes = stride, vocab_size, softmax_size, out.top_tokens.shape[1]
         if masks is not None and metadata["mask_row"].max(initial=-1) >= 0:
             assert masks.dtype == np.uint32 and masks.flags.c_contiguous and 32 * masks.shape[1] >= vocab_size
             outputs += [masks.ctypes.data, masks.shape[1]]
-        self._add(abi.Sample, Rows(len(metadata)) if rows is None else rows, *inputs, *sizes, *outputs)
+        self.append(abi.Sample, Rows(len(metadata)) if rows is None else rows, *inputs, *sizes, *outputs)
 
-    def _add(self, struct: Any, rows: Rows, *fields: Any) -> None:
+    # For recording operations. Each address that these give stays valid for as long as the program lives.
+
+    def keep(self, value: object) -> None:
+        self._kept.append(value)
+
+    def append(self, struct: Any, rows: Rows, *fields: Any) -> None:
         op = struct(ctypes.addressof(rows), *fields)
         self._kept += [rows, op]
         self._words += [abi.KINDS[struct], ctypes.addressof(op)]
@@ -186,17 +197,17 @@ class Program:
         self._kept.append(tensor)
         return tensor.data_ptr()
 
-    def _ints(self, tensor: Tensor | None) -> int | None:
+    def ints(self, tensor: Tensor | None) -> int | None:
         return self._address(tensor, torch.int32)
 
-    def _floats(self, tensor: Tensor | None, width: int) -> int | None:
+    def floats(self, tensor: Tensor | None, width: int) -> int | None:
         assert tensor is None or tensor.shape[-1] == width
         return self._address(tensor, torch.float32)
 
-    def _weight(self, tensor: Tensor | None, width: int) -> int | None:
-        return None if tensor is None else self._floats(tensor.detach().float().contiguous(), width)
+    def weight(self, tensor: Tensor | None, width: int) -> int | None:
+        return None if tensor is None else self.floats(tensor.detach().float().contiguous(), width)
 
-    def _matrix(self, matrix: PackedMatrix) -> Any:
+    def matrix(self, matrix: PackedMatrix) -> Any:
         assert matrix.instruction_set == self._instruction_set
         self._kept.append(matrix)
         return matrix.struct
@@ -204,20 +215,20 @@ class Program:
     def _norm(self, norm: Norm | None, width: int) -> Any:
         if norm is None:
             return abi.Norm()
-        weights = self._weight(norm.weight, width), self._weight(norm.bias, width)
+        weights = self.weight(norm.weight, width), self.weight(norm.bias, width)
         return abi.Norm(*weights, True, norm.centered, norm.epsilon, norm.weight_offset)
 
     def _heads(self, qkv: Tensor, cache: PagedCache, first: int) -> Any:
         _, groups, heads, size = qkv.shape
         assert groups == cache.groups
-        start = self._floats(qkv, cache.head_size) or 0
+        start = self.floats(qkv, cache.head_size) or 0
         return abi.Heads(start + first * size * 4, groups * heads * size, heads * size)
 
     def _cache(self, cache: PagedCache, layer: int, metadata: AttentionMetadata) -> tuple[Any, Any]:
         self._kept.append(cache)
-        return cache.struct(layer), abi.Tokens(*map(self._ints, metadata))
+        return cache.struct(layer), abi.Tokens(*map(self.ints, metadata))
 
 
-def _activation(activation: Activation) -> Any:
+def activation_struct(activation: Activation) -> Any:
     clamp = math.inf if activation.clamp is None else activation.clamp
     return abi.Activation(abi.FUNCTIONS.index(activation.function), activation.gated, clamp, activation.linear_offset)

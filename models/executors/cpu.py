@@ -1,7 +1,7 @@
 """The CPU's fast path: layers recorded once as native programs, which then serve steps of every size.
 
 Calling Megatron's modules costs more Python time in a decode step than reading the weights takes. A recording
-returns to Python only for collectives, experts and `call`.
+returns to Python only for collectives, expert parallelism and `call`.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -15,11 +15,14 @@ from megaroll.models.executors.buffers import Buffer, BufferPool
 from megaroll.models.executors.paged_batch import PagedBatch
 from megaroll.models.layers.core_attention import CoreAttention
 from megaroll.models.layers.decoder_layer import DecoderLayer, decoder_stack
+from megaroll.models.layers.experts import ExpertLayer
 from megaroll.models.layers.linear import ColumnLinear, RowLinear
+from megaroll.models.layers.mlp import activation_of
 from megaroll.models.layers.norm import Norm
 from megaroll.models.lora.active import Adapted
 from megaroll.models.parallel import collectives
 from megaroll.models.state import State
+from megaroll.ops.experts import Routing
 from megaroll.ops.interface import Activation
 from megaroll.ops.program import Program, Rows
 from megaroll.ops.storage import PagedCache
@@ -59,6 +62,7 @@ class CpuExecutor:
         adapters: Mapping[torch.nn.Module, Adapted] | None = None,
     ) -> None:
         self.num_tokens = Rows()
+        self._max_tokens = max_tokens
         self._batch = batch
         self._outputs = outputs
         self._adapters = adapters or {}
@@ -66,11 +70,15 @@ class CpuExecutor:
         # Apart from the others, since adapters leave the ranks that they lack unwritten.
         self._low_rank_buffers = BufferPool(max_tokens)
         self._steps: list[Callable[[], None]] = []
+        self._routings: list[tuple[ExpertLayer, Routing]] = []
         self._open_program: Program | None = None
 
     def run(self) -> None:
         for step in self._steps:
             step()
+        for layer, routing in self._routings:
+            if layer.routes is not None:
+                layer.routes.append(routing.experts[: routing.rows.value].long())
 
     @property
     def program(self) -> Program:
@@ -172,8 +180,22 @@ class CpuExecutor:
         return out
 
     def experts(self, x: CpuValue, layer: torch.nn.Module) -> Buffer:
+        assert isinstance(layer, ExpertLayer)
         x = self._ready(x)
-        return self.call(lambda rows: layer(rows)[0], x, x.width)
+        if collectives.size_of(layer.ep_group) > 1:  # the rows travel between the ranks
+            return self.call(lambda rows: layer(rows)[0], x, x.width)
+        routing = self._record_routing(x, layer)
+        outputs = self._record_routed_experts(x, layer, routing)
+        shared_output = gate_weight = None
+        if (mlp := layer.shared_experts) is not None:
+            activated = self.column_linear(x, mlp.linear_fc1, activation_of(mlp))
+            shared = self._record_product(activated, mlp.linear_fc2, None, with_bias=False)
+            shared_output = shared.tensor
+            gate_weight = mlp.gate_weight
+        biases = _stacked([expert.linear_fc2.bias for expert in layer.experts.local_experts])
+        out = self._buffers.new(x.rows, x.width)
+        routing.combine(self.program, outputs.tensor, biases, shared_output, x.tensor, gate_weight, out.tensor)
+        return out
 
     def call(self, function: Callable[[Tensor], Tensor], x: CpuValue, width: int) -> Buffer:
         x = self._ready(x)
@@ -191,22 +213,46 @@ class CpuExecutor:
             value.x = None
         return value.result
 
-    def _record_product(self, x: Buffer, linear: RowLinear, residual: Buffer | None) -> Buffer:
+    def _record_routing(self, x: Buffer, layer: ExpertLayer) -> Routing:
+        router = layer.router
+        routing = Routing(router.settings, x.rows, self._max_tokens)
+        logits = self._buffers.new(x.rows, router.matrix.outputs)
+        self.program.linear(x.rows, x.tensor, router.matrix, logits.tensor, bias=router.bias)
+        routing.route(self.program, logits.tensor)
+        self._routings.append((layer, routing))
+        return routing
+
+    def _record_routed_experts(self, x: Buffer, layer: ExpertLayer, routing: Routing) -> Buffer:
+        """Their outputs, sorted by expert. A token accounts for `topk` sorted rows of a buffer."""
+        experts = layer.experts.local_experts
+        first = [expert.linear_fc1 for expert in experts]
+        second = [expert.linear_fc2 for expert in experts]
+        activated = self._buffers.new(x.rows, routing.settings.topk * second[0].matrix.inputs)
+        outputs = self._buffers.new(x.rows, routing.settings.topk * x.width)
+        biases = _stacked([linear.bias for linear in first])
+        activation = activation_of(experts[0])
+        routing.expand(self.program, x.tensor, [each.matrix for each in first], biases, activation, activated.tensor)
+        routing.reduce(
+            self.program, activated.tensor, [each.matrix for each in second], second[0].leaves, outputs.tensor
+        )
+        self._record_all_reduce(outputs, layer.expert_tp_group)
+        return outputs
+
+    def _record_product(self, x: Buffer, linear: RowLinear, residual: Buffer | None, with_bias: bool = True) -> Buffer:
         """`residual + linear(x)`, written over the residual."""
+        bias = linear.bias if with_bias else None
         rows = x.rows
         matrix = linear.matrix
         out = self._buffers.new(rows, matrix.outputs) if residual is None else residual.consume()
         added = None if residual is None else out.tensor
         if linear not in self._adapters and collectives.size_of(linear.tp_group) == 1:
-            self.program.linear(
-                rows, x.tensor, matrix, out.tensor, bias=linear.bias, leaves=linear.leaves, residual=added
-            )
+            self.program.linear(rows, x.tensor, matrix, out.tensor, bias=bias, leaves=linear.leaves, residual=added)
             return out
         partial = self._buffers.new(rows, matrix.outputs)
         self.program.linear(rows, x.tensor, matrix, partial.tensor, leaves=linear.leaves)
         self._record_all_reduce(partial, linear.tp_group)
         self._record_adapters(x, linear, partial)
-        self.program.add(rows, partial.tensor, linear.bias, added, out.tensor)
+        self.program.add(rows, partial.tensor, bias, added, out.tensor)
         return out
 
     def _record_adapters(self, x: Buffer, linear: ColumnLinear | RowLinear, out: Buffer) -> None:
@@ -239,3 +285,8 @@ class CpuExecutor:
         out = self._buffers.new(self._outputs.rows, x.width)
         self.program.gather(out.rows, x.tensor, self._outputs.tokens, out.tensor)
         return out
+
+
+def _stacked(biases: list[Tensor | None]) -> Tensor | None:
+    present = [bias.float() for bias in biases if bias is not None]
+    return torch.stack(present) if present else None

@@ -24,6 +24,7 @@ from megaroll.models.layers.block import Block, Shapes, linear_shapes, under
 from megaroll.models.layers.linear import HasMatrix
 from megaroll.models.layers.mlp import LINEARS, MLP, mlp_shapes, with_our_activation
 from megaroll.models.parallel import collectives, mappings
+from megaroll.ops.experts import RouterSettings
 
 # From rows sorted by expert, their weights and each expert's count, to this rank's float32 part of their outputs.
 Partials = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -44,6 +45,22 @@ class ExactRouter(HasMatrix, Router):
         self.register_buffer("expert_bias", torch.zeros(config.num_moe_experts) if biased else None)
         # Megatron's gradient step moves the bias by these counts.
         self.register_buffer("local_tokens_per_expert", self.expert_bias.clone() if biased else None, persistent=False)
+
+    @property
+    def settings(self) -> RouterSettings:
+        """All that `routing` does, for a native kernel."""
+        config = self.config
+        is_sigmoid = config.moe_router_score_function == "sigmoid"
+        softmax = "softmax_before_topk" if config.moe_router_pre_softmax else "softmax_after_topk"
+        return RouterSettings(
+            num_experts=config.num_moe_experts,
+            topk=config.moe_router_topk,
+            scoring="sigmoid" if is_sigmoid else softmax,
+            expert_bias=self.expert_bias if is_sigmoid else None,
+            num_groups=config.moe_router_num_groups or 0,
+            group_topk=config.moe_router_group_topk or 0,
+            scaling_factor=config.moe_router_topk_scaling_factor or 1.0,
+        )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts in ascending order, and their weights: both [tokens, k]."""

@@ -9,10 +9,12 @@ using i64 = int64_t;
 
 enum Precision : i64 { kFloat32, kBFloat16, kFloat16 };
 enum Function : i64 { kIdentity, kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu, kSquaredRelu, kExp, kSigmoid };
+enum Scoring : i64 { kSoftmaxAfterTopK, kSoftmaxBeforeTopK, kSigmoidScores };
 enum LogProbsMode : int32_t { kRaw, kScaled, kSampled };
 enum SamplingFailure : int32_t { kNotFinite = -1, kNothingAllowed = -2 };
 enum Kind : i64 {
-  kPack, kEmbed, kLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample, kShrink, kExpand, kAdd, kScale
+  kPack, kEmbed, kLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample, kShrink, kExpand, kAdd, kScale,
+  kRoute, kGroupByExpert, kExpertLinear, kCombineExperts
 };
 
 // The cache keeps this many consecutive slots together, whatever the scheduler's block size.
@@ -185,6 +187,47 @@ struct Scale {  // out = x * factor
   const float* x;
   i64 width;
   double factor;
+  float* out;
+};
+
+// In the next four, `rows` counts tokens. Each has `topk` sorted rows, which are in the order of their experts.
+struct Route {
+  const i64* rows;
+  const float *logits, *expert_bias;
+  i64 num_experts, topk, scoring, num_groups, group_topk;
+  double scaling_factor;
+  int32_t* experts;  // [token][topk], ascending
+  float* weights;
+};
+
+struct GroupByExpert {
+  const i64* rows;
+  const int32_t* experts;
+  const float* weights;
+  i64 num_experts, topk;
+  int32_t *starts, *tokens, *places;  // each expert's first sorted row and the end; a row's token; a token's rows
+  float* row_weights;
+};
+
+struct ExpertLinear {  // out = activation(x W^T + bias) * row_weight, with the W and bias of each sorted row's expert
+  const i64* rows;
+  const Matrix* matrices;
+  const int32_t* starts;
+  i64 num_experts;
+  const float* x;
+  const int32_t* tokens;  // if null, `x` has sorted rows too
+  const float *biases, *row_weights;
+  i64 leaves;
+  Activation activation;
+  float* out;
+};
+
+struct CombineExperts {  // out = the sum of (output + bias * weight) in expert order + shared * sigmoid(x . gate_weight)
+  const i64* rows;
+  const float* outputs;
+  const int32_t *places, *experts;
+  const float *weights, *biases, *shared, *x, *gate_weight;
+  i64 topk, width;
   float* out;
 };
 

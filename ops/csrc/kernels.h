@@ -9,6 +9,7 @@
 #include "attention.h"
 #include "sampling.h"
 #include "adapters.h"
+#include "experts.h"
 
 template <class Arguments>
 void run_as(const Op& op, Worker& worker) {
@@ -31,6 +32,10 @@ void execute(const Op& op, Worker& worker) {
     case kExpand: return run_as<Expand>(op, worker);
     case kAdd: return run_as<Add>(op, worker);
     case kScale: return run_as<Scale>(op, worker);
+    case kRoute: return run_as<Route>(op, worker);
+    case kGroupByExpert: return run_as<GroupByExpert>(op, worker);
+    case kExpertLinear: return run_as<ExpertLinear>(op, worker);
+    case kCombineExperts: return run_as<CombineExperts>(op, worker);
   }
 }
 

@@ -136,11 +136,13 @@ INLINE void prefetch_outputs(const Linear& op, i64 panel, Range rows) {
 template <Precision precision>
 class Product {
  public:
-  Product(const Linear& op, const Worker& worker) : op_(op), matrix_(op.matrix), leaf_(op.matrix.inputs / op.leaves) {
+  // With `select`, row i of the product reads row `select[i]` of `op.x`.
+  Product(const Linear& op, i64 threads, const int32_t* select)
+      : op_(op), matrix_(op.matrix), select_(select), leaf_(op.matrix.inputs / op.leaves) {
     const i64 rows = *op.rows;
     blocks_ = ceil_div(rows, kMaxBlockRows);
     // Threads that have rows of their own share no activations.
-    if (rows >= worker.count * kMaxBlockRows / 3) blocks_ = round_up(blocks_, worker.count);
+    if (rows >= threads * kMaxBlockRows / 3) blocks_ = round_up(blocks_, threads);
     const i64 block_rows = ceil_div(rows, blocks_);
     chunk_ = round_up(rows <= kRows ? leaf_ : ceil_div(leaf_, ceil_div(leaf_, kMaxChunk)), kQuad);
     chunks_per_leaf_ = ceil_div(leaf_, chunk_);
@@ -167,26 +169,42 @@ class Product {
     }
   }
 
+  // All rows times some panels, which no other thread shares.
+  void run_alone(Range panels) {
+    const i64 groups = ceil_div(panels.size(), group_);
+    for (i64 block = 0; block < blocks_; ++block) {
+      pack_block(block);
+      for (i64 group = 0; group < groups; ++group) {
+        const i64 first = panels.begin + group * group_;
+        if (*op_.rows <= kRows) stream_group(panels, groups, group);
+        else multiply_group({first, std::min(panels.end, first + group_)});
+      }
+    }
+  }
+
  private:
   // One tile of rows, bound by memory. The panels of a group lie far apart, and the next group goes on from
   // each, so that a thread reads a few long streams.
   void stream(Worker& worker, i64 panels) {
-    constexpr i64 step = kPanel * (precision == kFloat32 ? 4 : 2);
     const i64 groups = ceil_div(ceil_div(panels, worker.count), group_);  // of each thread
+    pack_block(0);
+    for (Range taken; !(taken = worker.take(groups * worker.count, 1)).empty();)
+      stream_group(part_of(panels, worker.count, taken.begin / groups), groups, taken.begin % groups);
+  }
+
+  // Every `groups`-th panel of `share`, from its panel `group` on.
+  void stream_group(Range share, i64 groups, i64 group) {
+    constexpr i64 step = kPanel * (precision == kFloat32 ? 4 : 2);
+    const i64 first = share.begin + group, count = ceil_div(share.end - first, groups);
     Tile tile{};
     tile.inputs = leaf_, tile.panel_bytes = groups * panel_bytes(matrix_);
     tile.panel_stride = panel_stride_, tile.level_stride = group_ * panel_stride_;
-    pack_block(0);
-    for (Range taken; !(taken = worker.take(groups * worker.count, 1)).empty();) {
-      const Range share = part_of(panels, worker.count, taken.begin / groups);
-      const i64 first = share.begin + taken.begin % groups, count = ceil_div(share.end - first, groups);
-      for (i64 leaf = 0; leaf < op_.leaves && count > 0; ++leaf) {
-        tile.x = packed_at(leaf, 0, 0), tile.weights = panel_data(matrix_, first) + leaf * leaf_ * step;
-        tile.sums = sums_ + __builtin_popcount(leaf) * tile.level_stride, tile.merges = __builtin_ctz(~leaf);
-        multiply<precision, kAlone>(tile, rows_.size(), count);
-      }
-      for (i64 p = 0; p < count; ++p) write_outputs(op_, first + p * groups, rows_, sums_ + p * panel_stride_);
+    for (i64 leaf = 0; leaf < op_.leaves && count > 0; ++leaf) {
+      tile.x = packed_at(leaf, 0, 0), tile.weights = panel_data(matrix_, first) + leaf * leaf_ * step;
+      tile.sums = sums_ + __builtin_popcount(leaf) * tile.level_stride, tile.merges = __builtin_ctz(~leaf);
+      multiply<precision, kAlone>(tile, rows_.size(), count);
     }
+    for (i64 p = 0; p < count; ++p) write_outputs(op_, first + p * groups, rows_, sums_ + p * panel_stride_);
   }
 
   Range inputs_of(i64 leaf, i64 chunk) const {
@@ -203,17 +221,18 @@ class Product {
     for (i64 t = 0; t <= tiles_; ++t) tile_starts_[t] = part_of(rows_.size(), tiles_, t).begin;
     for (i64 t = 0; t < tiles_; ++t) {
       const i64 first = tile_starts_[t], height = tile_starts_[t + 1] - first;
+      const float* from[kRows];
+      for (i64 r = 0, row = rows_.begin + first; r < height; ++r, ++row)
+        from[r] = op_.x + (select_ ? select_[row] : row) * matrix_.inputs;
       for (i64 leaf = 0; leaf < op_.leaves; ++leaf) {
         for (i64 chunk = 0; chunk < chunks_per_leaf_; ++chunk) {
           const Range inputs = inputs_of(leaf, chunk);
-          const i64 stride = matrix_.inputs;
-          const float* from = op_.x + (rows_.begin + first) * stride;
           float* to = packed_at(leaf, chunk, first);
           i64 k = inputs.begin;
           for (; k + kQuad <= inputs.end; k += kQuad)
-            for (i64 r = 0; r < height; ++r, to += kQuad) std::memcpy(to, from + r * stride + k, kQuad * 4);
+            for (i64 r = 0; r < height; ++r, to += kQuad) std::memcpy(to, from[r] + k, kQuad * 4);
           if (k < inputs.end)
-            for (i64 r = 0; r < height; ++r, to += kQuad) std::copy_n(from + r * stride + k, inputs.end - k, to);
+            for (i64 r = 0; r < height; ++r, to += kQuad) std::copy_n(from[r] + k, inputs.end - k, to);
         }
       }
     }
@@ -255,6 +274,7 @@ class Product {
 
   const Linear& op_;
   const Matrix& matrix_;
+  const int32_t* select_;
   const i64 leaf_;
   i64 blocks_, chunk_, chunks_per_leaf_, group_, panel_stride_;
   float *packed_, *widened_, *sums_;
@@ -262,10 +282,15 @@ class Product {
   Range rows_{};
 };
 
-inline void run(const Linear& op, Worker& worker) {
+template <class Use>
+void with_product(const Linear& op, i64 threads, const int32_t* select, Use use) {
   switch (op.matrix.precision) {
-    case kFloat32: return Product<kFloat32>(op, worker).run(worker);
-    case kBFloat16: return Product<kBFloat16>(op, worker).run(worker);
-    default: return Product<kFloat16>(op, worker).run(worker);
+    case kFloat32: return use(Product<kFloat32>(op, threads, select));
+    case kBFloat16: return use(Product<kBFloat16>(op, threads, select));
+    default: return use(Product<kFloat16>(op, threads, select));
   }
+}
+
+inline void run(const Linear& op, Worker& worker) {
+  with_product(op, worker.count, nullptr, [&](auto&& product) { product.run(worker); });
 }

@@ -56,7 +56,8 @@ bool megaroll_run(const InstructionSet* kernels, const Op* ops, i64 count, int t
 i64 megaroll_size_of(i64 kind) {
   constexpr i64 sizes[] = {sizeof(Pack),   sizeof(Embed), sizeof(Linear), sizeof(Normalize), sizeof(Activate),
                            sizeof(Gather), sizeof(Store), sizeof(Attend), sizeof(Sample),    sizeof(Shrink),
-                           sizeof(Expand), sizeof(Add), sizeof(Scale)};
+                           sizeof(Expand), sizeof(Add), sizeof(Scale), sizeof(Route), sizeof(GroupByExpert),
+                           sizeof(ExpertLinear), sizeof(CombineExperts)};
   return kind < i64(std::size(sizes)) ? sizes[kind] : 0;
 }
 }

@@ -195,6 +195,44 @@ void adapters(i64 rows) {
   absorb(out);
 }
 
+void experts(i64 precision, i64 rows, i64 num_experts, i64 hidden, i64 leaves) {
+  const i64 inner = leaves * between(1, 40), gated = between(0, 1), bytes = precision == kFloat32 ? 4 : 2;
+  const i64 num_groups = num_experts % 4 ? 0 : 4, group_topk = num_groups ? between(0, 2) : 0;
+  const i64 topk = group_topk ? group_topk * between(1, num_experts / 4) : between(1, num_experts);
+  std::vector<std::vector<char>> storage;
+  const auto matrices = [&](i64 outputs, i64 inputs, i64 is_gated) {
+    std::vector<Matrix> all;
+    for (i64 e = 0; e < num_experts; ++e) {
+      std::vector<uint16_t> source(outputs * inputs * bytes / 2);
+      for (uint16_t& half : source) half = (next() & 0x83ff) | 0x3c00;
+      storage.emplace_back(round_up(outputs, kernels->panel_outputs) * inputs * bytes);
+      all.push_back({storage.back().data(), outputs, inputs, precision, is_gated});
+      run({op(kPack, Pack{&outputs, all.back(), source.data(), 0})});
+    }
+    return all;
+  };
+  const std::vector<Matrix> first = matrices(inner << gated, hidden, gated);
+  const std::vector<Matrix> second = matrices(hidden, inner, 0);
+  Floats x = randoms(rows * hidden), logits = randoms(rows * num_experts, 4), expert_bias = randoms(num_experts);
+  Floats first_biases = randoms(num_experts * (inner << gated)), second_biases = randoms(num_experts * hidden);
+  Floats shared = randoms(rows * hidden), gate_weight = randoms(hidden), weights(rows * topk), row_weights(rows * topk);
+  Floats activated(rows * topk * inner), outputs(rows * topk * hidden), out(rows * hidden);
+  Ints chosen(rows * topk), starts(num_experts + 1), tokens(rows * topk), places(rows * topk);
+  const Activation identity{kIdentity, 0, INFINITY, 0};
+  run({op(kRoute, Route{&rows, logits.data(), maybe(expert_bias), num_experts, topk, between(0, 2), num_groups, group_topk,
+                        2.5, chosen.data(), weights.data()}),
+       op(kGroupByExpert, GroupByExpert{&rows, chosen.data(), weights.data(), num_experts, topk, starts.data(),
+                                        tokens.data(), places.data(), row_weights.data()}),
+       op(kExpertLinear, ExpertLinear{&rows, first.data(), starts.data(), num_experts, x.data(), tokens.data(),
+                                      maybe(first_biases), row_weights.data(), 1, {kSilu, gated, 7, 1}, activated.data()}),
+       op(kExpertLinear, ExpertLinear{&rows, second.data(), starts.data(), num_experts, activated.data(), nullptr, nullptr,
+                                      nullptr, leaves, identity, outputs.data()}),
+       op(kCombineExperts, CombineExperts{&rows, outputs.data(), places.data(), chosen.data(), weights.data(),
+                                          maybe(second_biases), maybe(shared), x.data(), maybe(gate_weight), topk, hidden,
+                                          out.data()})});
+  absorb(chosen, weights, out);
+}
+
 int main(int count, char** arguments) {
   if (count != 2 || !(kernels = megaroll_instruction_set(arguments[1]))) return 2;
   for (i64 precision : {kFloat32, kBFloat16, kFloat16}) {
@@ -224,4 +262,9 @@ int main(int count, char** arguments) {
   report("sampling");
   for (i64 rows = 1; rows <= 60; ++rows) adapters(rows);
   report("adapters");
+  for (int round = 0; round < 90; ++round) {
+    const i64 rows = among({1, 1, 2, 7, 30, 300}), num_experts = among({1, 3, 8, 12, 17}), hidden = between(1, 150);
+    experts(round % 3, rows, num_experts, hidden, among({1, 2, 8}));
+  }
+  report("experts");
 }

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from megaroll import SamplingParams, loading, rl
 from megaroll.assembly import new_engine
 from megaroll.base.options import Layout
-from megaroll.checkpoints.lazy import View
+from megaroll.checkpoints.lazy import in_memory
 from megaroll.checkpoints.source import open_checkpoint
 from megaroll.models import weights
 from megaroll.models.architecture import LayerBlocks
@@ -96,22 +96,20 @@ LAYERS = (
 
 def random_model(llama_folder):
     """A Llama's checkpoint with LAYERS in place of its own, and its tensors."""
-    llama = open_checkpoint(llama_folder)
-    architecture = replace(llama.architecture, num_layers=len(LAYERS), blocks=LAYERS, tied_embeddings=False)
-    generator = torch.Generator().manual_seed(0)
+    return with_random_tensors(llama_folder, num_layers=len(LAYERS), blocks=LAYERS, tied_embeddings=False)
+
+
+def with_random_tensors(folder, seed=0, dtype=torch.float32, **changes):
+    """A checkpoint like that in `folder`, with `changes` to its architecture, and its tensors."""
+    checkpoint = open_checkpoint(folder)
+    architecture = replace(checkpoint.architecture, **changes)
+    generator = torch.Generator().manual_seed(seed)
     tensors = {}
     for name, shape in tensor_shapes(architecture).items():
         noise = torch.randn(shape, generator=generator)
-        tensors[name] = 1 + 0.3 * noise if "layernorm" in name else noise * shape[-1] ** -0.5
-
-    def lazy(tensor):
-        def fill(out, start):
-            out.copy_(tensor[tuple(slice(at, at + size) for at, size in zip(start, out.shape, strict=True))])
-
-        return View(tensor.shape, tensor.dtype, fill)
-
-    checkpoint = replace(llama, architecture=architecture, tensors={name: lazy(each) for name, each in tensors.items()})
-    return checkpoint, tensors
+        tensors[name] = (1 + 0.3 * noise if "layernorm" in name else noise * shape[-1] ** -0.5).to(dtype)
+    lazy = {name: in_memory(tensor) for name, tensor in tensors.items()}
+    return replace(checkpoint, architecture=architecture, tensors=lazy), tensors
 
 
 def build(checkpoint, device="cpu", dtype=torch.float32, training=False, **layout):
