@@ -121,6 +121,8 @@ def check_architecture(architecture: Architecture) -> None:
     for name in (*sizes, "max_positions"):
         checks.integer(name, getattr(architecture, name), 1, 2**31 - 1)
     checks.number("layernorm_epsilon", architecture.layernorm_epsilon, 0)
+    for name, value in architecture.multipliers.items():
+        checks.positive(name, value)
     if architecture.num_attention_heads % architecture.num_query_groups:
         raise CheckpointError("num_query_groups does not divide num_attention_heads; correct the model's settings.")
     if architecture.window is not None:

@@ -186,6 +186,13 @@ def concatenate(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
     return Mosaic((*shapes[0][:axis], position, *shapes[0][axis + 1 :]), pieces)
 
 
+def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
+    def with_first_axis(part: LazyTensor) -> LazyTensor:
+        return View((1, *part.shape), part.dtype, lambda out, start: part.fill(out[0], start[1:]))
+
+    return concatenate([with_first_axis(part) for part in parts])
+
+
 def zeros(shape: Sequence[int], dtype: torch.dtype) -> LazyTensor:
     return View(shape, dtype, lambda out, _: out.zero_())
 

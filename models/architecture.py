@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from megaroll.base.errors import UnsupportedError
 
 ActivationName = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu"]
+MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,10 +123,20 @@ class Architecture:
     window: int | None = None  # positions that a token sees, its own included
     window_layers: tuple[int, ...] = ()
 
+    # Granite's, under transformers' names. Megatron has the first and the last only as a part of muP.
+    embedding_multiplier: float = 1.0  # of the first layer's input
+    residual_multiplier: float = 1.0  # of each block's output
+    logits_scaling: float = 1.0  # divides the logits
+
     experts: Experts | None = None
     blocks: tuple[LayerBlocks, ...] = ()  # of each layer, where they are not attention and then an MLP or `experts`
     vision: "Vision | None" = None
     speech: "Speech | None" = None
+
+    @property
+    def multipliers(self) -> dict[str, float]:
+        """Those of MULTIPLIERS that are not 1."""
+        return {name: getattr(self, name) for name in MULTIPLIERS if getattr(self, name) != 1}
 
     def blocks_of(self, layer: int) -> LayerBlocks:
         if self.blocks:

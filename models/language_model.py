@@ -12,7 +12,7 @@ from megaroll.models import compat, state
 from megaroll.models.architecture import Architecture
 from megaroll.models.executors.autograd import AutogradExecutor
 from megaroll.models.layers.core_attention import AttentionBackend, CoreAttention
-from megaroll.models.layers.decoder_layer import DecoderLayer, states_of
+from megaroll.models.layers.decoder_layer import DecoderLayer, decoder_stack, states_of
 from megaroll.models.layers.linear import ColumnLinear, Embedding
 from megaroll.models.layers.norm import Norm
 from megaroll.models.layers.rope import RotaryEmbedding
@@ -72,6 +72,7 @@ class LanguageModel(compat.GPTModel):
                     config.hidden_size, rows, bias=False, skip_weight_param_allocation=tied, **shared
                 )
                 self.output_layer.wide = True
+                self.decoder.final_layernorm.logits_multiplier = 1 / architecture.logits_scaling
                 if tied:
                     self.embedding.word_embeddings.tied = True
         self.architecture = architecture
@@ -122,6 +123,12 @@ class LanguageModel(compat.GPTModel):
             out = super().forward(input_ids, position_ids, attention_mask, **more)
         return mappings.gather_from_region(out, self.pg_collection.tp, -1) if gathers else out
 
+    def _postprocess(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """In `forward`, Megatron's TransformerBlock has called the final norm without `decoder_stack`."""
+        if self.final_norm is not None and self.final_norm.logits_multiplier != 1:
+            hidden_states = hidden_states * self.final_norm.logits_multiplier
+        return super()._postprocess(hidden_states, *args, **kwargs)
+
     def embed(self, tokens: Tensor, position_ids: Tensor) -> Tensor:
         """[tokens] to [tokens, hidden]."""
         return self.embedding(tokens[None], position_ids[None])[:, 0]
@@ -141,7 +148,7 @@ class LanguageModel(compat.GPTModel):
                 hidden = mappings.receive(mappings.send_on(hidden, stages), hidden.shape, hidden.dtype, stages)
             for layer in layers[start:end]:
                 hidden, _ = layer(hidden, executor=executor)
-        return (hidden if self.final_norm is None else self.final_norm(hidden))[:, 0]
+        return decoder_stack(executor, [], hidden, self.final_norm)[:, 0]
 
     def serve_experts(self) -> None:
         """Take part in a step of the replicas that share our experts, with no tokens of our own."""

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from megaroll.base import checks
 from megaroll.checkpoints.huggingface import spellings
-from megaroll.models.architecture import Architecture, Experts, Rope, YarnScaling
+from megaroll.models.architecture import MULTIPLIERS, Architecture, Experts, Rope, YarnScaling
 
 EXPERT = "mlp.experts.local_experts.{}"  # {} is an expert's number
 
@@ -38,6 +39,9 @@ class Family:
         f"{EXPERT}.linear_fc1": ["mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"],
         f"{EXPERT}.linear_fc2": ["mlp.experts.{}.down_proj"],
     }
+
+    # Modules that its files name otherwise than the table above. With the experts' number left out, all are stacked.
+    stored_names: Mapping[str, str] = {}
 
     def architecture(self, config: Any) -> Architecture:
         """From transformers' config object."""
@@ -130,21 +134,28 @@ class Mixtral(Mistral):
     }
 
     def architecture(self, config: Any) -> Architecture:
-        experts = Experts(
-            num_experts=config.num_local_experts,
-            topk=config.num_experts_per_tok,
-            ffn_hidden_size=config.intermediate_size,
-            layers=tuple(range(config.num_hidden_layers)),
-        )
-        return replace(super().architecture(config), experts=experts)
+        return replace(super().architecture(config), experts=_experts_in_every_layer(config))
 
     def settings(self, model: Architecture) -> dict[str, Any]:
-        assert model.experts is not None
-        return super().settings(model) | {
-            "num_local_experts": model.experts.num_experts,
-            "num_experts_per_tok": model.experts.topk,
-            "intermediate_size": model.experts.ffn_hidden_size,
-        }
+        return super().settings(model) | _expert_settings(model)
+
+
+def _experts_in_every_layer(config: Any) -> Experts:
+    return Experts(
+        num_experts=config.num_local_experts,
+        topk=config.num_experts_per_tok,
+        ffn_hidden_size=config.intermediate_size,
+        layers=tuple(range(config.num_hidden_layers)),
+    )
+
+
+def _expert_settings(model: Architecture) -> dict[str, Any]:
+    assert model.experts is not None
+    return {
+        "num_local_experts": model.experts.num_experts,
+        "num_experts_per_tok": model.experts.topk,
+        "intermediate_size": model.experts.ffn_hidden_size,
+    }
 
 
 class _Qwen(Mistral):
@@ -202,6 +213,48 @@ class Qwen3Moe(Qwen3):
             "norm_topk_prob": not model.experts.pre_softmax,
             "mlp_only_layers": [layer for layer in range(model.num_layers) if layer not in model.experts.layers],
         }
+
+
+class _Granite(Family):
+    def architecture(self, config: Any) -> Architecture:
+        multipliers: dict[str, Any] = {name: checks.positive(name, getattr(config, name)) for name in MULTIPLIERS}
+        scale = checks.positive("attention_multiplier", config.attention_multiplier)
+        return replace(super().architecture(config), softmax_scale=scale, **multipliers)
+
+    def settings(self, model: Architecture) -> dict[str, Any]:
+        multipliers = {name: getattr(model, name) for name in MULTIPLIERS}
+        scale = model.softmax_scale or model.kv_channels**-0.5
+        return super().settings(model) | multipliers | {"attention_multiplier": scale}
+
+
+class Granite(_Granite, Llama):
+    model_class = "GraniteForCausalLM"
+
+
+class GraniteMoe(_Granite):
+    model_class = "GraniteMoeForCausalLM"
+    has_experts = True
+    layer_modules: Mapping[str, list[str]] = {
+        **Family.layer_modules,
+        "mlp.router": ["block_sparse_moe.router"],
+        f"{EXPERT}.linear_fc1": ["block_sparse_moe.input_linear.{}"],
+        f"{EXPERT}.linear_fc2": ["block_sparse_moe.output_linear.{}"],
+    }
+    stored_names: Mapping[str, str] = {
+        "block_sparse_moe.router": "block_sparse_moe.router.layer",
+        "block_sparse_moe.input_linear.{}": "block_sparse_moe.input_linear",
+        "block_sparse_moe.output_linear.{}": "block_sparse_moe.output_linear",
+    }
+
+    def architecture(self, config: Any) -> Architecture:
+        experts = _experts_in_every_layer(config)
+        return replace(super().architecture(config), experts=experts, add_bias_linear=config.attention_bias)
+
+    def settings(self, model: Architecture) -> dict[str, Any]:
+        return super().settings(model) | _expert_settings(model) | {"attention_bias": model.add_bias_linear}
+
+    def has_bias(self, config: Any, in_attention: bool) -> bool:
+        return in_attention
 
 
 class GPT2(Family):
@@ -270,6 +323,8 @@ FAMILIES: dict[str, Family] = {
     "gpt2": GPT2(),
     "mixtral": Mixtral(),
     "qwen3_moe": Qwen3Moe(),
+    "granite": Granite(),
+    "granitemoe": GraniteMoe(),
 }
 
 

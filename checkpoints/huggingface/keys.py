@@ -69,6 +69,9 @@ _EXPERTS = {
     "read": "num_experts num_local_experts num_experts_per_tok",
     "harmless": "output_router_logits router_aux_loss_coef router_jitter_noise",
 }
+_GRANITE = _DECODER.plus(
+    read="attention_bias attention_multiplier embedding_multiplier residual_multiplier logits_scaling"
+)
 # The sizes and tokens of a vision-language model are those of its language model, whatever this level repeats.
 _VISION_LANGUAGE = _ANY.plus(
     read="text_config vision_config image_token_id tie_word_embeddings",
@@ -85,6 +88,10 @@ BY_MODEL_TYPE: dict[str, Keys] = {
     "qwen3_moe": _WINDOWED.plus(**_EXPERTS)
     .plus(read="attention_bias use_sliding_window moe_intermediate_size norm_topk_prob")
     .plus(read="decoder_sparse_step mlp_only_layers", harmless="max_window_layers"),
+    "granite": _GRANITE.plus(read="mlp_bias"),
+    "granitemoe": _GRANITE.plus(
+        read="num_local_experts num_experts_per_tok", harmless="output_router_logits router_aux_loss_coef"
+    ),
     "gpt2": _TEXT.plus(read="n_layer n_embd n_inner n_head n_positions")
     .plus(read="layer_norm_epsilon activation_function scale_attn_weights")
     .plus(refused="scale_attn_by_inverse_layer_idx add_cross_attention")

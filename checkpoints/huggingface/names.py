@@ -7,13 +7,19 @@ from typing import Any
 
 from megaroll.checkpoints.huggingface import vision_names
 from megaroll.checkpoints.huggingface.families import EXPERT, FAMILIES, Family
-from megaroll.checkpoints.lazy import LazyTensor, concatenate
+from megaroll.checkpoints.lazy import LazyTensor, concatenate, stack
 from megaroll.models.architecture import Architecture, Vision
 from megaroll.models.shapes import Shapes, tensor_shapes, vision_shapes
 
 _BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)$")  # older versions saved these constants
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer or an expert
-_FUSED_EXPERTS = re.compile(r"(model\.layers\.\d+)\.mlp\.experts\.(gate_up|down)_proj")
+_IN_LAYER = re.compile(r"(model\.layers\.\d+)\.(.+)")
+# The tensors in which transformers keeps all experts of a layer in memory, and the module of each expert's part.
+_FUSED_EXPERTS = {
+    f"{block}.experts.{theirs}": f"{EXPERT}.{ours}"
+    for block in ("mlp", "block_sparse_moe")
+    for theirs, ours in (("gate_up_proj", "linear_fc1"), ("down_proj", "linear_fc2"))
+}
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,7 @@ def normalize(
 ) -> dict[str, LazyTensor]:
     """Bring the other spellings that transformers writes, or keeps in memory, to those of the table."""
     family, result = FAMILIES[model_type], {}
+    spellings = _other_spellings(family)
     roots = (f"{family.root}.", "lm_head.", vision_names.TOWER, vision_names.PROJECTOR)
     if vision is not None:
         tensors = vision_names.used(vision_names.normalize(tensors), vision)
@@ -101,22 +108,52 @@ def normalize(
             continue
         if not name.startswith(roots):  # the model was saved without its head
             name = f"{family.root}.{name}"
-        if (fused := _FUSED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3:
-            templates = family.layer_modules[f"{EXPERT}.linear_fc{1 if fused[2] == 'gate_up' else 2}"]
+        layer, inner = found.groups() if (found := _IN_LAYER.fullmatch(name)) else ("", "")
+        templates = spellings.get(inner, [])
+        is_stacked = any("{}" in template for template in templates)
+        if is_stacked and len(tensor.shape) == 3:
             for number, expert in enumerate(tensor.unbind()):
                 for template, part in zip(templates, expert.split(len(templates)), strict=True):
-                    result[f"{fused[1]}.{template.format(number)}.weight"] = part
-        elif family.has_experts:  # in memory, every family's router has one name
-            result[name.replace(".mlp.gate.", f".{family.layer_modules['mlp.router'][0]}.")] = tensor
+                    result[f"{layer}.{template.format(number)}.weight"] = part
+        elif templates and not is_stacked:
+            result[f"{layer}.{templates[0]}.weight"] = tensor
         else:
             result[name] = tensor
     return result
+
+
+def as_stored(tensors: Mapping[str, LazyTensor], model_type: str) -> dict[str, LazyTensor]:
+    """The tensors of the table, in its order, as the family's files hold them."""
+    stored_names = FAMILIES[model_type].stored_names
+    result: dict[str, LazyTensor] = {}
+    stacks: dict[str, list[LazyTensor]] = {}
+    for name, tensor in tensors.items():
+        layer, inner = found.groups() if (found := _IN_LAYER.fullmatch(name)) else ("", "")
+        module, numbers = without_numbers(inner)
+        stored = stored_names.get(module.removesuffix(".weight"))
+        if stored is None:
+            result[name] = tensor
+        elif numbers:
+            stacks.setdefault(f"{layer}.{stored}.weight", []).append(tensor)
+        else:
+            result[f"{layer}.{stored}.weight"] = tensor
+    return result | {name: stack(experts) for name, experts in stacks.items()}
 
 
 def is_missing_bias(config: Any, name: str) -> bool:
     """Whether `name`, of the table, is a bias that Megatron's model has and transformers' lacks. It is then zero."""
     is_bias = name.startswith("model.") and name.endswith(".bias")
     return is_bias and not FAMILIES[config.model_type].has_bias(config, in_attention=".self_attn." in name)
+
+
+def _other_spellings(family: Family) -> dict[str, list[str]]:
+    """Tensors of a layer that the table lacks, and the table's modules whose weights each holds."""
+    spellings = {
+        name: family.layer_modules[ours] for name, ours in _FUSED_EXPERTS.items() if ours in family.layer_modules
+    }
+    if family.has_experts:  # Mixtral's router has this name in memory
+        spellings["mlp.gate.weight"] = family.layer_modules["mlp.router"]
+    return spellings | {f"{stored}.weight": [module] for module, stored in family.stored_names.items()}
 
 
 def _modules(family: Family) -> dict[str, list[str]]:

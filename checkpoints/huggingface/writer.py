@@ -43,6 +43,7 @@ def save_huggingface(
     for name in [name for name in tensors if hf_names.is_missing_bias(config, name)]:
         if tensors.pop(name).read().any():
             raise UnsupportedError(f"{config.model_type} models have no place for {name}; keep this one in torch_dist.")
+    tensors = hf_names.as_stored(tensors, config.model_type)
     if vision is not None:
         tensors = hf_vision.published_tensors(tensors, vision, settings["model_type"])
         hf_vision.write_processor(folder, vision, checkpoint.image_settings or {}, settings["model_type"])
@@ -93,6 +94,7 @@ def _essence(model: Architecture) -> Architecture:
     return replace(
         model,
         rope=rope,
+        softmax_scale=None if model.softmax_scale == model.kv_channels**-0.5 else model.softmax_scale,
         padded_vocab_size=model.vocab_size,
         add_qkv_bias=model.add_qkv_bias or model.add_bias_linear,
         ffn_hidden_size=0 if all_experts else model.ffn_hidden_size,

@@ -80,6 +80,11 @@ def open_checkpoint(
         raise UnsupportedError(
             f"Only a text model is read from {folder}; have the trainer export Hugging Face weights."
         )
+    if multipliers := architecture.multipliers:
+        raise UnsupportedError(
+            f"config.json has {multipliers}, and {folder} does not show how Megatron applied them; "
+            "have the trainer export Hugging Face weights."
+        )
 
     original = architecture
     if config_changes:

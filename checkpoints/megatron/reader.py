@@ -29,8 +29,9 @@ from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron import vision as megatron_vision
 from megaroll.checkpoints.megatron.vocabulary import Vocabulary
 from megaroll.checkpoints.tokenizers import megatron_tokenizer
+from megaroll.models.architecture import MULTIPLIERS
 
-NOTES_VERSION = 1  # of the "megaroll" entry that our writer adds to the common state
+NOTES_VERSION = 2  # of the "megaroll" entry that our writer adds to the common state
 _EMBEDDINGS = "embedding.word_embeddings.weight"
 _POSITIONS = "embedding.position_embeddings.weight"
 _SWITCHABLE = {*megatron_args.NAMES, *megatron_settings.DEFAULTS}
@@ -122,6 +123,8 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
     vocab = _vocabulary(saved, folder, config, overrides, rows)
     end_tokens = dict.fromkeys([*yaml_configs.end_tokens(config), *vocab.end_tokens])
     architecture = megatron_config.to_architecture(config, rows, min(vocab.size or rows, rows))
+    multipliers = saved.notes.get("multipliers", {})
+    architecture = replace(architecture, **{name: multipliers[name] for name in MULTIPLIERS if name in multipliers})
     return Checkpoint(
         path=folder,
         format=saved.format,

@@ -73,6 +73,14 @@ def save_iteration(
     args, fields = megatron_args.from_architecture(architecture)
     if fields:
         logger.warning("Megatron-LM has no argument for %s; set it in the config to train this model there.", fields)
+    notes = {"version": 1, "end_tokens": list(end_tokens), "config": fields}
+    if architecture.multipliers:  # a release that would leave them out refuses this version
+        notes |= {"version": NOTES_VERSION, "multipliers": architecture.multipliers}
+        logger.warning(
+            "Megatron-LM does not read %s from this checkpoint, and would compute another model; "
+            "run it with megaroll, or convert it to Hugging Face's format.",
+            architecture.multipliers,
+        )
     with staged(folder) as staging:
         with open(staging / _DATA_FILE, "wb") as file:
             metadata, dtype = _write_tensors(file, architecture, read)
@@ -95,7 +103,7 @@ def save_iteration(
             "checkpoint_version": 3.0,
             "iteration": 0 if iteration == "release" else iteration,
             "content_metadata": {"singleton_local_shards": False, "chained_optim_avoid_prefix": True},
-            "megaroll": {"version": NOTES_VERSION, "end_tokens": list(end_tokens), "config": fields},
+            "megaroll": notes,
         }
         (staging / "common.pt").write_bytes(_archive(common))
         (staging / "metadata.json").write_text(json.dumps(_BACKENDS))

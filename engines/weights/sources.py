@@ -84,7 +84,7 @@ def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architectu
     if architecture.tied_embeddings:
         _drop_tied_head(found, "lm_head.weight", rules[0].sources[0])
     # Megatron has one switch for all biases, where a Llama has one for attention and one for the MLP.
-    for block in (".self_attn.", ".mlp.") if architecture.add_bias_linear else ():
+    for block in (".self_attn.", ".mlp.", ".block_sparse_moe.") if architecture.add_bias_linear else ():
         biases = [name for name in shapes if block in name and name.startswith("model.") and name.endswith(".bias")]
         if not found.keys() & biases and any(name.endswith("_proj.bias") for name in found):
             found |= {name: zeros(shapes[name], torch.float32) for name in biases}

@@ -21,10 +21,12 @@ def decoder_layer(
     ex: Executor[Value], layer: "DecoderLayer", branch: Value, residual: Value | None
 ) -> tuple[Value, Value | None]:
     """The hidden states are `branch + residual`, going in and coming out. Leaving the sum open lets it fuse."""
+    branch = _scaled(ex, branch, layer.input_multiplier)
     for norm, block in layer.sublayers:
         residual, x = ex.add_norm(branch, residual, norm)
         branch = block.emit(ex, x)
         del x  # the CPU executor reuses the buffer of a value that nothing refers to
+        branch = _scaled(ex, branch, layer.residual_multiplier)
     return branch, residual
 
 
@@ -37,7 +39,11 @@ def decoder_stack(
         branch, residual = decoder_layer(ex, layer, branch, residual)
     if final_norm is None:
         return ex.add(branch, residual)
-    return ex.add_norm(branch, residual, final_norm)[1]
+    return _scaled(ex, ex.add_norm(branch, residual, final_norm)[1], final_norm.logits_multiplier)
+
+
+def _scaled(ex: Executor[Value], x: Value, factor: float) -> Value:
+    return x if factor == 1 else ex.scale(x, factor)
 
 
 def states_of(layers: Iterable["DecoderLayer"]) -> list[State]:
@@ -83,10 +89,19 @@ class DecoderLayer(MegatronLayer):
     """A layer of our own models. Its forward pass is `decoder_layer`."""
 
     def __init__(
-        self, config: compat.TransformerConfig, *, layer_number: int, number_in_stage: int, **more: Any
+        self,
+        config: compat.TransformerConfig,
+        *,
+        architecture: Architecture,
+        layer_number: int,
+        number_in_stage: int,
+        **more: Any,
     ) -> None:
         # Megatron numbers a stage's layers consecutively, which those of several virtual stages are not.
-        super().__init__(config, layer_number=number_in_stage, **more)
+        super().__init__(config, architecture=architecture, layer_number=number_in_stage, **more)
+        # The first layer has no residual yet, so its branch is the embeddings.
+        self.input_multiplier = architecture.embedding_multiplier if self.layer_number == 1 else 1.0
+        self.residual_multiplier = architecture.residual_multiplier
 
     @property
     def sublayers(self) -> list[tuple[Norm, Block]]:

@@ -13,6 +13,9 @@ from megaroll.ops import interface
 class Norm(torch.nn.Module):
     """The RMSNorm or LayerNorm that `config` asks for."""
 
+    # Of a final norm. `decoder_stack` applies it to the output, so that every way to the logits gets it.
+    logits_multiplier = 1.0
+
     def __init__(self, config: compat.TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
         super().__init__()
         self.eps = eps

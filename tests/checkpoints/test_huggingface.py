@@ -38,6 +38,9 @@ MODELS = {
     "mixtral": ("mixtral", {}),
     "qwen3-moe": ("qwen3_moe", {"norm_topk_prob": True}),
     "qwen3-moe-mixed": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+    "granite": ("granite", {"tie_word_embeddings": True, "mlp_bias": True}),
+    "granite-moe": ("granitemoe", {}),
+    "granite-moe-biased": ("granitemoe", {"attention_bias": True}),
 }
 
 
@@ -73,7 +76,7 @@ def test_family_and_its_round_trip(name, tmp_path):
             stock.load_dist(theirs, run / "iter_0000000")
             assert_matches(output, partial(stock.log_probs, theirs), 5e-4)
     else:
-        assert name in ("llama3", "llama-attention-bias")
+        assert name in ("llama3", "llama-attention-bias") or family.startswith("granite")
 
     back, log_probs = reference(convert(run, tmp_path / "back", to="hf"))
     assert_matches(output, log_probs, 5e-4)

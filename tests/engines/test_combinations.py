@@ -21,7 +21,7 @@ SEEDS = int(os.environ.get("MEGAROLL_TEST_SEEDS", 1))  # for each case on severa
 CASES = {
     1: [("dense", 1, 1, 1), ("experts", 1, 1, 1), ("vision", 1, 1, 1)],
     2: [("dense", 1, 2, 1), ("experts", 1, 1, 2), ("vision", 2, 1, 1)],
-    4: [("dense", 2, 1, 1), ("experts", 1, 2, 2), ("vision", 2, 2, 1)],
+    4: [("dense", 2, 1, 1), ("experts", 1, 2, 2), ("vision", 2, 2, 1), ("granite", 2, 1, 2)],
 }
 FEATURES = [
     *("preempted for blocks", "chunked a prompt", "copied a shared block"),
@@ -69,6 +69,7 @@ def models(tiny, tmp_path_factory):
     folders = {
         "dense": [tiny(), tiny(seed=1)],
         "experts": [tiny("qwen3_moe"), tiny("qwen3_moe", seed=1)],
+        "granite": [tiny("granitemoe"), tiny("granitemoe", seed=1)],
         "vision": [save_tiny_vlm("clip", tmp_path_factory.mktemp("clip"), seed) for seed in (0, 1)],
     }
     return {

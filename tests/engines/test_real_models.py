@@ -9,7 +9,14 @@ import megaroll
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time, in a town by the sea, " * 30]
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "openai-community/gpt2",
+        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.heavy
 def test_greedy_tokens_and_log_probabilities(name):
     try:

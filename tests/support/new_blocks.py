@@ -134,8 +134,15 @@ def training_log_probs(model, samples):
 
 
 def on_ranks(llama_folder, layout):
+    return _sample_and_score(random_model(llama_folder)[0], layout)
+
+
+def folder_on_ranks(folder, layout):
+    return _sample_and_score(open_checkpoint(folder), layout)
+
+
+def _sample_and_score(checkpoint, layout):
     """What each rank of `layout` samples, and what its training pass says of those tokens."""
-    checkpoint, _ = random_model(llama_folder)
     with engine_of(build(checkpoint, **layout)) as engine:
         samples = sample(engine)
     return samples, [each.tolist() for each in training_log_probs(build(checkpoint, training=True, **layout), samples)]

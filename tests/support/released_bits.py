@@ -56,9 +56,10 @@ ADAPTERS = {
     "llama": [{}, {"r": 8, "target_modules": ["k_proj", "up_proj", "embed_tokens", "lm_head"]}],
     "gpt2": [{"target_modules": ["c_attn", "c_proj", "c_fc"]}, {"target_modules": ["c_attn"], "use_rslora": True}],
 }
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "mixtral", "qwen3_moe")  # those of the release
 # Each model's kind and name, with the dtype that it is loaded in.
 CASES = [
-    *(("huggingface", family, dtype) for family in tiny_hf.FAMILIES for dtype in ("float32", "bfloat16")),
+    *(("huggingface", family, dtype) for family in FAMILIES for dtype in ("float32", "bfloat16")),
     ("huggingface", "llama", "float16"),
     *(("megatron", name, "float32") for name in MEGATRON),
     *(("megatron", name, "bfloat16") for name in ("gpt", "windows, sinks", "shared expert")),
@@ -108,7 +109,7 @@ def _save_stock(model, args, folder):
 
 def save_models(root):
     """Each at `root / kind / name`. transformers, peft and stock Megatron lay them out; the values are ours."""
-    for family in tiny_hf.FAMILIES:
+    for family in FAMILIES:
         _rewrite(tiny_hf.save_tiny(family, root / "huggingface" / family) / "model.safetensors")
     for family, configs in ADAPTERS.items():
         for number, config in enumerate(configs, 1):

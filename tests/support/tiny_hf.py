@@ -24,6 +24,12 @@ _DENSE = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
 }
+_GRANITE = _DENSE | {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.44,
+    "logits_scaling": 1.5,
+}
 FAMILIES = {
     "llama": _DENSE,
     "mistral": _DENSE | {"sliding_window": 8},
@@ -32,6 +38,8 @@ FAMILIES = {
     "gpt2": {"n_layer": 2, "n_embd": 64, "n_head": 4, "n_positions": 256},
     "mixtral": _DENSE | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": _DENSE | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 4, "intermediate_size": 32},
 }
 
 

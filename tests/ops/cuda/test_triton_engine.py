@@ -74,7 +74,10 @@ def test_matches_transformers(device, tiny, deterministic, recwarn):
     assert result.generated_tokens == tokens and result.generated_log_probs == pytest.approx(log_probs, abs=1e-4)
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("gpt2", "bfloat16"), ("qwen3_moe", "bfloat16"), ("qwen2", "float16")])
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [("gpt2", "bfloat16"), ("qwen3_moe", "bfloat16"), ("qwen2", "float16"), ("granite", "bfloat16")],
+)
 def test_graphs_have_the_bits_of_megatrons_own_forward(device, tiny, family, dtype, monkeypatch, captures):
     prompts, params = [[1, 2, 3], [4], [5, 6]], lasting(FEW - 1, prompt_logprobs=True)
     folder = tiny(family, num_hidden_layers=1) if INTERPRETING and family != "gpt2" else tiny(family)
