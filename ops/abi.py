@@ -104,7 +104,26 @@ CombineExperts = _struct(
     (_int, "topk width"),
     _out,
 )
+MatrixProduct = _struct(
+    "MatrixProduct", (_pointer, "a b c"), (_int, "rows columns depth a_row a_step b_step c_row accumulate")
+)
+MatrixProducts = _struct("MatrixProducts", (_pointer, "rows products"))
+AttentionGradient = _struct(
+    "AttentionGradient",
+    (_pointer, "rows tokens starts shared queries keys values out_grads cos_sin sinks"),
+    (_int, "groups heads head_size pairs interleaved causal window parts"),
+    (_real, "scale"),
+    (_pointer, "query_grads sink_grads key_grads value_grads"),
+)
+NormGradient = _struct(
+    "NormGradient", _rows, (Norm, "norm"), (_pointer, "x grad"), (_int, "width parts"), (_pointer, "out weight_grads")
+)
+SwigluGradient = _struct("SwigluGradient", (_pointer, "rows x grad"), (_int, "width"), _out)
+_softmax = (_int, "width vocab_size"), (_real, "scale"), _out
+SoftmaxStatistics = _struct("SoftmaxStatistics", (_pointer, "rows logits"), *_softmax)
+SoftmaxGradient = _struct("SoftmaxGradient", (_pointer, "rows logits terms"), *_softmax)
 
 _IN_ORDER = [Pack, Embed, Linear, Normalize, Activate, Gather, Store, Attend, Sample, Shrink, Expand, Add, Scale]
 _IN_ORDER += [Route, GroupByExpert, ExpertLinear, CombineExperts]
+_IN_ORDER += [MatrixProducts, AttentionGradient, NormGradient, SwigluGradient, SoftmaxStatistics, SoftmaxGradient]
 KINDS = {struct: kind for kind, struct in enumerate(_IN_ORDER)}

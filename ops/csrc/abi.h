@@ -14,7 +14,8 @@ enum LogProbsMode : int32_t { kRaw, kScaled, kSampled };
 enum SamplingFailure : int32_t { kNotFinite = -1, kNothingAllowed = -2 };
 enum Kind : i64 {
   kPack, kEmbed, kLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample, kShrink, kExpand, kAdd, kScale,
-  kRoute, kGroupByExpert, kExpertLinear, kCombineExperts
+  kRoute, kGroupByExpert, kExpertLinear, kCombineExperts,
+  kMatrixProducts, kAttentionGradient, kNormGradient, kSwigluGradient, kSoftmaxStatistics, kSoftmaxGradient
 };
 
 // The cache keeps this many consecutive slots together, whatever the scheduler's block size.
@@ -228,6 +229,60 @@ struct CombineExperts {  // out = the sum of (output + bias * weight) in expert 
   const int32_t *places, *experts;
   const float *weights, *biases, *shared, *x, *gate_weight;
   i64 topk, width;
+  float* out;
+};
+
+// The rest serve training (gradients.h).
+struct MatrixProduct {  // c[i * c_row + j] = or += the sum over k of a[i * a_row + k * a_step] * b[k * b_step + j]
+  const float *a, *b;
+  float* c;
+  i64 rows, columns, depth, a_row, a_step, b_step, c_row, accumulate;  // `a_row` or `a_step` is 1
+};
+
+struct MatrixProducts {  // `rows` counts them
+  const i64* rows;
+  const MatrixProduct* products;
+};
+
+struct AttentionGradient {  // `rows` counts sequences
+  const i64* rows;
+  // Sequence s has tokens[starts[s]] onwards. The first shared[s] of them are queries in an earlier sequence.
+  const int32_t *tokens, *starts, *shared;
+  const float *queries, *keys, *values, *out_grads, *cos_sin, *sinks;  // [token][group][head][size], before RoPE
+  i64 groups, heads, head_size, pairs, interleaved, causal, window, parts;
+  double scale;
+  float *query_grads, *sink_grads;  // the sinks' for each token
+  float *key_grads, *value_grads;  // [token][group][part][size], which are added to
+};
+
+struct NormGradient {
+  const i64* rows;
+  Norm norm;
+  const float *x, *grad;
+  i64 width, parts;
+  float *out, *weight_grads;  // the weight's is [part][width], and is added to
+};
+
+struct SwigluGradient {
+  const i64* rows;
+  const float *x, *grad;
+  i64 width;  // of `grad`
+  float* out;
+};
+
+struct SoftmaxStatistics {  // out[row] = the peak logit, the log of the mass relative to it, and the entropy
+  const i64* rows;
+  const float* logits;
+  i64 width, vocab_size;
+  double scale;
+  float* out;
+};
+
+struct SoftmaxGradient {  // out = p * (a + b * log(p)), where terms[row] = the peak, the log of the mass, a and b
+  const i64* rows;
+  const float *logits, *terms;
+  i64 width, vocab_size;
+  double scale;
   float* out;
 };
 

@@ -10,6 +10,7 @@
 #include "sampling.h"
 #include "adapters.h"
 #include "experts.h"
+#include "gradients.h"
 
 template <class Arguments>
 void run_as(const Op& op, Worker& worker) {
@@ -36,6 +37,12 @@ void execute(const Op& op, Worker& worker) {
     case kGroupByExpert: return run_as<GroupByExpert>(op, worker);
     case kExpertLinear: return run_as<ExpertLinear>(op, worker);
     case kCombineExperts: return run_as<CombineExperts>(op, worker);
+    case kMatrixProducts: return run_as<MatrixProducts>(op, worker);
+    case kAttentionGradient: return run_as<AttentionGradient>(op, worker);
+    case kNormGradient: return run_as<NormGradient>(op, worker);
+    case kSwigluGradient: return run_as<SwigluGradient>(op, worker);
+    case kSoftmaxStatistics: return run_as<SoftmaxStatistics>(op, worker);
+    case kSoftmaxGradient: return run_as<SoftmaxGradient>(op, worker);
   }
 }
 

@@ -57,7 +57,9 @@ i64 megaroll_size_of(i64 kind) {
   constexpr i64 sizes[] = {sizeof(Pack),   sizeof(Embed), sizeof(Linear), sizeof(Normalize), sizeof(Activate),
                            sizeof(Gather), sizeof(Store), sizeof(Attend), sizeof(Sample),    sizeof(Shrink),
                            sizeof(Expand), sizeof(Add), sizeof(Scale), sizeof(Route), sizeof(GroupByExpert),
-                           sizeof(ExpertLinear), sizeof(CombineExperts)};
+                           sizeof(ExpertLinear), sizeof(CombineExperts),
+                           sizeof(MatrixProducts), sizeof(AttentionGradient), sizeof(NormGradient),
+                           sizeof(SwigluGradient), sizeof(SoftmaxStatistics), sizeof(SoftmaxGradient)};
   return kind < i64(std::size(sizes)) ? sizes[kind] : 0;
 }
 }
