@@ -73,7 +73,8 @@ def corrected_config(
 ) -> tuple[dict[str, Any], list[str]]:
     """The config fields of the model that was trained, and warnings for the user.
 
-    `args` already holds the overrides, whose values stand. `is_fork` says that it has arguments of unknown origin.
+    `args` already holds the overrides, whose values stand. `is_fork` says that it has arguments of unknown origin,
+    and `has_tower` that it is a vision-language model's.
     """
     args, warnings = dict(args), []
     if megatron_args.to_config(args).get("position_embedding_type") == "rope" and not args.get("enable_gpt_oss"):
@@ -108,10 +109,11 @@ def has_placeholder_length(args: Mapping[str, Any]) -> bool:
 
 
 def _has_effect(args: Mapping[str, Any], name: str) -> bool:
-    saved = args.get(name)
     if name == "rope_scaling_factor" and not args.get("use_rope_scaling"):
         return False
-    return saved not in (None, _LATE_ARGUMENTS[name].default or 1)
+    if name == "rotary_seq_len_interpolation_factor":
+        return args.get(name) not in (None, 1)
+    return args.get(name) not in (None, _LATE_ARGUMENTS[name].default)
 
 
 def _drop_or_refuse(args: dict[str, Any], name: str, fate: _Fate) -> str:

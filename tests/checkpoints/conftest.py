@@ -4,6 +4,9 @@ from types import SimpleNamespace
 import pytest
 from support import stock_megatron as stock
 from support.checkpoint_runs import greedy
+from support.tiny_hf import tiny_tokenizer
+
+from megaroll.checkpoints import hub
 
 
 @pytest.fixture(scope="session")
@@ -39,3 +42,12 @@ def legacy(trained, tmp_path):
         return stock.save_legacy([state or source.state], source.args | args, tmp_path / "legacy", iteration).parent
 
     return save
+
+
+@pytest.fixture
+def hub_names(monkeypatch, tmp_path):
+    """The hub names asked for. Each gets a tiny tokenizer, without the network."""
+    asked = []
+    tiny_tokenizer().save_pretrained(tmp_path / "hub")
+    monkeypatch.setattr(hub, "cached", lambda name, files: asked.append(name) or tmp_path / "hub")
+    return asked

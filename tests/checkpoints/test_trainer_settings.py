@@ -17,7 +17,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import megaroll
 from megaroll.base.errors import CheckpointError, UnsupportedError
-from megaroll.checkpoints import hub
 from megaroll.checkpoints.convert import convert
 from megaroll.checkpoints.describe import describe
 from megaroll.checkpoints.source import open_checkpoint
@@ -120,15 +119,6 @@ def nemo(tmp_path):
         return tmp_path / "nemo"
 
     return save
-
-
-@pytest.fixture
-def hub_names(monkeypatch, tmp_path):
-    """The hub names asked for. Each gets a tiny tokenizer, without the network."""
-    asked = []
-    tiny_tokenizer().save_pretrained(tmp_path / "hub")
-    monkeypatch.setattr(hub, "cached", lambda name, files: asked.append(name) or tmp_path / "hub")
-    return asked
 
 
 def assert_runs_as(source, built, **options):

@@ -6,11 +6,9 @@ from collections import Counter
 
 import pytest
 from support.paths import SHARED
-from support.tiny_hf import tiny_tokenizer
 
 import megaroll
 from megaroll.base.errors import CheckpointError, UnsupportedError
-from megaroll.checkpoints import hub
 from megaroll.checkpoints.describe import describe
 from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron import known_settings, reader, trainer_args
@@ -20,21 +18,10 @@ UPSTREAM = SHARED / "upstream"
 CHECKPOINTS = UPSTREAM / "checkpoints"
 NEEDED_OVERRIDES = {"bridgemain-llama-gptmodelconfig": {"activation_func": "silu"}}
 
-pytestmark = pytest.mark.skipif(not UPSTREAM.is_dir(), reason="the trainers' own files in ../shared are absent")
-
-
-@pytest.fixture(autouse=True)
-def hub_names(monkeypatch, tmp_path):
-    """The hub names asked for. Each gets a tiny tokenizer, without the network."""
-    asked = []
-
-    def cached(name, files):
-        asked.append(name)
-        tiny_tokenizer().save_pretrained(tmp_path / "hub")
-        return tmp_path / "hub"
-
-    monkeypatch.setattr(hub, "cached", cached)
-    return asked
+pytestmark = [
+    pytest.mark.skipif(not UPSTREAM.is_dir(), reason="the trainers' own files in ../shared are absent"),
+    pytest.mark.usefixtures("hub_names"),
+]
 
 
 def launch_args():
