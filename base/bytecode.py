@@ -2,17 +2,22 @@
 
 import dis
 import itertools
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 
 _RETURN_NOTHING = {"append", "extend", "update"}  # methods of containers that tensors do not have
+_CHANGE_A_DICT = {"update", "pop", "setdefault", "clear"}  # such as the keyword arguments that a pre-hook gets
+_IN_PLACE_KEYWORDS = {"out", "inplace"}
 _DELEGATING_NAMES = {"module", "forward", "super"}
+_LOADS_OF_NAMES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 _LOADS_OF_METHODS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def only_observes(hook: FunctionType) -> bool:
     """Whether a hook returns nothing, and writes in place to nothing that it reached through a local variable."""
     instructions = list(dis.get_instructions(hook))
-    if _writes_through_locals(hook.__code__, frozenset()):
+    # A function of a module, such as `torch.relu_`, writes to its argument.
+    modules = frozenset(name for name in hook.__code__.co_names if isinstance(hook.__globals__.get(name), ModuleType))
+    if _writes_through(hook.__code__, modules):
         return False
     methods = {_start(each): each.argval for each in instructions if each.opname in _LOADS_OF_METHODS}
     for previous, instruction in itertools.pairwise(instructions):
@@ -31,21 +36,35 @@ def only_delegates(method: FunctionType) -> bool:
     code = method.__code__
     if not code.co_names or not {*code.co_names} <= {*_DELEGATING_NAMES, code.co_name}:
         return False
-    computes = any(
-        each.opname.startswith(("BINARY", "UNARY", "STORE", "MAKE_FUNCTION")) for each in dis.get_instructions(code)
-    )
-    return not computes and {*code.co_freevars} <= {"__class__"}
+    operations = [each.opname for each in dis.get_instructions(code)]
+    computes = any(name.startswith(("BINARY", "UNARY", "STORE", "MAKE_FUNCTION")) for name in operations)
+    may_skip = any("JUMP" in name or name == "POP_TOP" for name in operations)  # the call, or its result
+    return not (computes or may_skip) and {*code.co_freevars} <= {"__class__"}
 
 
-def _writes_through_locals(code: CodeType, outer_locals: frozenset[str]) -> bool:
-    names = outer_locals | {*code.co_varnames, *code.co_cellvars} - {"self"}
+def _writes_through(code: CodeType, outer_names: frozenset[str]) -> bool:
+    """Whether it writes in place to what it reached through its local variables or `outer_names`."""
+    names = outer_names | {*code.co_varnames, *code.co_cellvars} - {"self"}
     instructions = list(dis.get_instructions(code))
-    # An operation's source range starts where that of its target does, as `out` in `out[0].mul_(2)`.
-    reads = (each for each in instructions if "LOAD_FAST" in each.opname or each.opname == "LOAD_DEREF")
-    starts = {_start(each) for each in reads if isinstance(each.argval, tuple) or each.argval in names}
-    if any(_writes(each) and _start(each) in starts for each in instructions):
+    if any(isinstance(keywords, tuple) and _IN_PLACE_KEYWORDS.intersection(keywords) for keywords in code.co_consts):
         return True
-    return any(_writes_through_locals(inner, names) for inner in code.co_consts if isinstance(inner, CodeType))
+    for owner, method in itertools.pairwise(instructions):
+        if method.opname in _LOADS_OF_METHODS and method.argval in _CHANGE_A_DICT and "LOAD_FAST" in owner.opname:
+            return True
+    # An operation's source range starts where that of its target does, as `out` in `out[0].mul_(2)`.
+    name_at = {}
+    lines_with_hidden_local = set()
+    for read in (each for each in instructions if any(load in each.opname for load in _LOADS_OF_NAMES)):
+        if isinstance(read.argval, tuple):  # Python 3.13 fuses two instructions, and keeps only the first's range
+            name_at[_start(read)] = read.argval[0]
+            if read.argval[1] in names:
+                lines_with_hidden_local.add(_start(read)[0])
+        else:
+            name_at[_start(read)] = read.argval
+    for start in (_start(each) for each in instructions if _writes(each)):
+        if name_at[start] in names if start in name_at else start[0] in lines_with_hidden_local:
+            return True
+    return any(_writes_through(inner, names) for inner in code.co_consts if isinstance(inner, CodeType))
 
 
 def _writes(instruction: dis.Instruction) -> bool:
@@ -53,12 +72,11 @@ def _writes(instruction: dis.Instruction) -> bool:
         return instruction.argval.endswith("_") and not instruction.argval.endswith("__")
     if instruction.opname == "BINARY_OP":
         return instruction.argrepr.endswith("=")
-    return instruction.opname in ("STORE_SUBSCR", "STORE_SLICE") or (instruction.opname, instruction.argval) == (
-        "STORE_ATTR",
-        "data",
-    )
+    if instruction.opname == "STORE_ATTR":
+        return instruction.argval == "data"
+    return instruction.opname in ("STORE_SUBSCR", "STORE_SLICE")
 
 
-def _start(instruction: dis.Instruction) -> tuple[int | None, int | None] | None:
-    positions = instruction.positions
-    return positions and (positions.lineno, positions.col_offset)
+def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
+    positions = instruction.positions or dis.Positions()
+    return positions.lineno, positions.col_offset

@@ -10,13 +10,16 @@ class Counter:
     def hook(self, module, inputs, output):
         self.calls += 1
         self.last["output"] = output.detach()
+        self.last["call"] = inputs, output
+        self.last["whole"] = output
 
 
 def records(module, inputs, output):
     if not module.training:
         return
     by_name[type(module).__name__] = output[0].detach().clone()
-    seen.append(output[0].norm())
+    seen.append(torch.norm(output[0]))
+    by_name.update(last=output)
 
 
 def steers(module, inputs, output):
@@ -36,8 +39,24 @@ def scales_each(module, inputs, output):
     [output[index].mul_(2) for index in range(2)]
 
 
+def copies_input(module, inputs, output):
+    output[0] = inputs
+
+
 def swaps_data(module, inputs, output):
     output.data = vector
+
+
+def clips(module, inputs, output):
+    torch.relu_(output)
+
+
+def writes_out(module, inputs, output):
+    torch.mul(output, 2, out=output)
+
+
+def drops_the_mask(module, args, kwargs):
+    kwargs.pop("attention_mask")
 
 
 def sometimes_returns(module, inputs, output):
@@ -54,12 +73,15 @@ def test_observers(hook):
 @pytest.mark.parametrize(
     "hook",
     [
-        *(steers, masks, scales, scales_each, swaps_data, sometimes_returns),
+        *(steers, masks, scales, scales_each, copies_input, swaps_data, sometimes_returns),
+        *(clips, writes_out, drops_the_mask),
+        lambda module, args, kwargs: kwargs.update(attention_mask=None),
         lambda module, inputs, output: output * 2,
         lambda module, inputs, output: output.add(vector),
         lambda module, inputs, output: seen.append(1) or output * 2,
         lambda module, inputs, output: output * 2 if module.training else None,
         lambda module, inputs, output: seen.append(output.mul_(2)),
+        lambda module, inputs, output: seen.append((inputs, output.mul_(2))),
     ],
 )
 def test_hooks_that_can_change_an_output(hook):
@@ -77,6 +99,13 @@ class Wrapper(torch.nn.Module):
     def cools(self, *args):
         return self.module(*args) / 0.7
 
+    def skips(self, hidden):
+        self.module(hidden)
+        return hidden
+
+    def sometimes_skips(self, hidden, skip=True):
+        return hidden if skip else self.module(hidden)
+
     def caps(self, *args):
         return torch.tanh(self.module(*args))
 
@@ -84,5 +113,6 @@ class Wrapper(torch.nn.Module):
 def test_delegation():
     assert only_delegates(Wrapper.passes_on) and only_delegates(Wrapper.forward)
     assert not only_delegates(Wrapper.cools) and not only_delegates(Wrapper.caps)
+    assert not only_delegates(Wrapper.skips) and not only_delegates(Wrapper.sometimes_skips)
     change = torch.tanh
     assert not only_delegates(lambda self, x: change(self.module(x))) and not only_delegates(lambda self, x: x)
