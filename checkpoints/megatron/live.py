@@ -56,10 +56,11 @@ class LiveModel:
         self.chunks: list[Any] = []
         self._llava: Any = None  # the first chunk, if it is one; `chunks` then holds the language models
         self._vision: Vision | None = None
+        self._overrides: Mapping[str, Any] = {}  # those of the last `new_inference_model`
         for part in model if isinstance(model, list | tuple | torch.nn.ModuleList) and len(model) else [model]:
             while not isinstance(part, compat.GPTModel) and isinstance(getattr(part, "module", None), torch.nn.Module):
                 self.wrappers.append(part)
-                part = part.module
+                part = getattr(part, "_orig_mod", part.module)  # torch.compile's `module` is that of what it wraps
             if hasattr(part, "vision_model") and isinstance(getattr(part, "language_model", None), compat.GPTModel):
                 if self._llava is None:
                     self._llava = part
@@ -152,10 +153,11 @@ class LiveModel:
         self, ranks: Ranks, vocab_size: int | None = None, overrides: Mapping[str, Any] | None = None
     ) -> LanguageModel:
         """Our model on the trainer's process groups, with its very Parameters. It does not communicate."""
+        self._overrides = overrides or {}
         if self.own:
             architecture = self.own.architecture
         else:
-            architecture = live_architecture.of_language_model(self.chunks, overrides or {})
+            architecture = live_architecture.of_language_model(self.chunks, self._overrides)
         vision = architecture.vision or self._vision
         architecture = replace(architecture, vocab_size=vocab_size or architecture.vocab_size, vision=vision)
         groups = copy.copy(self.groups)
@@ -190,6 +192,7 @@ class LiveModel:
                 "Build it with Megatron's local or Transformer Engine spec, or with rl.layer_spec."
             )
         self._check_submodules(inference_model)
+        self._check_settings(inference_model)
         for shard in shards:
             if (tensor := tensors[shard.path]).device != inference_model.device:
                 raise InvalidInputError(
@@ -211,6 +214,38 @@ class LiveModel:
             pairs = zip(tower.decoder.layers, inference_model.vision_model.decoder.layers, strict=False)
             for index, (theirs, ours) in enumerate(pairs):
                 _check_layer(theirs, ours, f"vision_model.decoder.layers.{index}")
+
+    def _check_settings(self, inference_model: LanguageModel) -> None:
+        """Refuse settings that have changed since `inference_model` was built, or that differ from the config's."""
+        architecture = inference_model.architecture
+        if self.own and architecture.experts:  # of our own modules, only the routers read the config at each call
+            for name in architecture.experts.megatron_settings():
+                if getattr(self.own.config, name) != getattr(inference_model.config, name):
+                    raise UnsupportedError(
+                        f"The config's {name} was changed after rl.training_model; pass it in config_overrides."
+                    )
+        changed = self._changed_setting(inference_model)
+        if self._llava is not None and live_architecture.of_vision(self._llava) not in (None, architecture.vision):
+            raise UnsupportedError("The vision settings have changed since megaroll first read them; build it anew.")
+        if changed:
+            raise UnsupportedError(
+                f"The model's settings have changed ({changed}); close this engine and attach again."
+            )
+        if self._overrides:  # the user has said where the config is wrong
+            return
+        layers = (layer for chunk in self.chunks for layer in chunk.decoder.layers)
+        for theirs, ours in zip(layers, inference_model.decoder.layers, strict=True):
+            path = f"decoder.layers.{ours.layer_number - 1}"
+            live_architecture.check_copied_settings(theirs, ours, architecture, path)
+        if (norm := inference_model.final_norm) is not None:
+            final_norm = self.chunks[-1].decoder.final_layernorm
+            live_architecture.check_copied_settings(final_norm, norm, architecture, "decoder.final_layernorm")
+
+    def _changed_setting(self, inference_model: LanguageModel) -> str | None:
+        if self.own:
+            return None
+        now = live_architecture.of_language_model(self.chunks, self._overrides, warns=False)
+        return live_architecture.changed_field(inference_model.architecture, now)
 
     def check_foreign_code(self, runs_own_modules: bool = False) -> None:
         """Refuse hooks, wrappers and overridden methods that could change the trainer's outputs and not ours.
@@ -234,13 +269,19 @@ class LiveModel:
             return self.own
         if (inference_model := _inference_models.get(self.first)) is not None:
             with inference_model.ranks.together(inference_model.ranks.ep_group):
+                if self._changed_setting(inference_model):
+                    self._vision = inference_model.architecture.vision
+                    return self._new_differentiable(inference_model.ranks)
                 self.bind(inference_model, list(weights.shards(inference_model)))
             return inference_model
         ranks = Ranks(beats=False)
         ranks.locate(self.groups)
         self.share_vision(ranks)
         with ranks.together(ranks.world):
-            inference_model = _inference_models[self.first] = self.new_inference_model(ranks)
+            return self._new_differentiable(ranks)
+
+    def _new_differentiable(self, ranks: Ranks) -> LanguageModel:
+        inference_model = _inference_models[self.first] = self.new_inference_model(ranks)
         trained = (part for chunk in (self._llava, *self.chunks) if chunk is not None for part in chunk.modules())
         configs = (getattr(part, "config", None) for part in trained)
         fused = any(getattr(config, "gradient_accumulation_fusion", False) for config in configs)

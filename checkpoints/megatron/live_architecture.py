@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
@@ -17,21 +18,28 @@ from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron import vision as megatron_vision
 from megaroll.models import compat
 from megaroll.models.architecture import Architecture, Llama3Scaling, Vision
-from megaroll.models.layers import rope
+from megaroll.models.layers import activation, rope
+from megaroll.models.layers.core_attention import CoreAttention
+from megaroll.models.layers.experts import ExactRouter
+
+_COPIED_SETTINGS = frozenset({"eps", "topk", "scale", "softmax_scale", "activation_func"})
 
 
 def settings_of(config: Any) -> dict[str, Any]:
     """A TransformerConfig as `config.py` reads it."""
-    function = config.activation_func
-    name = getattr(getattr(function, "func", function), "__name__", repr(function))
-    tanh = getattr(function, "keywords", {}).get("approximate") == "tanh"
-    settings = vars(config) | {"activation_func": "gelu_tanh" if tanh else name}
+    settings = vars(config) | {"activation_func": _name_of(config.activation_func)}
     if "yarn_correction_range_round_to_int" in settings:  # Bridge's default is None, which GPTModel takes for False
         settings["yarn_correction_range_round_to_int"] = bool(config.yarn_correction_range_round_to_int)
     return settings
 
 
-def of_language_model(chunks: list[Any], overrides: Mapping[str, Any]) -> Architecture:
+def _name_of(function: Any) -> str:
+    if getattr(function, "keywords", {}).get("approximate") == "tanh":
+        return "gelu_tanh"
+    return getattr(getattr(function, "func", function), "__name__", None) or repr(function)
+
+
+def of_language_model(chunks: list[Any], overrides: Mapping[str, Any], warns: bool = True) -> Architecture:
     """Of this rank's GPTModels. All rows of the embeddings count as tokens."""
     model, modules = chunks[0], [type(module) for chunk in chunks for module in chunk.modules()]
     rotary = getattr(model, "rotary_pos_emb", None)
@@ -49,7 +57,8 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any]) -> Archit
     settings |= overrides
     model_classes.refuse_stray_yarn(settings)
     architecture = megatron_config.to_architecture(settings, model.vocab_size, model.vocab_size)
-    unknown_settings.warn(known_settings.find_unknown(settings))
+    if warns:
+        unknown_settings.warn(known_settings.find_unknown(settings))
     if model.position_embedding_type != "rope":
         return architecture
     theirs = model.rotary_pos_emb.inv_freq.cpu().double()
@@ -95,6 +104,68 @@ def of_vision(llava: Any) -> Vision | None:
         causal="causal" in tower.decoder.layers[0].self_attention.attn_mask_type.name,
         image_token=getattr(llava, "image_token_index", Vision.image_token),
     )
+
+
+def changed_field(before: Architecture, now: Architecture) -> str | None:
+    """The first that differs and bears on the language model's outputs."""
+    free = {"vocab_size", "vision"} | (set() if before.learned_positions else {"max_positions"})
+    names = (field.name for field in fields(before) if field.name not in free)
+    return next((name for name in names if getattr(before, name) != getattr(now, name)), None)
+
+
+def check_copied_settings(theirs: Module, ours: Module, architecture: Architecture, path: str) -> None:
+    """Refuse a setting that a module has copied from its config, and that was then changed in only one of the two."""
+    for name, module in theirs.named_modules():
+        if _COPIED_SETTINGS.isdisjoint(vars(module)):  # most are; this runs at every call
+            continue
+        place = f"{path}.{name}".rstrip(".")
+        if "activation_func" in vars(module):
+            _check_activation(module, theirs.config, architecture, place)
+        elif (counterpart := _submodule(ours, name)) is not None:
+            _check_numbers(module, counterpart, place)
+
+
+def _submodule(root: Module, name: str) -> Module | None:
+    try:
+        return root.get_submodule(name)
+    except AttributeError:
+        return None
+
+
+def _check_activation(mlp: Any, config: Any, architecture: Architecture, path: str) -> None:
+    """An MLP has the function itself, and an expert has a whole copy of the model's `config` too."""
+    for function in (mlp.activation_func, mlp.config.activation_func):
+        if isinstance(function, activation.Function):
+            _check_equal(f"{path}.activation_func", function.name, architecture.activation)
+        elif function is not config.activation_func:
+            _check_equal(f"{path}.activation_func", _name_of(function), _name_of(config.activation_func))
+    if mlp.config is not config:
+        for name in ("activation_func_clamp_value", "glu_linear_offset"):
+            _check_equal(f"{path}.config.{name}", getattr(mlp.config, name), getattr(config, name))
+
+
+def _check_numbers(theirs: Any, ours: Any, path: str) -> None:
+    pairs = {"eps": (getattr(theirs, "eps", None), getattr(ours, "eps", None))}
+    if isinstance(ours, ExactRouter):
+        pairs["topk"] = getattr(theirs, "topk", None), ours.config.moe_router_topk
+        pairs["score_function"] = getattr(theirs, "score_function", None), ours.config.moe_router_score_function
+    elif isinstance(theirs, CoreAttention):
+        pairs["scale"] = theirs.scale, ours.scale
+    elif isinstance(ours, CoreAttention) and hasattr(theirs, "scale_mask_softmax"):
+        # With apply_query_key_layer_scaling, the softmax multiplies by what the scale was divided by.
+        pairs["softmax_scale"] = theirs.softmax_scale * (theirs.scale_mask_softmax.scale or 1), ours.scale
+    for name, (value, expected) in pairs.items():
+        if value is not None and expected is not None:
+            _check_equal(f"{path}.{name}", value, expected)
+
+
+def _check_equal(path: str, value: Any, expected: Any) -> None:
+    are_floats = isinstance(value, float) and isinstance(expected, float)
+    if value != expected and not (are_floats and math.isclose(value, expected, rel_tol=1e-6)):
+        raise UnsupportedError(
+            f"{path} is {value}, but the model's config gives {expected}, and megaroll follows the config. "
+            "Set it in the config, before the model is built."
+        )
 
 
 def _scalings(architecture: Architecture, theirs: Tensor) -> Iterator[Architecture]:

@@ -26,7 +26,8 @@ class Callers:
             self._check_forked_copy(thread)
         if thread == self._stepping_thread:
             raise InvalidInputError(
-                "A callback, such as a logits processor, called the engine that is running it; use a second engine."
+                "A callback, such as a logits processor or an environment, called the engine that is running it; "
+                "use a second engine."
             )
         with self._alone() if self._has_other_ranks else contextlib.nullcontext():
             self._inside.append(thread)
@@ -43,6 +44,10 @@ class Callers:
             yield
         finally:
             self._stepping_thread = None
+
+    def on_one_rank(self) -> contextlib.AbstractContextManager[None]:
+        """Around a callback between steps. It may call the engine, unless other ranks would have to call too."""
+        return self.stepping() if self._has_other_ranks else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:

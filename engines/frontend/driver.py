@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from megaroll.base.errors import InvalidInputError
 from megaroll.engines.frontend.callers import Callers
 from megaroll.engines.step.loop import StepLoop
 
@@ -82,6 +83,8 @@ class Driver:
             self._num_pausing += 1
             try:
                 self._stepped.wait_for(lambda: not self._stepping)
+                if self._closed:  # by another thread, since this one's call began
+                    raise InvalidInputError("This engine is closed; load it again.")
                 self.loop.drain()
                 yield
             finally:

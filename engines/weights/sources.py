@@ -119,7 +119,9 @@ def _from_live_model(model: LanguageModel, source: Any) -> Values:
     live.finish_gathers()
     live.share_vision(ranks)
     with ranks.together(ranks.world):
-        inference_model = live.own or live.new_inference_model(ranks)
+        # Another engine's model holds packed matrices in place of Parameters, so it is read as it is.
+        packed = live.own if any(parameter.is_meta for parameter in live.first.parameters()) else None
+        inference_model = packed or live.new_inference_model(ranks)
         live.check_foreign_code()
         _check_architecture(model.architecture, inference_model.architecture, knows_vocab_size=False)
         _check_finite(model, ((shard, shard.value()) for shard in weights.shards(inference_model)))

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import megaroll
-from megaroll import Regex, SamplingParams
+from megaroll import Regex, SamplingParams, rl
 
 TIMEOUT = 120  # only against hangs
 REENTRANT_CALLS = {
@@ -69,6 +69,9 @@ def second_thread(folder):
 
         params = SamplingParams(max_tokens=3, ignore_eos=True, logits_processor=meddle)
         results = engine.generate([[1]], sampling_params=params)
+        brief = SamplingParams(max_tokens=2)
+        rollouts = rl.rollout(engine, [[1]], sampling_params=brief, environment=lambda _: engine.score([[1]], [[2]]))
+        found["environment"] = rollouts.groups[0][0].error
         found["forked"] = error_in_a_child(lambda: engine.generate([[1]]))
         results += engine.generate([[1]], sampling_params=SamplingParams(max_tokens=3, ignore_eos=True))
     return found | {"finished": [result.finish_reason for result in results]}

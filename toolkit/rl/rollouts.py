@@ -56,7 +56,8 @@ def rollout(
         settings = tokenizer_settings(add_special_tokens, chat_template_kwargs, tools)
         return run.resume(resume.unfinished if resume else []) + run.start(prompts, sampling_params, settings)
 
-    with EngineCore.of(engine).open(make_requests) as (call, _):
+    core = EngineCore.of(engine)
+    with core.driver.callers.entered(), core.open(make_requests) as (call, _):
         run.drive(call)
     finished: list[Group] = []
     unfinished: list[Group] = []
@@ -84,6 +85,7 @@ class _Run:
         self._environment = environment
         self._intake = core.intake
         self._ranks = core.ranks
+        self._callers = core.driver.callers
         self._turns: dict[int, _Turn] = {}  # by request id
         self._numbers = itertools.count()  # in step with the numbers that `EngineCore.open` gives
         self._num_finished_groups = 0
@@ -202,7 +204,7 @@ class _Run:
         """The tokens of the environment's reply, or its error. Both are None if it ends the sample."""
         assert self._environment is not None
         try:
-            with self._ranks.heartbeat.callback(Cause.ENVIRONMENT):
+            with self._callers.on_one_rank(), self._ranks.heartbeat.callback(Cause.ENVIRONMENT):
                 reply = prompt_forms.plain(self._environment(sample.copy()))
             if reply is None:
                 return None, None

@@ -11,7 +11,7 @@ import torch
 
 from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.base.options import EngineOptions, Layout
-from megaroll.checkpoints.checkpoint import Checkpoint
+from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES, Checkpoint
 from megaroll.checkpoints.huggingface import config as hf_config
 from megaroll.checkpoints.lazy import in_memory
 from megaroll.checkpoints.tokenizers import TokenizerSource
@@ -23,12 +23,13 @@ from megaroll.engines.weights.sources import megatron_tensors
 from megaroll.loading import build_model
 from megaroll.models import foreign_code
 from megaroll.models.parallel.ranks import Ranks
+from megaroll.ops.checksums import checksums
 
 
 @dataclass
 class _Policy:
     engine: TextEngine
-    step: int  # the trainer's, when its weights were copied
+    state: object  # the trainer's `_state_of`, when its weights were copied
 
 
 # Their modules and hooks do what the model's config and adapters say.
@@ -40,7 +41,7 @@ _policies: "weakref.WeakKeyDictionary[Any, _Policy]" = weakref.WeakKeyDictionary
 def trl_rollout_func(prompts: list[Any], trainer: Any, **options: Any) -> dict[str, list[Any]]:
     """Pass it as `GRPOTrainer(rollout_func=...)`; bind engine options with `functools.partial`.
 
-    The engine is built from `trainer.model` at the first call, and takes its weights after each optimizer step.
+    The engine is built from `trainer.model` at the first call, and takes its weights whenever they have changed.
     """
     settings = trainer.args
     step = trainer.state.global_step
@@ -56,14 +57,15 @@ def trl_rollout_func(prompts: list[Any], trainer: Any, **options: Any) -> dict[s
         logprobs_mode="scaled",  # as TRL computes its own
     )
     foreign_code.check_tree(trainer.model, "", _TRAINER_PACKAGES)
+    state = step, _state_of(trainer.model)
     if (policy := _policies.get(trainer)) is None:
         with _weights_of(trainer.model) as tensors:
-            policy = _policies[trainer] = _Policy(_new_engine(trainer, tensors, options), step)
+            policy = _policies[trainer] = _Policy(_new_engine(trainer, tensors, options), state)
         weakref.finalize(trainer, policy.engine.close)
-    elif policy.step != step:
+    elif policy.state != state:
         with _weights_of(trainer.model) as tensors:
             policy.engine.update_weights(tensors, version=step)
-        policy.step = step
+        policy.state = state
     template = {"chat_template": trainer.chat_template} if getattr(trainer, "chat_template", None) else {}
     policy.engine.wake()
     try:
@@ -109,31 +111,64 @@ def _new_engine(trainer: Any, tensors: dict[str, torch.Tensor], options: dict[st
     return engine
 
 
+def _state_of(model: Any) -> object:
+    """It differs if the weights or the adapters' switches do. Neither needs an optimizer step to change."""
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in model.parameters():
+        if hasattr(tensor, "ds_id") or hasattr(tensor, "placements"):
+            raise UnsupportedError("FSDP and ZeRO stage 3 are not supported; train with whole parameters on each rank.")
+        if tensor.dtype in WEIGHT_DTYPES and not tensor.is_meta:
+            by_device.setdefault(tensor.device, []).append(tensor)
+    switches = [
+        (layer.active_adapters, layer.merged_adapters, layer.disable_adapters, getattr(layer, "scaling", None))
+        for layer in _adapter_layers(model)
+    ]
+    return [checksums(tensors) for tensors in by_device.values()], repr(switches)
+
+
+def _adapter_layers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "base_layer") and hasattr(module, "merged")]
+
+
 @contextlib.contextmanager
 def _weights_of(model: Any) -> Iterator[dict[str, torch.Tensor]]:
     """Under transformers' names. PEFT's adapters are merged in meanwhile."""
-    if any(hasattr(tensor, "ds_id") or hasattr(tensor, "placements") for tensor in model.parameters()):
-        raise UnsupportedError("FSDP and ZeRO stage 3 are not supported; train with whole parameters on each rank.")
     if not hasattr(model, "peft_config"):
         yield model.state_dict()
         return
+    if not hasattr(model, "active_peft_config"):
+        raise UnsupportedError("Adapters from transformers' add_adapter are not supported; use peft.get_peft_model.")
     if not hasattr(model.base_model, "merge_adapter"):
         kind = model.active_peft_config.peft_type.value
         raise UnsupportedError(
             f"A {kind} adapter cannot be merged into the weights; use LoRA, or TRL's own generation."
         )
+    with _head_untied(model) if _adapters_untie(model) else contextlib.nullcontext(), _merged(model):
+        named = model.get_base_model().state_dict().items()
+        yield {name.replace(".base_layer", ""): tensor for name, tensor in named if model.prefix not in name}
+
+
+@contextlib.contextmanager
+def _merged(model: Any) -> Iterator[None]:
+    """In this block, the base weights alone give the model's outputs."""
+    states = {(layer.merged, layer.disable_adapters) for layer in _adapter_layers(model)}
+    if states <= {(True, False), (False, True)}:  # the forward pass adds nothing to them either
+        yield
+        return
+    if states != {(False, False)}:
+        raise UnsupportedError(
+            "The adapters are partly merged or partly disabled; call unmerge_adapter(), and enable all layers or none."
+        )
     # Unmerging subtracts what merging added, and the rounding would move the frozen weights at every step.
     bases = [tensor for name, tensor in model.named_parameters() if ".base_layer." in name]
     originals = [tensor.data.to("cpu", copy=True) for tensor in bases]
-    with _head_untied(model) if _adapters_untie(model) else contextlib.nullcontext():
-        try:
-            model.merge_adapter()
-            named = model.get_base_model().state_dict().items()
-            yield {name.replace(".base_layer", ""): tensor for name, tensor in named if model.prefix not in name}
-        finally:
-            model.unmerge_adapter()
-            for tensor, original in zip(bases, originals, strict=True):
-                tensor.data.copy_(original)
+    try:
+        model.merge_adapter()
+        yield
+    finally:
+        model.unmerge_adapter()
+        for tensor, original in zip(bases, originals, strict=True):
+            tensor.data.copy_(original)
 
 
 def _adapters_untie(model: Any) -> bool:

@@ -5,11 +5,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from safetensors.torch import load_file
 from support import command, forked, threads
 from support.results import bits
 
 import megaroll
 from megaroll import SamplingParams, rl
+from megaroll.base.errors import InvalidInputError
 
 PARAMS = {"max_tokens": 12, "seed": 1, "ignore_eos": True}
 PROMPT = [[1, 2, 3]]
@@ -69,9 +71,29 @@ def test_a_logits_processor_that_calls_its_engine_fails_alone(engine, tiny, name
     assert bits([other]) == bits(engine.generate(PROMPT, sampling_params=params[1]))
 
 
+def test_in_one_process_an_environment_can_call_its_engine(engine):
+    def judge(sample):
+        verdicts.extend(engine.score([sample.prompt_tokens], [sample.tokens]))
+
+    verdicts = []
+    ((sample,),) = rl.rollout(engine, PROMPT, sampling_params=SamplingParams(**PARAMS), environment=judge).groups
+    assert sample.log_probs == verdicts[0].generated_log_probs
+
+
+def test_an_update_fails_if_another_thread_closes_the_engine_meanwhile(tiny):
+    def pairs():
+        yield from load_file(tiny() / "model.safetensors").items()
+        pool.submit(engine.close).result(command.TIMEOUT)
+
+    engine = megaroll.load(tiny())
+    with ThreadPoolExecutor(1) as pool, pytest.raises(InvalidInputError, match="closed"):
+        engine.update_weights(pairs())
+
+
 def test_with_several_ranks_a_second_thread_is_refused(tiny, tmp_path):
     ranks = forked.run(tmp_path, {"tp": (2, threads.second_thread, tiny())})["tp"]
     assert ranks[0]["second thread"] == ["one call at a time"] * 3 and "load an engine" in ranks[0]["forked"]
+    assert all("called the engine that is running it" in rank["environment"] for rank in ranks)
     assert all(rank["finished"] == ["length", "length"] for rank in ranks)
 
 

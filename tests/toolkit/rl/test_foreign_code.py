@@ -173,12 +173,22 @@ def test_a_loaded_engine_and_its_update_refuse_it(tiny):
             scores(engine)
 
 
+@pytest.mark.parametrize("change", [parametrization, pruning], ids=lambda change: change.__name__)
+def test_an_update_refuses_a_weight_that_is_computed(tiny, change):
+    trainer = rl.training_model(tiny())
+    change(trainer, None)
+    with megaroll.load(tiny()) as engine, pytest.raises(UnsupportedError, match=FC1):
+        engine.update_weights(trainer)
+
+
 def test_wrappers(model):
     with attach(model) as plain, attach(PassingOn(model)) as wrapped:
         assert scores(wrapped) == scores(plain)
     for call in (attach, lambda wrapper: rl.log_probs(wrapper, *PAIR)):
         with pytest.raises(UnsupportedError, match=r"Cooling\.forward at its wrapper"):
             call(Cooling(model))
+        with pytest.raises(UnsupportedError, match=r"Cooling\.forward at its wrapper"):
+            call(torch.compile(Cooling(model), backend="eager"))
 
 
 def test_an_observer_gets_one_warning(model, caplog):

@@ -129,3 +129,42 @@ def test_a_hook_that_changes_the_trainers_outputs_is_refused(tiny, tmp_path):
     trainer.model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
     with pytest.raises(UnsupportedError, match=r"hook .* on model\.layers\.1\.mlp"):
         trainer.roll_out()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_changes_within_a_step_reach_the_rollout_and_leave_the_trainer_alone(tiny, tmp_path):
+    adapter = peft.LoraConfig(target_modules=["v_proj", "down_proj"], init_lora_weights=False)
+    trainer = Trainer(tiny(), adapter, tmp_path)
+    model = trainer.model
+    model.add_adapter("other", adapter)
+
+    def check():
+        with torch.no_grad():
+            probe = model(torch.tensor([[1, 2, 3]])).logits
+            (ids,), (completion,), (values,) = trainer.roll_out().values()
+            assert torch.equal(model(torch.tensor([[1, 2, 3]])).logits, probe)
+            logits = model(torch.tensor([ids + completion])).logits[0, len(ids) - 1 :]
+        assert values == pytest.approx(logits.log_softmax(-1)[range(len(completion)), completion].tolist(), abs=1e-4)
+
+    check()
+    with model.disable_adapter():
+        check()
+    model.set_adapter("other")
+    check()
+    model.base_model.set_adapter(["default", "other"])
+    check()
+    model.set_adapter("default")
+    model.get_base_model().model.norm.weight.data.mul_(2)  # as loading the best checkpoint would
+    check()
+    model.merge_adapter()
+    check()
+    model.get_base_model().model.layers[0].mlp.down_proj.unmerge()
+    with pytest.raises(UnsupportedError, match="partly merged"):
+        trainer.roll_out()
+
+
+def test_an_adapter_that_transformers_added_is_refused(tiny, tmp_path):
+    trainer = Trainer(tiny(), None, tmp_path)
+    trainer.model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(UnsupportedError, match="get_peft_model"):
+        trainer.roll_out()
