@@ -77,7 +77,9 @@ class TextEngine(AbstractEngine):
         )
         draft_rows = sizing.draft_rows(chosen, model)
         self.scheduler = Scheduler(limits, controller.finish, Drafter(draft_rows) if draft_rows else None)
-        runner = parts.runner(model, num_blocks, chosen)
+        with ranks.together(ranks.world):
+            runner = parts.runner(model, num_blocks, chosen)
+        runner.warm_up()
         output_processor = parts.output_processor(self.scheduler, controller, runner)
         driver = Driver(StepLoop(self.scheduler, parts.plan, runner, output_processor), chosen.share_prompts)
         adapters = AdapterLibrary(controller, chosen)

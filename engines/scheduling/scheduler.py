@@ -64,6 +64,7 @@ class Scheduler(compat.Scheduler):
         self._drafter = drafter
         self._sequences: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}
+        self._free_slots: list[int] = []  # sequence slots that have been used before
         self._waiting = WaitingQueue(limits.policy, lambda sequence: len(self._cached_blocks(sequence)))
         self._admissible = SlotQueue(self._waiting, self.slots, limits.max_batch_size, self.finish)
 
@@ -149,6 +150,42 @@ class Scheduler(compat.Scheduler):
         self._admissible.put_back()
         self._add_drafts(step)
         return step
+
+    def would_admit(self) -> bool:
+        """Whether `schedule` would now start a waiting sequence, beside one token of each running one."""
+        if not self.waiting_request_pool or len(self._running) >= self.limits.max_batch_tokens:
+            return False
+        found = self._next_to_admit()
+        self._admissible.put_back()
+        return found is not None
+
+    def would_draft(self, num_sequences: int) -> bool:
+        """Whether a decode step of that many sequences has rows to spare for draft tokens."""
+        return self._drafter is not None and num_sequences < self._drafter.spare_rows
+
+    def reserve_next_blocks(self, sequences: list[Sequence]) -> bool:
+        """Give each a block for the token that is being sampled, unless that would take a preemption."""
+        block_size = self.limits.block_size
+        lacking = [sequence for sequence in sequences if len(sequence.tokens) // block_size == len(sequence.blocks)]
+        if len(lacking) > self.pool.num_available:
+            return False
+        for sequence in lacking:
+            sequence.blocks.append(self.pool.allocate())
+        return True
+
+    def take_decodes(self, chunks: list[ScheduledChunk]) -> Step:
+        """The step of those one-token chunks, planned ahead, whose sequences have neither ended nor been preempted."""
+        block_size = self.limits.block_size
+        taken = []
+        for chunk in chunks:
+            sequence, start, end, _ = chunk
+            if sequence.num_computed == start and len(sequence.tokens) == end:
+                sequence.num_computed = end
+                sequence.in_flight = True
+                taken.append(chunk)
+                if end % block_size == 0:
+                    self._publish(sequence)
+        return Step(taken, num_tokens=len(taken))
 
     def unfinished_step(self) -> Step:
         """After planning has raised, with no other step in flight: the sequences that it had taken by then."""
@@ -256,9 +293,13 @@ class Scheduler(compat.Scheduler):
         sequence.in_flight = True
         step.chunks.append(ScheduledChunk(sequence, start, end, []))
         step.num_tokens += end - start
+        if end // self.limits.block_size > sequence.num_published:
+            self._publish(sequence)
+
+    def _publish(self, sequence: Sequence) -> None:
         # Published before they are computed: a layer writes all its keys before any token attends,
         # so even the later sequences of this same step can use them.
-        full_blocks = end // self.limits.block_size
+        full_blocks = sequence.num_computed // self.limits.block_size
         if self.limits.prefix_caching and full_blocks > sequence.num_published:
             self._extend_keys(sequence)
             for index in range(sequence.num_published, full_blocks):
@@ -276,6 +317,7 @@ class Scheduler(compat.Scheduler):
                     step.block_copies.append((blocks[index], fresh))
                     self.pool.release([blocks[index]])
                 blocks[index : index + 1] = [fresh]
+                sequence.num_sent_blocks = min(sequence.num_sent_blocks, index)
                 break
             victim = next(other for other in reversed(running) if other.blocks)
             if victim.in_flight:
@@ -288,7 +330,8 @@ class Scheduler(compat.Scheduler):
         self.pool.withdraw(blocks[index])
         return True
 
-    def _admit(self) -> Sequence | None:
+    def _next_to_admit(self) -> tuple[Sequence, list[int], int] | None:
+        """The next waiting sequence if there is room for it, its cached blocks, and how many more it needs."""
         running = self._running.values()
         if len(running) >= self.max_batch_size or (sequence := self._admissible.peek(running)) is None:
             return None
@@ -300,6 +343,12 @@ class Scheduler(compat.Scheduler):
             # The watermark is one free block per sequence slot, so that the next step need not preempt at once.
             if num_slots > self.max_batch_size or num_idle + num_missing + num_slots > self.pool.num_available:
                 return None
+        return sequence, cached, num_missing
+
+    def _admit(self) -> Sequence | None:
+        if (found := self._next_to_admit()) is None:
+            return None
+        sequence, cached, num_missing = found
         self._admissible.remove(sequence)
         num_cached_tokens = len(cached) * self.limits.block_size
         if not sequence.was_admitted:
@@ -342,6 +391,7 @@ class Scheduler(compat.Scheduler):
         sequence.num_computed = num_computed
         sequence.num_published = num_computed // self.limits.block_size
         sequence.was_admitted = True
+        sequence.slot = self._free_slots.pop() if self._free_slots else len(self._running)
         request_id = sequence.request.request_id
         self._running[request_id] = sequence
         self.active_request_pool[request_id] = self.waiting_request_pool.pop(request_id)
@@ -360,5 +410,7 @@ class Scheduler(compat.Scheduler):
         sequence.blocks = []
         sequence.num_computed = 0
         sequence.num_published = 0
-        self._running.pop(sequence.request.request_id, None)
+        sequence.num_sent_blocks = 0
+        if self._running.pop(sequence.request.request_id, None) is not None:
+            self._free_slots.append(sequence.slot)
         self.active_request_pool.pop(sequence.request.request_id, None)

@@ -23,6 +23,10 @@ class Sequence:
     in_flight: bool = False
     abort_after_step: bool = False
 
+    # While it runs it has a sequence slot, under which a GPU keeps its state from step to step.
+    slot: int = -1
+    num_sent_blocks: int = 0  # this many first `blocks` are in that slot's block table
+
     # Forks wait, without blocks, until their parent has computed the tokens that they share with it.
     # They are the other samples of a prompt, or the members of a shared-prefix group, which form a tree.
     forks: list["Sequence"] = field(default_factory=list)

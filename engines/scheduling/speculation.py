@@ -17,7 +17,7 @@ _ROW_COST = 0.08
 
 class Drafter:
     def __init__(self, spare_rows: int) -> None:
-        self._spare_rows = spare_rows  # a step of up to this many rows costs little more than one of a single row
+        self.spare_rows = spare_rows  # a step of up to this many rows costs little more than one of a single row
         # By match length: how often the token after such a match turned out to be the sampled one.
         self._acceptance_rates = [min(0.9, 0.1 * length) for length in range(_MAX_MATCH_LENGTH + 1)]
         # For each sequence in flight: its length, that of its match, and the tokens that followed the match.
@@ -26,7 +26,7 @@ class Drafter:
     def propose(self, chunks: list[ScheduledChunk]) -> list[list[int]]:
         """A draft for each chunk. The step's spare rows go to the likeliest tokens, if those are worth a row."""
         drafts: list[list[int]] = [[] for _ in chunks]
-        num_spare = self._spare_rows - sum(chunk.end - chunk.start for chunk in chunks)
+        num_spare = self.spare_rows - sum(chunk.end - chunk.start for chunk in chunks)
         if num_spare <= 0:
             return drafts
         min_chance = min(0.5, _ROW_COST * (1 + len(chunks)))

@@ -6,9 +6,12 @@ that went on as assumed. For any other sequence the step wrote a KV slot that no
 
 from array import array
 
+import numpy as np
+
 from megaroll.engines.scheduling.scheduler import Scheduler, Step
-from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
-from megaroll.engines.step.model_input import StepPlan
+from megaroll.engines.scheduling.sequence import ScheduledChunk
+from megaroll.engines.step.model_input import SampleSlot, StepPlan, send_new_blocks
+from megaroll.models.stages.batch import Batch, as_numpy
 
 
 class Lookahead:
@@ -17,76 +20,95 @@ class Lookahead:
     def __init__(self, scheduler: Scheduler, max_sequences: int) -> None:
         self._scheduler = scheduler
         self._max_sequences = max_sequences  # for more, sampling has to wait for the host
-        self._state_when_full: tuple[int, int | None] | None = None  # `_queue_state` when no more could be admitted
-
-    def scheduled(self, step: Step) -> None:
-        """The scheduler has just admitted all that it could."""
-        self._state_when_full = None if step.preempted else self._queue_state()
 
     def plan_after(self, plan: StepPlan) -> StepPlan | None:
-        """The step after `plan`, if both only decode and the scheduler would add nothing."""
+        """The step after `plan`, if it only decodes, and is the one that the scheduler would choose."""
+        if not self._samples_all_on_device(plan):
+            return None
         scheduler = self._scheduler
-        chunks = plan.step.chunks
-        model_input = plan.model_input
-        if model_input.needs_processing or model_input.multimodal or plan.scorings:
+        block_size = scheduler.limits.block_size
+        no_draft: list[int] = []
+        chunks = []
+        feed = []
+        growing = []
+        for (sequence, _, end, draft), slot in zip(plan.step.chunks, plan.sample_slots, strict=True):
+            if draft or end != len(sequence.tokens):
+                return None
+            request = sequence.request
+            if len(request.generated_tokens) + 1 < request.decoding.max_tokens:
+                chunks.append(ScheduledChunk(sequence, end, end + 1, no_draft))
+                feed.append(slot.first_entry)
+                if end // block_size == sequence.num_sent_blocks:
+                    growing.append(sequence)
+        if not chunks or scheduler.would_draft(len(chunks)):
             return None
-        if model_input.wants_routes or model_input.masks is not None:
+        if scheduler.waiting_request_pool and len(chunks) < len(plan.step.chunks):
+            return None  # a sequence is about to end, and another may take its place
+        if not scheduler.reserve_next_blocks(growing) or scheduler.would_admit():
             return None
-        if model_input.batch.slots and any(map(_needs_token_on_host, chunks)):
-            return None
-        all_sample = len(chunks) == len(plan.sample_slots) == len(scheduler.active_request_pool)
-        if not all_sample or len(chunks) > self._max_sequences:
-            return None
-        if scheduler.waiting_request_pool and self._queue_state() != self._state_when_full:
-            return None
-        if any(chunk.draft or chunk.end != len(chunk.sequence.tokens) for chunk in chunks):
-            return None
-        sample_slots = [slot for slot in plan.sample_slots if _has_room_for_more(slot.sequence)]
-        if not sample_slots or not all(self._reserve(slot.sequence) for slot in sample_slots):
-            return None
-        sequences = [slot.sequence for slot in sample_slots]
-        step = Step([ScheduledChunk(each, len(each.tokens), len(each.tokens) + 1, []) for each in sequences])
-        for sequence in sequences:
-            sequence.tokens.append(0)  # stands in for the token that is being sampled
-        try:
-            ahead = StepPlan(step)
-        finally:
-            for sequence in sequences:
-                sequence.tokens.pop()
-        ahead.model_input.batch.feed = array("i", [slot.first_entry for slot in sample_slots])
+
+        ahead = StepPlan(Step(), plan.resident)
+        ahead.step = Step(chunks)
+        if feed[-1] == len(feed) - 1:
+            ahead.sample_slots = plan.sample_slots[: len(feed)]
+        else:
+            ahead.sample_slots = [SampleSlot(chunk.sequence, entry, no_draft) for entry, chunk in enumerate(chunks)]
+        _advance(plan, ahead, np.array(feed, np.int32))
+        for sequence in growing:
+            send_new_blocks(sequence, ahead.model_input.batch, plan.resident.table_width)
         return ahead
 
     def adopt(self, ahead: StepPlan) -> bool:
         """Make `ahead` the scheduler's next step. Returns whether any of it is still wanted."""
-        step = Step()
-        for sequence, start, end, _ in ahead.step.chunks:
-            if not sequence.finished and sequence.num_computed == start and len(sequence.tokens) == end:
-                self._scheduler.take(sequence, step)
-        ahead.step = step
-        ahead.sample_slots = [slot for slot in ahead.sample_slots if slot.sequence.in_flight]
-        return bool(step.chunks)
+        ahead.step = self._scheduler.take_decodes(ahead.step.chunks)
+        if len(ahead.step.chunks) < len(ahead.sample_slots):
+            ahead.sample_slots = [slot for slot in ahead.sample_slots if slot.sequence.in_flight]
+        return bool(ahead.step.chunks)
 
-    def _queue_state(self) -> tuple[int, int | None]:
-        """While this stays the same, no sequence slot has come free and no request has arrived."""
-        return len(self._scheduler.active_request_pool), next(reversed(self._scheduler.waiting_request_pool), None)
+    def _samples_all_on_device(self, plan: StepPlan) -> bool:
+        """Whether `plan` has an entry for each running sequence, and no next step needs its token on the host."""
+        chunks = plan.step.chunks
+        model_input = plan.model_input
+        if model_input.needs_processing or model_input.multimodal or plan.scorings:
+            return False
+        if model_input.wants_routes or model_input.masks is not None:
+            return False
+        if model_input.batch.slots and any(map(_needs_token_on_host, chunks)):
+            return False
+        all_sample = len(chunks) == len(plan.sample_slots) == len(self._scheduler.active_request_pool)
+        return all_sample and len(chunks) <= self._max_sequences
 
-    def _reserve(self, sequence: Sequence) -> bool:
-        """Make sure that the sequence owns a block for its next position, without preempting another."""
-        pool = self._scheduler.pool
-        index = len(sequence.tokens) // self._scheduler.limits.block_size
-        if index == len(sequence.blocks):
-            if not pool.num_available:
-                return False
-            sequence.blocks.append(pool.allocate())
-        return pool.holders[sequence.blocks[index]] == 1
+
+def _advance(plan: StepPlan, ahead: StepPlan, feed: np.ndarray) -> None:
+    """Fill in `ahead` as the entries `feed` of `plan`, one position on. No Python runs for each sequence."""
+    before = plan.model_input.batch
+    metadata = plan.model_input.sampling_metadata.take(feed)
+    last_tokens = as_numpy(before.outputs)[metadata["row"]]
+    positions = as_numpy(before.positions)[last_tokens] + 1
+    rows = np.arange(len(feed), dtype=np.int32)
+    batch = Batch(
+        tokens=_as_array(np.zeros_like(rows)),
+        position_ids=_as_array(as_numpy(before.position_ids)[last_tokens] + 1),
+        positions=_as_array(positions),
+        table_starts=_as_array(as_numpy(before.table_starts)[last_tokens]),
+        table_indexes=array("i"),
+        outputs=_as_array(rows),
+        length=int(positions.max()) + 1,
+        feed=_as_array(feed),
+    )
+    if before.slots and (slots := as_numpy(before.slots)[last_tokens]).max() >= 0:
+        batch.slots = _as_array(slots)
+    metadata["row"] = rows
+    metadata["position"] += 1
+    ahead.model_input.batch = batch
+    ahead.model_input.sampling_metadata = metadata
+
+
+def _as_array(values: np.ndarray) -> "array[int]":
+    return array("i", values.tobytes())
 
 
 def _needs_token_on_host(chunk: ScheduledChunk) -> bool:
     """An adapter that changes the embeddings or the logits is applied by the host, which needs the token."""
     adapter = chunk.sequence.request.decoding.adapter
     return adapter is not None and adapter.changes_tables
-
-
-def _has_room_for_more(sequence: Sequence) -> bool:
-    request = sequence.request
-    return len(request.generated_tokens) + 1 < request.decoding.max_tokens

@@ -54,9 +54,7 @@ class StepLoop:
 
     def _plan(self) -> StepPlan | None:
         with self.scheduler.lock:
-            plan = self._plan_class(self.scheduler.schedule(self._ranks.num_stages))
-            if self._lookahead is not None:
-                self._lookahead.scheduled(plan.step)
+            plan = self._plan_class(self.scheduler.schedule(self._ranks.num_stages), self.runner.stage.resident)
         if not self.any_in_ep_group(bool(plan.step.chunks))[0]:
             return None
         self._in_flight.append(plan)

@@ -1,5 +1,6 @@
 """A scheduled step as the model input that every rank gets, and the leader's notes for reading its output."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from megaroll.engines.step import multimodal
 from megaroll.engines.step.multimodal import MultimodalInput
 from megaroll.models.lora.slots import AdapterWeights
 from megaroll.models.stages.batch import Batch
+from megaroll.models.stages.stage import Resident
 from megaroll.ops.adapters import NO_SLOT
 from megaroll.ops.sampler_types import NONE
 
@@ -48,12 +50,15 @@ class SampleSlot(NamedTuple):
 @dataclass
 class StepPlan:
     step: Step
+    resident: Resident = field(default_factory=Resident)
     model_input: ModelInput = field(init=False)
     scorings: list[Scoring] = field(default_factory=list)
     sample_slots: list[SampleSlot] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._batch = Batch(block_copies=self.step.block_copies)
+        if self.resident.table_width:
+            self._batch.table_indexes = array("i")
         self._entries: list[sampling.SamplingMetadata] = []
         self._needs_processing: list[int] = []
         self._multimodal = MultimodalInput()
@@ -85,8 +90,13 @@ class StepPlan:
         positions = range(start, end + len(draft))
         batch.tokens.fromlist(sequence.tokens[start:end] + draft)
         batch.positions.extend(positions)
-        batch.table_starts.fromlist([len(batch.tables)] * len(positions))
-        batch.tables.fromlist(sequence.blocks)
+        if width := self.resident.table_width:
+            batch.table_starts.fromlist([sequence.slot * width] * len(positions))
+            if sequence.num_sent_blocks < len(sequence.blocks):
+                send_new_blocks(sequence, batch, width)
+        else:
+            batch.table_starts.fromlist([len(batch.tables)] * len(positions))
+            batch.tables.fromlist(sequence.blocks)
         batch.length = max(batch.length, positions.stop)
         if decoding.placeholders:
             batch.position_ids.fromlist(multimodal.position_ids(decoding.placeholders, positions))
@@ -133,6 +143,15 @@ class StepPlan:
             if sampling.needs_logits_processing(request):
                 self._needs_processing += range(first_entry, first_entry + count)
         outputs.extend(range(chunk.end - 1 + offset, chunk.end - 1 + offset + count))
+
+
+def send_new_blocks(sequence: Sequence, batch: Batch, table_width: int) -> None:
+    """Add to `batch` what the stage's copy of the sequence's block table lacks."""
+    assert batch.table_indexes is not None and len(sequence.blocks) <= table_width
+    start = sequence.slot * table_width
+    batch.table_indexes.extend(range(start + sequence.num_sent_blocks, start + len(sequence.blocks)))
+    batch.tables.fromlist(sequence.blocks[sequence.num_sent_blocks :])
+    sequence.num_sent_blocks = len(sequence.blocks)
 
 
 def _stacked(masks: list[np.ndarray]) -> np.ndarray:

@@ -42,11 +42,7 @@ class OutputProcessor:
         while sample_slots:
             if plan.model_input.needs_processing:
                 self._sample_processed(plan, output, sample_slots, depth)
-            sample_slots = [
-                slot
-                for slot in sample_slots
-                if wants_tokens(slot.sequence) and self._emit(slot, depth, output.sampler_output)
-            ]
+            sample_slots = self._emit(sample_slots, depth, output.sampler_output)
             depth += 1
 
     def _take_scores(self, scoring: Scoring, sampler_output: SamplerOutput) -> None:
@@ -108,30 +104,46 @@ class OutputProcessor:
             if sequence.request.sampling_params.logits_processor is None and logits[row].max().isfinite():
                 self._scheduler.finish(sequence, "error", _OVERFLOW)  # the model's own logits were sound
 
-    def _emit(self, slot: SampleSlot, depth: int, sampler_output: SamplerOutput) -> bool:
-        """Give the sequence one token. Returns whether it equals the draft token, which makes the next row valid."""
-        sequence = slot.sequence
-        index = slot.first_entry + depth
-        if (token := sampler_output.tokens.item(index)) < 0:
-            self._scheduler.finish(sequence, "error", sampling.FAILURES[token])
-            return False
-        self._append(sequence, sampler_output, index)
-        sequence.tokens.append(token)
-        try:
-            reason = self._controller.after_token(sequence.request)
-        except Exception as error:
-            message = f"The tokenizer cannot decode token {token} ({error!r}); check it."
-            self._scheduler.finish(sequence, "error", Failure(FailureKind.TOKENIZER, message))
-            return False
-        if reason is not None:
-            self._scheduler.finish(sequence, reason)
-            return False
-        if sequence.request.decoding.streamed:
-            sequence.notify()
-        if depth < len(slot.draft) and token == slot.draft[depth]:
-            sequence.num_computed += 1
-            return True
-        return False
+    def _emit(self, sample_slots: list[SampleSlot], depth: int, sampler_output: SamplerOutput) -> list[SampleSlot]:
+        """Give each sequence one token. Returns those where it equals the draft token, which makes the next row valid.
+
+        This is most of the host's work in a decode step, so `wants_tokens` and `_append` are written out.
+        """
+        tokens = sampler_output.tokens.tolist()
+        log_probs = sampler_output.log_probs.tolist()
+        after_token = self._controller.after_token
+        matching = []
+        for slot in sample_slots:
+            sequence, index, draft = slot
+            request = sequence.request
+            if request.finish_reason is not None or sequence.abort_after_step:
+                continue
+            index += depth
+            if (token := tokens[index]) < 0:
+                self._scheduler.finish(sequence, "error", sampling.FAILURES[token])
+                continue
+            if request.generated_top_logprobs is None and request.routed_experts is None:
+                request.generated_tokens.append(token)
+                request.generated_log_probs.append(log_probs[index])
+                request.weight_versions.append(self.weight_version)
+            else:
+                self._append(sequence, sampler_output, index)
+            sequence.tokens.append(token)
+            try:
+                reason = after_token(request)
+            except Exception as error:
+                message = f"The tokenizer cannot decode token {token} ({error!r}); check it."
+                self._scheduler.finish(sequence, "error", Failure(FailureKind.TOKENIZER, message))
+                continue
+            if reason is not None:
+                self._scheduler.finish(sequence, reason)
+                continue
+            if request.decoding.streamed:
+                sequence.notify()
+            if draft and depth < len(draft) and token == draft[depth]:
+                sequence.num_computed += 1
+                matching.append(slot)
+        return matching
 
     def _append(self, sequence: Sequence, sampler_output: SamplerOutput, index: int) -> None:
         request = sequence.request

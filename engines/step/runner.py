@@ -1,6 +1,8 @@
 """Runs a step on the ranks of a replica: the leader sends it out, each stage does its part, the last one samples."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -30,9 +32,16 @@ class Runner:
         max_tokens = min(options.max_batch_tokens or defaults.batch_tokens, num_blocks * options.block_size)
         self.model = model
         self.num_threads = sizing.num_threads(options)
-        self.stage = new_stage(
-            model, StageOptions(num_blocks, options.block_size, options.softmax_over_padding, options.deterministic)
+        stage_options = StageOptions(
+            num_blocks,
+            options.block_size,
+            options.softmax_over_padding,
+            options.deterministic,
+            max_sequences=options.max_batch_size or defaults.batch_size,
+            max_length=sizing.max_length(options, model, num_blocks * options.block_size),
+            max_tokens=max_tokens,
         )
+        self.stage = new_stage(model, stage_options)
         self._stages = [self.stage]  # a modality may add one, which then sleeps and wakes with it
         self.encoder_cache = EncoderCache(model)
         self.adapters = AdapterSlots(model, options.max_loras, options.max_lora_rank, max_tokens)
@@ -41,6 +50,11 @@ class Runner:
         self._outputs: deque[PendingOutput | None] = deque()  # None while the last stage has yet to send it
         # A pipeline overlaps its steps anyway, and the replicas of an EP group must agree on each step.
         self.can_run_ahead = self.stage.runs_ahead and ranks.num_stages == 1 and ranks.ep_group == ranks.replica
+
+    def warm_up(self) -> None:
+        """All ranks must call."""
+        with self._own_modes():
+            self.stage.warm_up()
 
     def launch(self, model_input: ModelInput) -> None:
         """On the leader: send the step to the followers, and run our own stage."""
@@ -101,13 +115,7 @@ class Runner:
         """This rank's part of the step. Only the last stage has an output."""
         model = self.model
         batch = model_input.batch
-        # Neither our results nor the buffers that we keep may depend on the modes of whoever calls us.
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(model.device.type, enabled=False),
-            native.using_threads(self.num_threads),
-        ):
+        with self._own_modes():
             if not batch.tokens:
                 model.serve_experts()
                 return None
@@ -125,6 +133,17 @@ class Runner:
             if routes is not None:
                 self._transport.send_routes(routes)
             return None
+
+    @contextmanager
+    def _own_modes(self) -> Iterator[None]:
+        """Neither our results nor the buffers that we keep may depend on the modes of whoever calls us."""
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(self.model.device.type, enabled=False),
+            native.using_threads(self.num_threads),
+        ):
+            yield
 
     def _embed(self, model_input: ModelInput) -> Tensor | None:
         """The first layer's input, or None if the tokens' own embeddings are all of it."""

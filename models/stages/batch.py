@@ -3,6 +3,12 @@
 from array import array
 from dataclasses import dataclass, field
 
+import numpy as np
+
+
+def as_numpy(values: "array[int]") -> np.ndarray:
+    return np.frombuffer(values, np.int32)
+
 
 def _int32s() -> "array[int]":
     return array("i")
@@ -17,6 +23,8 @@ class Batch:
     positions: "array[int]" = field(default_factory=_int32s)  # the index in the sequence, and so in its cache blocks
     table_starts: "array[int]" = field(default_factory=_int32s)
     tables: "array[int]" = field(default_factory=_int32s)
+    # For a stage that keeps its block tables: `tables` holds only their changes, and these say where each one goes.
+    table_indexes: "array[int] | None" = None
     outputs: "array[int]" = field(default_factory=_int32s)  # the tokens whose logits are wanted, ascending
     slots: "array[int]" = field(default_factory=_int32s)  # each token's adapter or -1; empty if none has one
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # made before the step

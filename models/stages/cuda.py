@@ -1,34 +1,41 @@
 """A stage on a GPU. A small step is padded to one of a few sizes, and replays that size's CUDA graph."""
 
 import functools
+from array import array
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megaroll.base.rounding import power_of_two
+from megaroll.base.rounding import cdiv, power_of_two
 from megaroll.models.executors.cuda import CudaExecutor
 from megaroll.models.executors.paged_batch import PagedBatch
 from megaroll.models.executors.vendor import VendorExecutor
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives, mappings
-from megaroll.models.stages.batch import Batch
-from megaroll.models.stages.cuda_graphs import GRAPH_TOKENS, DeviceBatch, GraphKey, Graphs, as_numpy, pack, padded_size
-from megaroll.models.stages.stage import Stage, StageOptions
+from megaroll.models.stages.batch import Batch, as_numpy
+from megaroll.models.stages.block_tables import BlockTables
+from megaroll.models.stages.cuda_graphs import GRAPH_TOKENS, DeviceBatch, GraphKey, Graphs, pack, padded_size
+from megaroll.models.stages.stage import Resident, Stage, StageOptions
 from megaroll.ops.cuda import attention, runtime
 from megaroll.ops.cuda.sampling import PendingSamplerOutput
 from megaroll.ops.interface import AttentionMetadata
+from megaroll.ops.sampler_types import SAMPLING_METADATA
 
 
 class CudaStage(Stage):
     runs_ahead = True
-    first_positions = 8192  # growing the cos/sin cache costs us the graphs
 
     def __init__(self, model: LanguageModel, options: StageOptions) -> None:
         super().__init__(model, options._replace(num_blocks=options.num_blocks + 1))
-        self._padding_block = options.num_blocks
+        self._options = options
+        # Both tables have their final size from the start, since replacing one would cost us the graphs.
+        self.cos_sin.reserve(max(0, options.max_length - 1))
+        self.resident = Resident(cdiv(options.max_length, options.block_size))
+        num_entries = options.max_sequences * self.resident.table_width or options.num_blocks
+        self._tables = BlockTables(num_entries, options.num_blocks, model.device)
         self._executor = (CudaExecutor if options.deterministic else VendorExecutor)(model.decoder.layers)
         self._addresses = _addresses(model)
         self._weights_may_have_moved = False
@@ -38,6 +45,32 @@ class CudaStage(Stage):
         cores = model.attention_cores
         self._fewest_groups = min((core.state.num_groups for core in cores), default=1)
         self._heads_per_group = {core.num_heads // core.state.num_groups for core in cores}
+
+    def warm_up(self) -> None:
+        if self.model.device.type == "cuda":
+            self.capture_graphs()
+
+    def capture_graphs(self) -> None:
+        """Run a step of padding tokens at each size. The largest goes first, so that the others fit in its memory."""
+        model = self.model
+        counts = range(1, min(GRAPH_TOKENS, self._options.max_tokens) + 1)
+        for count in sorted({padded_size(count): count for count in counts}.values(), reverse=True):
+            zeros = array("i", [0]) * count
+            batch = Batch(
+                tokens=zeros,
+                position_ids=zeros,
+                positions=zeros,
+                table_starts=array("i", [self._tables.padding_start]) * count,
+                outputs=array("i", range(count)),
+                length=1,
+            )
+            shape = (count, model.config.hidden_size)
+            inputs = (
+                None if model.pre_process else torch.zeros(shape, dtype=model.activation_dtype, device=model.device)
+            )
+            hidden = self.forward(batch, inputs)
+            if model.post_process:  # outside the graph, but its kernels have yet to be compiled
+                self.sample(hidden, np.zeros(1, SAMPLING_METADATA)).wait()
 
     def logits(self, hidden: Tensor) -> Tensor:
         shard = self._executor.logits(hidden, self.model.output_layer)
@@ -73,6 +106,8 @@ class CudaStage(Stage):
     def _run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         if self._weights_may_have_moved:
             self._find_weights()
+        if self._tables.update(batch):
+            self._forget_recordings()
         has_embeddings = self.model.pre_process and hidden is not None  # the graphs start from the tokens
         if len(batch.tokens) > GRAPH_TOKENS or self._spreads_experts or batch.needs_python or has_embeddings:
             return self._run_eagerly(batch, hidden)
@@ -94,7 +129,7 @@ class CudaStage(Stage):
     def _run_eagerly(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         num_tokens = len(batch.tokens)
         device = self.model.device
-        packed = runtime.upload(pack(batch, num_tokens, self._padding_block), device)
+        packed = runtime.upload(pack(batch, num_tokens, self._tables.padding_start), device)
         on_device = DeviceBatch.of(packed, num_tokens, num_tokens)
         self._feed(batch, on_device)
         hints = attention.Hints(runtime.upload(self._tile_starts(batch), device), batch.length)
@@ -110,15 +145,13 @@ class CudaStage(Stage):
 
     def _replay(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         model = self.model
-        if self._graphs is None or len(batch.tables) > self._graphs.max_tables:
-            self._forget_recordings()
-            self._graphs = Graphs(model, max(1 << 16, 4 * len(batch.tables)))
+        if self._graphs is None:
+            self._graphs = Graphs(model)
         graphs = self._graphs
         num_tokens = len(batch.tokens)
         size = padded_size(num_tokens)
 
-        packed = pack(batch, GRAPH_TOKENS, self._padding_block)
-        runtime.upload(packed, model.device, graphs.packed[: len(packed)])
+        runtime.upload(pack(batch, GRAPH_TOKENS, self._tables.padding_start), model.device, graphs.packed)
         on_device = graphs.batches[size]
         self._feed(batch, on_device)
         if hidden is not None:
@@ -143,7 +176,7 @@ class CudaStage(Stage):
         model = self.model
         if hidden is None:
             hidden = model.embed(batch.tokens, batch.position_ids)
-        metadata = AttentionMetadata(batch.positions, batch.table_starts, batch.tables)
+        metadata = AttentionMetadata(batch.positions, batch.table_starts, self._tables.entries)
         paged = PagedBatch(self.cache, metadata, self.cos_sin.gather(batch.position_ids))
         hidden = self._executor.run(hidden, paged, hints, model.final_norm)
         return hidden.index_select(0, batch.outputs[:num_outputs]) if model.post_process else hidden

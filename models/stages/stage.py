@@ -22,6 +22,16 @@ class StageOptions(NamedTuple):
     block_size: int
     softmax_over_padding: bool = False
     deterministic: bool = True
+    # An engine's limits, for a stage that sets everything up at its start.
+    max_sequences: int = 0
+    max_length: int = 0
+    max_tokens: int = 0
+
+
+class Resident(NamedTuple):
+    """What a stage keeps on its device for each sequence slot, so that a step need bring only the changes."""
+
+    table_width: int = 0  # of a slot's block table; with 0, each step brings whole tables
 
 
 class Stage:
@@ -31,6 +41,7 @@ class Stage:
     """
 
     runs_ahead = False  # whether a batch may `feed` on tokens that `sample` has yet to deliver
+    resident = Resident()
     first_positions = 2048  # of the cos/sin cache
 
     def __init__(self, model: LanguageModel, options: StageOptions) -> None:
@@ -44,6 +55,9 @@ class Stage:
         self.softmax_size = model.architecture.padded_vocab_size if options.softmax_over_padding else self.vocab_size
         # They are never sampled, but still count in the model's own log-probabilities.
         self.banned_tokens = [token for token in model.placeholder_tokens if 0 <= token < self.vocab_size]
+
+    def warm_up(self) -> None:
+        """Do now what would otherwise hold up the first steps. All ranks must call."""
 
     def forward(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         """Run `batch`, from `hidden` [tokens, hidden size] if given: the previous stage's, or ready embeddings.

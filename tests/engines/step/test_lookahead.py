@@ -1,11 +1,33 @@
 """Launching steps early under heavy traffic. The CPU's kernels do the GPU's work, so that there can be many steps."""
 
-from array import array
+import random
 
 import pytest
-from support.results import bits, mixed_requests
+from support.results import bits, mixed_requests, random_prompt
+from support.running_ahead import AheadStage
 
-from megaroll.engines.step.lookahead import Lookahead
+from megaroll import SamplingParams
+from megaroll.engines.step import runner
+
+
+@pytest.fixture
+def run(new_engine, monkeypatch):
+    """The results' bits, the batches that the stage got, and the engine."""
+
+    def run(prompts, params, ahead=True, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(runner, "new_stage", AheadStage)
+            patch.setattr(AheadStage, "runs_ahead", ahead)
+            engine = new_engine(**{"speculation": False} | options)
+        results = engine.generate(prompts, sampling_params=params)
+        assert not engine._driver.loop.runner._outputs
+        return bits(results), engine._driver.loop.runner.stage.batches, engine
+
+    return run
+
+
+def sizes(batches):
+    return [len(batch.tokens) for batch in batches]
 
 
 @pytest.mark.parametrize(
@@ -13,22 +35,45 @@ from megaroll.engines.step.lookahead import Lookahead
     [{}, {"max_batch_size": 4, "block_size": 1}, {"kv_cache_tokens": 160, "block_size": 4}, {"policy": "lpm"}],
     ids=str,
 )
-def test_it_changes_no_bit_and_leaks_no_block(new_engine, options):
+def test_it_changes_no_bit_and_leaks_no_block(new_engine, run, options):
     prompts, params = mixed_requests(31, max_tokens=40, repetition_penalty=1.0, presence_penalty=0.0)
-    expected = bits(new_engine().generate(prompts, sampling_params=params))
-    engine = new_engine(speculation=False, **options)
-    loop, fed = engine._driver.loop, []
-    loop._lookahead, launch = Lookahead(engine.scheduler, 128), loop.runner.launch
-
-    def feed_and_launch(model_input):
-        fed.append(bool(model_input.batch.feed))
-        if model_input.batch.feed:
-            model_input.batch.tokens = array(
-                "i", loop.runner._outputs[-1].sampler_output.tokens[model_input.batch.feed].tolist()
-            )
-        launch(model_input)
-
-    loop.runner.launch = feed_and_launch
-    assert bits(engine.generate(prompts, sampling_params=params)) == expected
-    assert sum(fed) > len(fed) / 2 and not loop.runner._outputs
+    found, batches, engine = run(prompts, params, **options)
+    assert found == bits(new_engine().generate(prompts, sampling_params=params))
+    assert sum(bool(batch.feed) for batch in batches) > len(batches) / 2
     assert engine.scheduler.num_preemptions or "kv_cache_tokens" not in options
+
+
+def test_prompts_that_fill_a_step_exactly_do_not_starve_the_batch(run):
+    rng = random.Random(0)
+    prompts = [random_prompt(rng, 16, 16) for _ in range(32)]
+    params = SamplingParams(max_tokens=40, ignore_eos=True, seed=0)
+    _, batches, _ = run(prompts, params, max_batch_tokens=64)
+    assert sizes(batches) == sizes(run(prompts, params, ahead=False, max_batch_tokens=64)[1])
+    assert max(len(batch.feed) for batch in batches) == 32
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_steps_are_those_of_the_scheduler_alone(run, seed):
+    """Every length is known beforehand here. A stop token is seen a step late, and so is the slot that it frees."""
+    rng = random.Random(seed)
+    options = {
+        "max_batch_size": rng.choice([3, 8, 64]),
+        "max_batch_tokens": rng.choice([8, 16, 32]),
+        "kv_cache_tokens": rng.choice([96, 2048]),
+        "block_size": rng.choice([1, 4, 16]),
+        "policy": rng.choice(["fcfs", "lpm"]),
+        "speculation": seed == 0,
+    }
+    prompts = [random_prompt(rng, *rng.choice([(8, 8), (16, 16), (1, 30)])) for _ in range(12)]
+    params = [
+        SamplingParams(max_tokens=rng.randint(1, 30), n=rng.choice([1, 1, 3]), ignore_eos=True, seed=0) for _ in prompts
+    ]
+    (found, batches, _), (expected, plain, _) = (run(prompts, params, ahead, **options) for ahead in (True, False))
+    assert found == expected and sizes(batches) == sizes(plain)
+    assert any(batch.feed for batch in batches) or options["speculation"]
+
+
+def test_each_entry_of_a_block_table_is_sent_once(run):
+    prompts = [[index] * 9 for index in range(5)]
+    _, batches, _ = run(prompts, SamplingParams(max_tokens=32, ignore_eos=True), block_size=4)
+    assert sum(len(batch.tables) for batch in batches) == 5 * (9 + 31) // 4

@@ -30,6 +30,16 @@ def few_programs(device):
     products._choose_tile.cache_clear()
 
 
+@pytest.fixture(scope="module")
+def graphs_on_demand():
+    """Each graph that an engine captures at its start compiles kernels, and most tests use two or three."""
+    from megaroll.models.stages.cuda import CudaStage
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CudaStage, "warm_up", lambda _: None)
+        yield
+
+
 @pytest.fixture(scope="session")
 def gpu():
     return request_gpu()

@@ -20,11 +20,11 @@ from megaroll import SamplingParams, rl
 
 pytest.importorskip("triton")
 from megaroll.models.executors import vendor
-from megaroll.models.stages import cuda, factory
+from megaroll.models.stages import block_tables, cuda, factory
 from megaroll.models.stages.cuda import CudaStage
 from megaroll.ops.cuda import runtime
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("few_programs")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("few_programs", "graphs_on_demand")]
 SMALL = {"kv_cache_tokens": 2048}
 FEW = 3 if INTERPRETING else 16  # tokens
 
@@ -128,6 +128,25 @@ def test_steps_that_run_ahead_change_nothing(engine, monkeypatch):
     assert eager.scheduler.completed_request_pool[first].generated_tokens == expected[0][0][:2]
     eager.run_engine()
     assert eager.scheduler.completed_request_pool[second].generated_log_probs == expected[0][1][:5]
+
+
+def test_graphs_are_captured_at_the_start_and_never_after(engine, monkeypatch, captures):
+    prompts, params = [[1, 2, 3], [4]], lasting(2)
+    expected = bits(engine.generate(prompts, sampling_params=params))
+    captures.clear()
+    monkeypatch.setattr(CudaStage, "warm_up", CudaStage.capture_graphs)
+    monkeypatch.setattr(CudaStage, "first_positions", 1)
+    warm = sibling(engine, max_batch_tokens=3 if INTERPRETING else 600, block_size=2)
+    count = len(captures)
+    assert count == (3 if INTERPRETING else 14)
+    assert bits(warm.generate(prompts, sampling_params=params)) == expected and len(captures) == count
+
+
+def test_block_tables_that_outgrow_their_first_size_keep_their_contents(engine, monkeypatch):
+    prompts, params = [[1, 2, 3], [4]], [lasting(3), lasting(2, n=2)]
+    expected = bits(engine.generate(prompts, sampling_params=params))
+    monkeypatch.setattr(block_tables, "MAX_FIRST_ENTRIES", 1)
+    assert bits(sibling(engine, max_length=8, block_size=2).generate(prompts, sampling_params=params)) == expected
 
 
 def test_a_failed_step_ends_only_its_own_requests(engine, monkeypatch):

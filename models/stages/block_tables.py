@@ -1,0 +1,40 @@
+"""The block tables that a GPU keeps from step to step, a row for each sequence slot."""
+
+import numpy as np
+import torch
+
+from megaroll.base.rounding import power_of_two
+from megaroll.models.stages.batch import Batch, as_numpy
+from megaroll.ops.cuda import runtime
+
+MAX_FIRST_ENTRIES = 1 << 25  # 512 sequences of a million tokens in blocks of 16; larger tables grow on demand
+
+
+class BlockTables:
+    """The last entry is the table of every padding token: one block that nobody reads."""
+
+    def __init__(self, num_entries: int, padding_block: int, device: torch.device) -> None:
+        self.entries = torch.zeros(min(num_entries, MAX_FIRST_ENTRIES) + 1, dtype=torch.int32, device=device)
+        self.set_padding_block(padding_block)
+
+    @property
+    def padding_start(self) -> int:
+        return len(self.entries) - 1
+
+    def set_padding_block(self, block: int) -> None:
+        self.entries[-1:].fill_(block)
+
+    def update(self, batch: Batch) -> bool:
+        """Take in a step's changes, or its whole tables. Returns whether `entries` had to be replaced."""
+        if not batch.tables:
+            return False
+        blocks = as_numpy(batch.tables)
+        whole = batch.table_indexes is None
+        indexes = np.arange(len(blocks), dtype=np.int32) if whole else as_numpy(batch.table_indexes)
+        last = int(indexes.max())
+        if grows := last >= self.padding_start:
+            unused = self.entries.new_zeros(power_of_two(last + 1) - self.padding_start)
+            self.entries = torch.cat([self.entries[:-1], unused, self.entries[-1:]])
+        where, what = runtime.upload(np.stack([indexes, blocks]), self.entries.device)
+        self.entries.index_copy_(0, where.long(), what)
+        return grows
