@@ -8,13 +8,31 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 
 POLICIES = ("fcfs", "priority", "lpm")
+COMPUTE_DTYPES = ("auto", "float32", "bfloat16")
+QUANTIZATIONS = ("int8",)
 MAX_TIMEOUT_SECONDS = 7 * 86_400
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What a model's products and attention compute in. The default is the device's own way."""
+
+    compute_dtype: str = "auto"
+    quantization: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "compute_dtype", str(self.compute_dtype).removeprefix("torch."))
+        checks.one_of("compute_dtype", self.compute_dtype, COMPUTE_DTYPES)
+        if self.quantization is not None:
+            checks.one_of("quantization", self.quantization, QUANTIZATIONS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     """The `**options` of `megaroll.load`. `None` lets the engine choose."""
 
+    compute_dtype: str = "auto"
+    quantization: str | None = None
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None
     max_length: int | None = None
@@ -38,6 +56,7 @@ class EngineOptions:
     timeout_seconds: float = 1800.0
 
     def __post_init__(self) -> None:
+        Precision(self.compute_dtype, self.quantization)
         for name in ("max_batch_size", "max_batch_tokens", "max_length", "kv_cache_tokens"):
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), 1, 2**31 - 1)
@@ -64,6 +83,10 @@ class EngineOptions:
         for name in ("config_overrides", "processor_options"):
             if not isinstance(getattr(self, name), Mapping | None):
                 raise InvalidInputError(f"{name} must be a dict of settings and their values.")
+
+    @property
+    def precision(self) -> Precision:
+        return Precision(self.compute_dtype, self.quantization)
 
     @classmethod
     def from_keywords(cls, options: Mapping[str, Any]) -> "EngineOptions":

@@ -126,8 +126,8 @@ def _fewer_tokens(label: str, count: int, vocab_size: int) -> CheckpointError:
 def _check_table(model: LanguageModel, name: str, table: LazyTensor) -> None:
     if not (model.pre_process if name == EMBEDDING else model.post_process):
         return
-    matrix: Any = (model.embedding.word_embeddings if name == EMBEDDING else model.output_layer).matrix
-    if matrix is None:  # asleep without its weights
+    module: Any = model.embedding.word_embeddings if name == EMBEDDING else model.output_layer
+    if (matrix := module.matrix) is None:  # asleep without its weights
         raise InvalidInputError(
             "Its embeddings cannot be compared with the model's; give the engine its weights first."
         )
@@ -140,6 +140,10 @@ def _check_table(model: LanguageModel, name: str, table: LazyTensor) -> None:
         ids = torch.arange(rows.start, rows.stop, dtype=torch.int32, device=model.device)
         ours, theirs = model.kernels.embed(matrix, ids).cpu(), table.rows(first, count).read(rows)
         precision = model.config.params_dtype  # either side may have been rounded
+        if module.operand_precision is not None:  # ours are rounded further, so round theirs in the same way
+            rounded = model.kernels.empty_matrix(len(theirs), theirs.shape[1], matrix.dtype, False, module.operands)
+            rounded.write(0, theirs)
+            theirs = model.kernels.embed(rounded, ids - rows.start)
         if not (torch.equal(ours.to(theirs.dtype), theirs) or torch.equal(ours.to(precision), theirs.to(precision))):
             raise CheckpointError(
                 f"Its {name} differs from the model's, so it was trained in full or is for another base model; "

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megaroll.base.options import Precision
 from megaroll.base.rounding import round_up
 from megaroll.models import compat, state
 from megaroll.models.architecture import Architecture
@@ -35,6 +36,7 @@ class LanguageModel(compat.GPTModel):
     unknown_settings: frozenset[str] = frozenset()  # the names that checkpoints have been warned about
     image_settings: Any = None  # the checkpoint's, of its image processor
     chosen_dtype: torch.dtype | None = None  # None keeps the precision that weights come in
+    precision = Precision()  # see `set_precision`
     placeholder_tokens: tuple[int, ...] = ()  # they only mark the place of other embeddings, and are never sampled
 
     def __init__(

@@ -21,6 +21,7 @@ class PagedKV:
     key_size: int
     value_size: int
     window: int | None = None  # positions that a token sees, its own included
+    dtype: torch.dtype | None = None  # if not that of the activations
 
 
 # The kinds of state that a block can have. Another kind joins this alias, and gets its memory in `StageCache`.
@@ -50,9 +51,9 @@ class StageCache:
         self.is_allocated = True
         self.caches: list[KVCache] = []
         self._layers: dict[State, CacheLayer] = {}
-        for (num_groups, head_size), alike in _by_shape(states).items():
+        for (num_groups, head_size, kv_dtype), alike in _by_shape(states, dtype).items():
             num_layers = 1 if scratch else len(alike)
-            cache = kernels.kv_cache(num_layers, num_groups, head_size, num_blocks, block_size, dtype)
+            cache = kernels.kv_cache(num_layers, num_groups, head_size, num_blocks, block_size, kv_dtype)
             self.caches.append(cache)
             for index, state in enumerate(alike):
                 self._layers[state] = CacheLayer(cache, 0 if scratch else index)
@@ -77,18 +78,18 @@ class StageCache:
 
 def bytes_per_token(states: Iterable[State], kernels: Kernels, dtype: torch.dtype) -> int:
     """What a `StageCache` of `states` takes."""
-    shapes = _by_shape(states).items()
-    return sum(kernels.kv_bytes_per_token(len(alike), *shape, dtype) for shape, alike in shapes)
+    shapes = _by_shape(states, dtype).items()
+    return sum(kernels.kv_bytes_per_token(len(alike), *shape) for shape, alike in shapes)
 
 
-def _by_shape(states: Iterable[State]) -> dict[tuple[int, int], list[State]]:
-    """By number of groups and head size."""
-    shapes: dict[tuple[int, int], list[State]] = {}
+def _by_shape(states: Iterable[State], dtype: torch.dtype) -> dict[tuple[int, int, torch.dtype], list[State]]:
+    """By number of groups, head size and precision."""
+    shapes: dict[tuple[int, int, torch.dtype], list[State]] = {}
     for state in states:
         if state.key_size != state.value_size:
             raise UnsupportedError(
                 f"A layer has keys of size {state.key_size} and values of size {state.value_size}, "
                 "but the attention kernels need one size for both."
             )
-        shapes.setdefault((state.num_groups, state.key_size), []).append(state)
+        shapes.setdefault((state.num_groups, state.key_size, state.dtype or dtype), []).append(state)
     return shapes

@@ -183,8 +183,9 @@ def drop_matrices(model: LanguageModel) -> None:
 
 def _make_matrix(model: LanguageModel, shard: Shard, dtype: torch.dtype) -> None:
     outputs, inputs = shard.tensor.shape
-    shard.module.matrix = model.kernels.empty_matrix(outputs, inputs, dtype, shard.module.gated)
-    shard.module.matrix_dtype = dtype
+    module = shard.module
+    module.matrix = model.kernels.empty_matrix(outputs, inputs, dtype, module.gated, module.operands)
+    module.matrix_dtype = dtype
 
 
 def _unsharded_name(model: LanguageModel, name: str) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 PRECISIONS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+BFLOAT16_PAIRS = 3
+INT8_QUADS = 4
 FUNCTIONS = ("identity", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu", "exp", "sigmoid")
 SCORINGS = ("softmax_after_topk", "softmax_before_topk", "sigmoid")
 PAGE = 16
@@ -20,11 +22,11 @@ def _struct(name: str, *groups: tuple[Any, str]) -> Any:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-Matrix = _struct("Matrix", (_pointer, "data"), (_int, "outputs inputs precision gated"))
+Matrix = _struct("Matrix", (_pointer, "data"), (_int, "outputs inputs precision gated leaves dot"))
 Norm = _struct("Norm", (_pointer, "weight bias"), (_int, "enabled centered"), (_real, "epsilon weight_offset"))
 Activation = _struct("Activation", (_int, "function gated"), (_real, "clamp linear_offset"))
 Heads = _struct("Heads", (_pointer, "data"), (_int, "token_stride group_stride"))
-Cache = _struct("Cache", (_pointer, "data"), (_int, "page_stride groups head_size block_size"))
+Cache = _struct("Cache", (_pointer, "data"), (_int, "page_stride groups head_size block_size precision dot"))
 Tokens = _struct("Tokens", (_pointer, "positions table_starts tables"))
 
 _rows = (_pointer, "rows")
@@ -63,7 +65,8 @@ Attend = _struct(
     (Tokens, "tokens"),
     (_int, "window"),
     (_real, "scale"),
-    (_pointer, "sinks out"),
+    (_pointer, "sinks out scores"),
+    (_int, "max_scores only_scores"),
 )
 Sample = _struct(
     "Sample",

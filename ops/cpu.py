@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megaroll.ops import abi
 from megaroll.ops.adapters import RANK_TILE, Bank, Groups
-from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, Norm, Softmax
+from megaroll.ops.interface import UNROUNDED, Activation, AttentionMetadata, CosSin, Norm, Operands, Softmax
 from megaroll.ops.program import Program, Rows
 from megaroll.ops.sampler_types import SamplerOutput
 from megaroll.ops.storage import PackedMatrix, PagedCache
@@ -18,8 +18,10 @@ def activation_dtype(weights: torch.dtype) -> torch.dtype:
     return torch.float32
 
 
-def empty_matrix(outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> PackedMatrix:
-    return PackedMatrix(outputs, inputs, dtype, gated)
+def empty_matrix(
+    outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False, operands: Operands = UNROUNDED
+) -> PackedMatrix:
+    return PackedMatrix(outputs, inputs, dtype, gated, operands)
 
 
 def wrap_matrix(weight: Tensor, gated: bool = False) -> None:
@@ -27,11 +29,11 @@ def wrap_matrix(weight: Tensor, gated: bool = False) -> None:
 
 
 def kv_cache(layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
-    return PagedCache(layers, groups, head_size, blocks, block_size)
+    return PagedCache(layers, groups, head_size, blocks, block_size, dtype)
 
 
 def kv_bytes_per_token(layers: int, groups: int, head_size: int, dtype: torch.dtype) -> int:
-    return PagedCache.page_floats(layers, groups, head_size) * 4 // abi.PAGE
+    return PagedCache.page_elements(layers, groups, head_size) * dtype.itemsize // abi.PAGE
 
 
 def embed(table: PackedMatrix, ids: Tensor, first_id: int = 0) -> Tensor:

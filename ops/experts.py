@@ -88,7 +88,7 @@ class Routing:
     def reduce(self, program: Program, x: Tensor, matrices: Sequence[PackedMatrix], leaves: int, out: Tensor) -> None:
         """Each expert's second product, on sorted rows and without its bias."""
         topk = self.settings.topk
-        assert leaves in (1, 2, 4, 8) and matrices[0].inputs % leaves == 0
+        assert matrices[0].takes(leaves)
         program.append(
             abi.ExpertLinear,
             self.rows,

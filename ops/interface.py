@@ -57,6 +57,16 @@ class Softmax(NamedTuple):
     length: int | None = None
 
 
+class Operands(NamedTuple):
+    """What a matrix and its inputs are rounded to before they are multiplied. Sums across groups stay float32."""
+
+    precision: str | None = None  # "bfloat16" or "int8"; None rounds nothing
+    leaves: int = 1  # that its products will have: no pair or group of inputs straddles two
+
+
+UNROUNDED = Operands()
+
+
 class Matrix(Protocol):
     """A weight [outputs, inputs] in the form that its back end multiplies fastest."""
 
@@ -84,9 +94,11 @@ class Kernels(Protocol):
     ADAPTER_TILE: int  # outputs that a `Bank` keeps together
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
-        """The precision of activations and of the KV cache."""
+        """The precision of activations, and by default of the KV cache."""
 
-    def empty_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> Matrix:
+    def empty_matrix(
+        self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False, operands: Operands = UNROUNDED
+    ) -> Matrix:
         """A matrix of zeros. `gated` says that its first half are gate rows, and its second their up rows."""
 
     def wrap_matrix(self, weight: Tensor, gated: bool = False) -> Matrix | None:

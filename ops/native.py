@@ -25,6 +25,9 @@ class InstructionSet(NamedTuple):
     handle: int
     panel_outputs: int
     tile_rows: int  # up to this many rows cost little more than one
+    # Whether the processor's dot-product instructions are used. Without them the bits are the same.
+    bfloat16_dot: bool = False
+    int8_dot: bool = False
 
 
 @functools.cache
@@ -52,7 +55,11 @@ def available() -> dict[str, InstructionSet]:
     for name in _FASTEST_FIRST:
         if handle := _library().megaroll_instruction_set(name.encode()):
             _, panel_outputs, tile_rows = (ctypes.c_int64 * 3).from_address(handle)
-            found[name] = InstructionSet(name, handle, panel_outputs, tile_rows)
+            plain = InstructionSet(name, handle, panel_outputs, tile_rows)
+            if name == "avx512" and (dots := _library().megaroll_dot_products()):
+                found[name] = plain._replace(bfloat16_dot=bool(dots & 1), int8_dot=bool(dots & 2))
+                plain = plain._replace(name="avx512-nodot")
+            found[plain.name] = plain
     return found
 
 

@@ -52,7 +52,7 @@ class Program:
     ) -> None:
         """`out = residual + activation(x @ W.T + bias)`. `out` may be `residual`."""
         activation = activation or Activation()
-        assert leaves in (1, 2, 4, 8) and matrix.inputs % leaves == 0 and matrix.gated >= activation.gated
+        assert matrix.takes(leaves) and matrix.gated >= activation.gated
         width = matrix.outputs // (2 if activation.gated else 1)
         inputs = self.floats(x, matrix.inputs), self.weight(bias, matrix.outputs), self.floats(residual, width)
         self.append(
@@ -141,9 +141,7 @@ class Program:
         heads = heads_per_group * cache.groups
         if softmax.length:  # every token sees what the last one does
             metadata = metadata._replace(positions=torch.full_like(metadata.positions, softmax.length - 1))
-        self.append(
-            abi.Attend,
-            rows,
+        fields = (
             self.ints(select),
             self._heads(qkv, cache, 0),
             heads_per_group,
@@ -152,7 +150,11 @@ class Program:
             softmax.scale,
             self.weight(softmax.sinks, heads),
             self.floats(out, heads * cache.head_size),
+            self._address(cache.scores, torch.float32),
+            len(cache.scores),
         )
+        for only_scores in (True, False):
+            self.append(abi.Attend, rows, *fields, only_scores)
 
     def sample(
         self,
@@ -226,7 +228,7 @@ class Program:
 
     def _cache(self, cache: PagedCache, layer: int, metadata: AttentionMetadata) -> tuple[Any, Any]:
         self._kept.append(cache)
-        return cache.struct(layer), abi.Tokens(*map(self.ints, metadata))
+        return cache.struct(layer, self._instruction_set), abi.Tokens(*map(self.ints, metadata))
 
 
 def activation_struct(activation: Activation) -> Any:

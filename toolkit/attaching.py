@@ -13,6 +13,7 @@ from megaroll.engines.core import EngineCore
 from megaroll.engines.text import TextEngine
 from megaroll.engines.weights.trainer import TrainerWeights
 from megaroll.models.parallel.ranks import Ranks
+from megaroll.models.precision import set_precision
 
 
 def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None = None, **options: Any) -> TextEngine:
@@ -23,7 +24,7 @@ def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None
     ranks = Ranks(EngineOptions.timeout_in(options))
     try:
         with ranks.together(ranks.world):
-            overrides = EngineOptions.from_keywords(options).config_overrides
+            chosen = EngineOptions.from_keywords(options)
             if options.pop("share_prompts", False):
                 raise InvalidInputError("Attached replicas each serve their own prompts; leave share_prompts out.")
             if options.get("kv_cache_memory_fraction") is None:  # on a GPU too: the trainer has yet to take its share
@@ -38,7 +39,8 @@ def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None
         trainer.finish_gathers()
         trainer.share_vision(ranks)
         with ranks.together(ranks.world):
-            inference_model = trainer.new_inference_model(ranks, vocab_size, overrides)
+            inference_model = trainer.new_inference_model(ranks, vocab_size, chosen.config_overrides)
+            set_precision(inference_model, trainer.precision(chosen.precision))
             weights = TrainerWeights(trainer, inference_model)
             weights.refresh()
         engine = new_engine(inference_model, tokenizer, options | {"share_prompts": False}, trainer.first)
@@ -46,6 +48,7 @@ def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None
         ranks.close()
         raise
     trainer.remember_vocab_size(vocab_size)
+    trainer.follow(inference_model.precision)
     core = EngineCore.of(engine)
     core.weights.attach(weights)
     core.close_callbacks.append(ranks.close)

@@ -7,7 +7,7 @@ import torch
 
 from megaroll.assembly import new_engine
 from megaroll.base import checks
-from megaroll.base.options import EngineOptions, Layout
+from megaroll.base.options import EngineOptions, Layout, Precision
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.codec import load_codec
 from megaroll.checkpoints.source import Source
@@ -19,6 +19,7 @@ from megaroll.models.config import transformer_config
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.parallel.groups import check_world, new_groups
 from megaroll.models.parallel.ranks import Ranks, join_world
+from megaroll.models.precision import set_precision, weight_dtype
 from megaroll.models.shapes import check_layout
 from megaroll.models.speech.model import SpeechModel
 from megaroll.models.vision.model import model_class
@@ -48,16 +49,16 @@ def load(
     ranks = Ranks(timeout_seconds)
     try:
         with ranks.together(ranks.world):
-            overrides = EngineOptions.from_keywords(options).config_overrides
+            chosen = EngineOptions.from_keywords(options)
             layout = Layout(
                 tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel, expert_parallel=expert_parallel
             )
             place = choose_device(device)
-            precision = choose_dtype(dtype)
+            stored = choose_dtype(dtype)
         checkpoint, tokenizer = open_for(
-            layout, ranks, source, iteration, overrides, tokenizer, options.get("max_length")
+            layout, ranks, source, iteration, chosen.config_overrides, tokenizer, options.get("max_length")
         )
-        model = build_model(checkpoint, layout, ranks, place, precision)
+        model = build_model(checkpoint, layout, ranks, place, stored, precision=chosen.precision)
         engine = new_engine(model, tokenizer, options)
     except BaseException:
         ranks.close()
@@ -93,7 +94,9 @@ def build_model(
     device: torch.device,
     dtype: torch.dtype | None,
     load_weights: Callable[..., None] = weights.load,
+    precision: Precision = LanguageModel.precision,
 ) -> LanguageModel:
+    dtype = weight_dtype(precision, device, dtype)
     groups, owned = new_groups(layout, "nccl" if device.type == "cuda" else "gloo", ranks.group_timeout)
     ranks.locate(groups, owned)
     with ranks.together(ranks.world):
@@ -104,6 +107,7 @@ def build_model(
         model.unknown_settings = frozenset(checkpoint.unknown_settings)
         if isinstance(model, SpeechModel):
             model.codec = load_codec(checkpoint.path, checkpoint.codec_tensors, model.speech, device)
+        set_precision(model, precision)
         load_weights(model, checkpoint.read, dtype)
     return model
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError, UnsupportedError
-from megaroll.base.options import Layout
+from megaroll.base.options import Layout, Precision
 from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES, count_tokens
 from megaroll.checkpoints.huggingface import vision_names
 from megaroll.checkpoints.lazy import zeros
@@ -32,6 +32,7 @@ from megaroll.models.layers.block import Block
 from megaroll.models.layers.linear import HasMatrix
 from megaroll.models.parallel import collectives
 from megaroll.models.parallel.ranks import Ranks
+from megaroll.models.precision import set_precision
 from megaroll.models.vision.model import model_class
 
 logger = logging.getLogger(__name__)
@@ -43,8 +44,9 @@ _FORWARD_PARTS = ("embedding", "rotary_pos_emb", "decoder", "output_layer", "vis
 _NO_FSDP = "FSDP is not supported, as it keeps no whole parameters; use Megatron's DistributedDataParallel."
 _NO_FP8 = "FP8 parameters are not supported; keep them in bfloat16 (turn fp8_param off)."
 
-# By a trainer's first chunk. Neither value refers to it.
+# By a trainer's first chunk. No value refers to it.
 _inference_models: "weakref.WeakKeyDictionary[Any, LanguageModel]" = weakref.WeakKeyDictionary()
+_precisions: "weakref.WeakKeyDictionary[Any, Precision]" = weakref.WeakKeyDictionary()
 _vocab_sizes: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
@@ -104,6 +106,17 @@ class LiveModel:
 
     def remember_vocab_size(self, vocab_size: int) -> None:
         _vocab_sizes[self.first] = vocab_size
+
+    def precision(self, chosen: Precision) -> Precision:
+        """That of an engine: `auto` is what the training pass computes in."""
+        current = self.own.precision if self.own else _precisions.get(self.first, Precision())
+        return replace(chosen, compute_dtype=current.compute_dtype) if chosen.compute_dtype == "auto" else chosen
+
+    def follow(self, engines: Precision) -> None:
+        """Let later training passes compute as an engine does, but for its quantization."""
+        precision = _precisions[self.first] = Precision(engines.compute_dtype)
+        if (differentiable := self.own or _inference_models.get(self.first)) is not None:
+            set_precision(differentiable, precision)
 
     def tensors(self) -> dict[str, Tensor]:
         """This rank's parameters and buffers, under their paths in an inference model."""
@@ -171,6 +184,7 @@ class LiveModel:
         inference_model = model_class(architecture)(
             architecture, config, groups, ranks, matrix.device, end_tokens, layers
         )
+        set_precision(inference_model, self.precision(Precision()))
         inference_model.image_settings = self.own.image_settings if self.own else None
         self.bind(inference_model, list(weights.shards(inference_model)))
         return inference_model

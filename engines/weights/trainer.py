@@ -29,7 +29,7 @@ class TrainerWeights:
         # This is needed even if the checksums are unchanged, since the trainer may have packed other values meanwhile.
         for shard, checksum in zip(self._shards, self.checksums, strict=True):
             if shard.is_matrix:
-                matrix = live_matrices.matrix_of(shard.tensor, shard.module.gated, checksum)
+                matrix = live_matrices.matrix_of(shard.tensor, shard.module.gated, checksum, shard.module.operands)
                 self.moved |= packs and matrix is not shard.module.matrix
                 shard.module.matrix = matrix
         weights.tie(self._inference_model)

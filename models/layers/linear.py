@@ -10,6 +10,7 @@ from megaroll.models.lora import active
 from megaroll.models.parallel import collectives, mappings
 from megaroll.models.training import autograd, live_matrices
 from megaroll.ops.backends import kernels_for
+from megaroll.ops.interface import UNROUNDED, Operands
 
 
 class HasMatrix(torch.nn.Module):
@@ -28,7 +29,12 @@ class HasMatrix(torch.nn.Module):
     matrix: Any = None
     matrix_dtype: torch.dtype
     gated = False
+    operand_precision: str | None = None  # see `Operands`
     gradient_accumulation_fusion = False
+
+    @property
+    def operands(self) -> Operands:
+        return Operands(self.operand_precision)
 
     def multiply(
         self, x: Tensor, bias: Tensor | None = None, leaves: int = 1, wide: bool = False, tied: Tensor | None = None
@@ -38,7 +44,7 @@ class HasMatrix(torch.nn.Module):
         if self.matrix is not None:
             return kernels.linear(x, self.matrix, bias, leaves, wide)
         weight = self.weight if tied is None else tied
-        matrix = live_matrices.matrix_of(weight, self.gated)
+        matrix = live_matrices.matrix_of(weight, self.gated, operands=self.operands)
         main_grad = self._fused_grad(weight)
         return autograd.linear(weight, bias, x, lambda x: kernels.linear(x, matrix, bias, leaves, wide), main_grad)
 
@@ -82,6 +88,10 @@ class RowLinear(HasMatrix, RowParallelLinear):
     def leaves(self) -> int:
         return collectives.local_leaves(self.input_size, self.tp_group)
 
+    @property
+    def operands(self) -> Operands:
+        return UNROUNDED if self.operand_precision is None else Operands(self.operand_precision, self.leaves)
+
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         partial = self.multiply(x, leaves=self.leaves, wide=True)
         if self.is_expert:
@@ -98,7 +108,7 @@ class Embedding(HasMatrix, VocabParallelEmbedding):
         if self.matrix is not None:
             rows = kernels_for(ids.device).embed(self.matrix, ids, self.vocab_start_index)
         else:
-            table = live_matrices.matrix_of(self.weight, False)
+            table = live_matrices.matrix_of(self.weight, False, operands=self.operands)
             main_grad = self._fused_grad(self.weight)
             rows = autograd.embed(self.weight, table, ids, self.vocab_start_index, self.tied, main_grad)
         rows = mappings.reduce_from_region(rows, self.tp_group)

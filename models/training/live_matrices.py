@@ -7,7 +7,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from megaroll.ops.backends import kernels_for
 from megaroll.ops.checksums import checksums
-from megaroll.ops.interface import Matrix
+from megaroll.ops.interface import UNROUNDED, Matrix, Operands
 
 
 @dataclass
@@ -17,18 +17,19 @@ class _Entry:
     checksum: int | None = None  # of what it holds
 
 
-_entries = WeakIdKeyDictionary()
+_entries = WeakIdKeyDictionary()  # by weight, and then by operands: an engine may quantize where its trainer does not
 
 
-def matrix_of(weight: Tensor, gated: bool, checksum: int | None = None) -> Matrix:
+def matrix_of(weight: Tensor, gated: bool, checksum: int | None = None, operands: Operands = UNROUNDED) -> Matrix:
     """A matrix with the values that `weight` has now. `checksum` is theirs, if the caller has it."""
     kernels, rows = kernels_for(weight.device), weight.detach().flatten(1)  # a convolution's has more axes
     if (view := kernels.wrap_matrix(rows, gated)) is not None:
         return view  # not kept here, where it would hold on to memory that the trainer has offloaded
     form = (weight.shape, weight.dtype, weight.device)
-    if (entry := _entries.get(weight)) is None or entry.form != form:
-        matrix = kernels.empty_matrix(rows.shape[0], rows.shape[1], weight.dtype, gated)
-        entry = _entries[weight] = _Entry(matrix, form)
+    entries = _entries.setdefault(weight, {})
+    if (entry := entries.get(operands)) is None or entry.form != form:
+        matrix = kernels.empty_matrix(rows.shape[0], rows.shape[1], weight.dtype, gated, operands)
+        entry = entries[operands] = _Entry(matrix, form)
     checksum = checksums([weight])[0] if checksum is None else checksum
     if entry.checksum != checksum:
         entry.checksum = None  # in case the write is interrupted

@@ -153,7 +153,9 @@ class WholeSequences:
         kernels = kernels_for(queries.device)
         shape = state.num_groups, state.key_size
         if shape not in self._caches:
-            self._caches[shape] = kernels.kv_cache(1, *shape, len(self._metadata.tables), _BLOCK_SIZE, keys.dtype)
+            self._caches[shape] = kernels.kv_cache(
+                1, *shape, len(self._metadata.tables), _BLOCK_SIZE, state.dtype or keys.dtype
+            )
         return kernels.attend(queries, keys, values, cos_sin, self._caches[shape], 0, self._metadata, softmax)
 
 

@@ -7,7 +7,7 @@
 
 using i64 = int64_t;
 
-enum Precision : i64 { kFloat32, kBFloat16, kFloat16 };
+enum Precision : i64 { kFloat32, kBFloat16, kFloat16, kBFloat16Pairs, kInt8Quads };  // the last two: see operands.h
 enum Function : i64 { kIdentity, kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu, kSquaredRelu, kExp, kSigmoid };
 enum Scoring : i64 { kSoftmaxAfterTopK, kSoftmaxBeforeTopK, kSigmoidScores };
 enum LogProbsMode : int32_t { kRaw, kScaled, kSampled };
@@ -24,6 +24,7 @@ constexpr int kPage = 16;
 struct Matrix {  // see packing.h
   void* data;
   i64 outputs, inputs, precision, gated;
+  i64 leaves, dot;  // for pairs and quads: the leaves of its products, and whether the processor has their instruction
 };
 
 struct Norm {
@@ -45,6 +46,7 @@ struct Heads {  // head h of group g of token t starts at t * token_stride + g *
 struct Cache {  // one layer: for each page and group, keys [padded size][kPage], then values [kPage][padded size]
   float* data;
   i64 page_stride, groups, head_size, block_size;
+  i64 precision, dot;  // kFloat32, or kBFloat16Pairs: a word then holds two channels of a key, or two slots of a value
 };
 
 struct Tokens {  // for each token: its position, and where its sequence's block table starts in `tables`
@@ -121,6 +123,9 @@ struct Attend {
   double scale;
   const float* sinks;  // for each head, a score that joins the softmax and has no value
   float* out;
+  // Threads can share a long sequence if an operation with `only_scores` comes first. Both get the same `scores`.
+  float* scores;
+  i64 max_scores, only_scores;
 };
 
 struct SamplingMetadata {

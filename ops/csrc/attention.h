@@ -2,136 +2,32 @@
 //
 // A score is one chain over the head's channels. The softmax is carried across spans of absolute positions,
 // and an output is one chain over the visible positions in order. No masked position is ever multiplied in,
-// so stale cache contents cannot leak.
-
-constexpr int kSpan = 256, kSpanPages = kSpan / kPage;
-constexpr int kTaskRows = 48;  // query heads that one task carries
-constexpr int kScoreStride = kSpan + kPage;
-constexpr int kTileVecs = 4, kStreams = std::max(2, kTileVecs * kLanes * 4 / kLine);
-constexpr float kPlaces[kPage] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-constexpr int kValueChunk = 64;  // positions whose values stay in L1 across row tiles
-
-// Fetches the pages that are needed next while the present ones are multiplied. Decode is bound by memory,
-// and scattered pages are too short for the hardware's prefetcher.
-class Lookahead {
- public:
-  void restart(i64 page_bytes) { pages_.clear(), next_ = offset_ = 0, page_bytes_ = page_bytes; }
-  void add(const float* page) {
-    prefetch_to_l2(page);  // starts the address translation early
-    pages_.push_back(reinterpret_cast<const char*>(page));
-  }
-  void drop_fetched() { pages_.erase(pages_.begin(), pages_.begin() + next_), next_ = 0; }
-  bool active() const { return next_ < pages_.size(); }
-
-  // Spread what is left over this many turns of a tile's loop: a burst would stall the arithmetic.
-  void pace(i64 turns) {
-    const i64 needed = ceil_div(pages_.size() * page_bytes_, kStreams * turns);
-    for (step = kLine; step > 1 && step / 2 >= needed;) step /= 2;
-  }
-
-  // Where each stream fetches during the next `turns`.
-  INLINE void take(i64 turns, const char** streams) {
-    const size_t last = pages_.size() - 1;
-    UNROLL for (int s = 0; s < kStreams; ++s) streams[s] = pages_[std::min(next_ + s, last)] + offset_;
-    offset_ += turns * step;
-    if (offset_ >= page_bytes_) offset_ = 0, next_ = std::min(next_ + kStreams, pages_.size());
-  }
-
-  i64 step = 0;  // bytes a turn
-
- private:
-  std::vector<const char*> pages_;  // the keys and values of one group
-  size_t next_ = 0;
-  i64 offset_ = 0, page_bytes_ = 0;
-};
-
-// sums[r][v] += a[r * a_row + i] * b[v][i * b_step], for i in [0, count).
-template <int rows, int vecs, bool fetch>
-INLINE void accumulate(Vec (&sums)[rows][vecs], const float* a, i64 a_row, const float* const* b, i64 b_step,
-                       i64 count, Lookahead& ahead) {
-  const char* streams[kStreams];
-  if (fetch) ahead.take(count, streams);
-  const i64 step = ahead.step;
-  for (i64 i = 0; i < count; ++i) {
-    if (fetch) UNROLL for (int s = 0; s < kStreams; ++s) prefetch_to_l2(streams[s] + i * step);
-    Vec values[rows];
-    UNROLL for (int r = 0; r < rows; ++r) values[r] = splat(a[r * a_row + i]);
-    UNROLL for (int v = 0; v < vecs; ++v) {
-      Vec column = load(b[v] + i * b_step);
-      keep_in_register(column);
-      UNROLL for (int r = 0; r < rows; ++r) sums[r][v] = fma(values[r], column, sums[r][v]);
-    }
-  }
-}
-
-struct ScoreTile {
-  const float* queries;  // [row][padded size]
-  const float* const* pages;
-  i64 first, size;  // the first position within the span; the head size
-  float* scores;
-
-  template <int rows, int vecs, bool fetch>
-  __attribute__((noinline)) void run(Lookahead& ahead) const {
-    Vec sums[rows][vecs];
-    const float* keys[vecs];
-    UNROLL for (int v = 0; v < vecs; ++v) {
-      keys[v] = pages[(first + v * kLanes) / kPage] + (first + v * kLanes) % kPage;
-      UNROLL for (int r = 0; r < rows; ++r) sums[r][v] = splat(0);
-    }
-    accumulate<rows, vecs, fetch>(sums, queries, round_up(size, kPage), keys, kPage, size, ahead);
-    UNROLL for (int r = 0; r < rows; ++r)
-      UNROLL for (int v = 0; v < vecs; ++v) store(scores + r * kScoreStride + first + v * kLanes, sums[r][v]);
-  }
-};
-
-struct ValueTile {
-  const float* weights;
-  const float* const* pages;
-  Range positions;  // within the span
-  i64 padded, channel;
-  float* outputs;
-
-  template <int rows, int vecs, bool fetch>
-  __attribute__((noinline)) void run(Lookahead& ahead) const {
-    Vec sums[rows][vecs];
-    UNROLL for (int r = 0; r < rows; ++r)
-      UNROLL for (int v = 0; v < vecs; ++v) sums[r][v] = load(outputs + r * padded + channel + v * kLanes);
-    for (uint64_t at = positions.begin, end; i64(at) < positions.end; at = end) {
-      end = std::min<i64>(positions.end, (at / kPage + 1) * kPage);
-      const float* values[vecs];
-      UNROLL for (int v = 0; v < vecs; ++v) values[v] = pages[at / kPage] + (kPage + at % kPage) * padded + channel + v * kLanes;
-      accumulate<rows, vecs, fetch>(sums, weights + at, kScoreStride, values, padded, end - at, ahead);
-    }
-    UNROLL for (int r = 0; r < rows; ++r)
-      UNROLL for (int v = 0; v < vecs; ++v) store(outputs + r * padded + channel + v * kLanes, sums[r][v]);
-  }
-};
-
-template <int rows = kAttentionRows, int vecs = kTileVecs, class AnyTile>
-INLINE void run_tile(const AnyTile& tile, i64 tile_rows, i64 tile_vecs, Lookahead& ahead) {
-  if constexpr (rows > 1 && vecs == kTileVecs)
-    if (tile_rows < rows) return run_tile<rows - 1, vecs>(tile, tile_rows, tile_vecs, ahead);
-  if constexpr (vecs > kSumVecs)
-    if (tile_vecs < vecs) return run_tile<rows, vecs - kSumVecs>(tile, tile_rows, tile_vecs, ahead);
-  ahead.active() ? tile.template run<rows, vecs, true>(ahead) : tile.template run<rows, vecs, false>(ahead);
-}
+// so stale cache contents cannot leak. In bfloat16 the queries and the softmax's weights are rounded, and the chains
+// take a pair of channels or of positions at a time.
+//
+// Threads take whole tasks. Where a long sequence would leave some idle, they first share the scores by span, and
+// then the outputs by channel: that cuts no chain.
 
 // One thread's part. A task is a bundle of queries, a key-value group and some of that group's query heads.
+template <class Operands>
 class Attention {
+  static constexpr int kPerWord = Operands::kPerWord;
+
  public:
-  Attention(const Attend& op, const Worker& worker, AttentionPlan& plan, Lookahead& ahead)
-      : op_(op), plan_(plan), ahead_(ahead), size_(op.cache.head_size), padded_(padded_size(op.cache)) {
+  // `threads` is how many the tasks should keep busy.
+  Attention(const Attend& op, i64 threads, AttentionPlan& plan, Lookahead& ahead)
+      : op_(op), plan_(plan), ahead_(ahead), size_(op.cache.head_size), padded_(padded_size(op.cache)), channels_{0, padded_} {
     const i64 queries = *op.rows * op.cache.groups;
-    head_parts_ = std::max(ceil_div(op.heads_per_group, kTaskRows), std::min(op.heads_per_group, worker.count / queries));
+    head_parts_ = std::max(ceil_div(op.heads_per_group, kTaskRows), std::min(op.heads_per_group, threads / queries));
     const i64 fitting = kTaskRows / ceil_div(op.heads_per_group, head_parts_);
-    plan.make(op, std::min(fitting, ceil_div(queries, worker.count == 1 ? 1 : 2 * worker.count)));
+    plan.make(op, std::min(fitting, ceil_div(queries, threads == 1 ? 1 : 2 * threads)));
     tasks_ = op.cache.groups * plan.bundles.size() * head_parts_;
     queries_ = Worker::scratch(kTaskRows * (2 * padded_ + kScoreStride + kSumLanes) + 2 * kSpan * padded_);
     outputs_ = queries_ + kTaskRows * padded_;
     scores_ = outputs_ + kTaskRows * padded_;
     totals_ = scores_ + kTaskRows * kScoreStride;
     copied_pages_ = totals_ + kTaskRows * kSumLanes;
-    ahead.restart(2 * kPage * padded_ * sizeof(float));
+    ahead.restart(2 * key_words(op.cache) * sizeof(float));
   }
 
   void run(Worker& worker) {
@@ -148,7 +44,39 @@ class Attention {
           look_ahead(next, next.first_span());
         }
         if (ahead_.active()) ahead_.pace(turns_in(task, span));
-        attend_span(task, span);
+        score_span(task, span, scores_);
+        add_span(task, span);
+      }
+      finish(task);
+    }
+  }
+
+  void score_by_span(Worker& worker, i64 spans) {
+    ahead_.restart(key_words(op_.cache) * sizeof(float));
+    Task task;
+    for (Range taken; !(taken = worker.take(tasks_ * spans, 1)).empty();) {
+      const i64 span = taken.begin % spans * kSpan;
+      describe(taken.begin / spans, task);
+      begin(task);
+      ahead_.drop_fetched();
+      look_ahead(task, span + kSpan);
+      if (ahead_.active()) ahead_.pace(ceil_div(turns_in(task, span), 2));
+      score_span(task, span, shared_scores(task, span));
+    }
+  }
+
+  void add_by_channel(Worker& worker) {
+    const i64 parts = std::min(padded_ / kPage, worker.count / std::gcd<i64>(tasks_, worker.count));
+    Task task;
+    for (Range taken; !(taken = worker.take(tasks_ * parts, 1)).empty();) {
+      const Range part = part_of(padded_ / kPage, parts, taken.begin % parts);
+      channels_ = {part.begin * kPage, part.end * kPage};
+      describe(taken.begin / parts, task);
+      begin(task);
+      for (i64 span = task.first_span(); span < task.visible.end; span += kSpan) {
+        prefetch_values(task, span + kSpan);
+        std::copy_n(shared_scores(task, span), task.all_rows().size() * kScoreStride, scores_);
+        add_span(task, span);
       }
       finish(task);
     }
@@ -161,7 +89,7 @@ class Attention {
     Range visible;
   };
   struct Task {
-    i64 group, count, shared;
+    i64 group, count, shared, first_row;  // `first_row` counts the rows of all tasks
     Range heads, visible;
     Query queries[kTaskRows];
     i64 first_span() const { return visible.begin / kSpan * kSpan; }
@@ -176,6 +104,8 @@ class Attention {
     const Bundle& bundle = plan_.bundles[index / head_parts_ / op_.cache.groups];
     task.group = index / head_parts_ % op_.cache.groups, task.count = bundle.queries.size(), task.shared = bundle.shared;
     task.heads = part_of(op_.heads_per_group, head_parts_, index % head_parts_);
+    task.first_row = (bundle.queries.begin * op_.cache.groups + task.group * task.count) * op_.heads_per_group +
+                     task.heads.begin * task.count;
     task.visible = {AttentionPlan::kAllShared, 0};
     for (i64 q = 0; q < task.count; ++q) {
       const i64 row = plan_.order[bundle.queries.begin + q], token = AttentionPlan::token_of(op_, row);
@@ -201,7 +131,22 @@ class Attention {
     each_part(task, span, [&](const int32_t*, Range rows, Range positions) {
       tile_positions += ceil_div(rows.size(), kAttentionRows) * positions.size();
     });
-    return 1 + 2 * tile_positions * padded_ / (kTileVecs * kLanes);
+    return 1 + 2 * tile_positions * padded_ / (kTileVecs * kLanes * kPerWord);
+  }
+
+  float* shared_scores(const Task& task, i64 span) const {
+    return op_.scores + (span / kSpan * *op_.rows * op_.cache.groups * op_.heads_per_group + task.first_row) * kScoreStride;
+  }
+
+  void prefetch_values(const Task& task, i64 span) const {
+    if (op_.cache.block_size % kPage) return;
+    each_part(task, span, [&](const int32_t* table, Range, Range positions) {
+      for (i64 at = positions.begin / kPage * kPage; at < positions.end; at += kPage) {
+        const float* values = page_of(op_.cache, slot_of(op_.cache, table, span + at), task.group) + key_words(op_.cache);
+        for (int word = 0; word < kPage / kPerWord; ++word, values += padded_)
+          for (i64 c = channels_.begin; c < channels_.end; c += kLine / 4) prefetch_to_l2(values + c);
+      }
+    });
   }
 
   void look_ahead(const Task& task, i64 span) {
@@ -226,8 +171,12 @@ class Attention {
       const float* from = page_of(cache, slot, group);
       float* to = copied_pages_ + at / kPage * 2 * kPage * padded_;
       pages_[at / kPage] = to;
-      for (i64 c = 0; c < size_; ++c) to[c * kPage + at % kPage] = from[c * kPage + slot % kPage];
-      std::copy_n(from + (kPage + slot % kPage) * padded_, padded_, to + (kPage + at % kPage) * padded_);
+      for (i64 c = 0; c * kPerWord < size_; ++c) std::memcpy(to + c * kPage + at % kPage, from + c * kPage + slot % kPage, 4);
+      constexpr int bytes = 4 / kPerWord;
+      const auto offset = [&](i64 place) { return (kPage + place) / kPerWord * padded_ * 4 + place % kPerWord * bytes; };
+      const char* value = reinterpret_cast<const char*>(from) + offset(slot % kPage);
+      char* copy = reinterpret_cast<char*>(to) + offset(at % kPage);
+      for (i64 c = 0; c < padded_; ++c) std::memcpy(copy + 4 * c, value + 4 * c, bytes);
     }
   }
 
@@ -243,7 +192,12 @@ class Attention {
     for (i64 q = 0, row = 0; q < task.count; ++q) {
       for (i64 head = task.heads.begin; head < task.heads.end; ++head, ++row) {
         const float* query = head_of(op_.queries, task.queries[q].token, task.group) + head * size_;
-        scale_row(query, scale, size_, queries_ + row * padded_);
+        if constexpr (kPerWord == 1) {
+          scale_row(query, scale, size_, queries_ + row * padded_);
+        } else {
+          for (i64 c = 0; c < size_; c += kLanes)
+            Operands::store(queries_ + row * padded_ + c / 2, load_some(query + c, size_ - c) * scale);
+        }
         for (i64 c = 0; c < size_; c += kLine / 4) prefetch_to_l2(op_.out + output_of(task, q, head) * size_ + c);
         peaks_[row] = op_.sinks ? op_.sinks[task.group * op_.heads_per_group + head] : -kInfinity;
         totals_[row * kSumLanes] = op_.sinks ? 1 : 0;
@@ -251,22 +205,25 @@ class Attention {
     }
   }
 
-  void attend_span(const Task& task, i64 span) {
+  void score_span(const Task& task, i64 span, float* scores) {
     each_part(task, span, [&](const int32_t* table, Range rows, Range positions) {
       find_pages(table, task.group, span, positions);
       const i64 end = round_up(positions.end, kPage);
       for (i64 first = positions.begin / kPage * kPage; first < end; first += kTileVecs * kLanes)
         for (i64 row = rows.begin; row < rows.end; row += kAttentionRows)
-          run_tile(ScoreTile{queries_ + row * padded_, pages_, first, size_, scores_ + row * kScoreStride}, rows.end - row,
-                   (end - first) / kLanes, ahead_);
+          run_tile(ScoreTile<Operands>{queries_ + row * padded_, pages_, first, size_, scores + row * kScoreStride},
+                   rows.end - row, (end - first) / kLanes, ahead_);
     });
+  }
 
+  void add_span(const Task& task, i64 span) {
     Range common = within({0, task.shared}, span);
     for (i64 q = 0; q < task.count; ++q) {
       const Range visible = within(task.queries[q].visible, span), rows = task.rows_of(q);
       common = overlap(common, visible);
       for (i64 row = rows.begin; row < rows.end && !visible.empty(); ++row) weigh(row, visible);
     }
+    common = {round_up(common.begin, kPerWord), common.end / kPerWord * kPerWord};  // a word's positions go together
     if (common.empty()) common = {0, 0};
 
     const auto add_own_values = [&](Range part) {
@@ -295,7 +252,8 @@ class Attention {
     UNROLL for (int v = 0; v < kSumVecs; ++v) sums[v] = load(totals + v * kLanes);
     if (earlier_peak < peak && earlier_peak > -kInfinity) {
       const Vec decay = exp(splat(earlier_peak - peak));
-      scale_row(outputs_ + row * padded_, decay, padded_, outputs_ + row * padded_);
+      for (float* at = outputs_ + row * padded_; at < outputs_ + (row + 1) * padded_; at += kLanes)
+        store(at, kPerWord == 1 ? load(at) * decay : zero_under(0x1p-100f, load(at) * decay));  // see kSmallestBFloat16
       UNROLL for (Vec& sum : sums) sum *= decay;
     }
     // exp is one long chain, so several run side by side.
@@ -303,8 +261,12 @@ class Attention {
       constexpr int count = decltype(vecs)::value;
       Vec weights[count];
       UNROLL for (int v = 0; v < count; ++v) weights[v] = load(scores + at + v * kLanes) - splat(peak);
-      exp_each(weights);
-      UNROLL for (int v = 0; v < count; ++v) store(scores + at + v * kLanes, weights[v]), sums[v % kSumVecs] += weights[v];
+      exp_each(weights, kPerWord == 1 ? -87 : -38);  // above kSmallestBFloat16
+      UNROLL for (int v = 0; v < count; ++v) {
+        if constexpr (kPerWord == 1) store(scores + at + v * kLanes, weights[v]);
+        else Operands::store_large(scores + (at + v * kLanes) / 2, weights[v]);
+        sums[v % kSumVecs] += weights[v];
+      }
     };
     i64 at = first;
     for (; at + 4 * kLanes <= end; at += 4 * kLanes) add_weights(at, std::integral_constant<int, 4>());
@@ -315,12 +277,12 @@ class Attention {
   void add_values(const int32_t* table, i64 group, i64 span, Range rows, Range positions) {
     if (positions.empty()) return;
     find_pages(table, group, span, positions);
-    for (i64 first = positions.begin; first < positions.end; first += kValueChunk) {
-      const Range chunk{first, std::min(positions.end, first + kValueChunk)};
-      for (i64 channel = 0; channel < padded_; channel += kTileVecs * kLanes)
+    for (i64 first = positions.begin / kPerWord * kPerWord; first < positions.end; first += kValueChunk * kPerWord) {
+      const Range chunk = overlap(positions, {first, first + kValueChunk * kPerWord});
+      for (i64 channel = channels_.begin; channel < channels_.end; channel += kTileVecs * kLanes)
         for (i64 row = rows.begin; row < rows.end; row += kAttentionRows)
-          run_tile(ValueTile{scores_ + row * kScoreStride, pages_, chunk, padded_, channel, outputs_ + row * padded_},
-                   rows.end - row, (padded_ - channel) / kLanes, ahead_);
+          run_tile(ValueTile<Operands>{scores_ + row * kScoreStride, pages_, chunk, padded_, channel, outputs_ + row * padded_},
+                   rows.end - row, (channels_.end - channel) / kLanes, ahead_);
     }
   }
 
@@ -329,7 +291,8 @@ class Attention {
       for (i64 head = task.heads.begin; head < task.heads.end; ++head, ++row) {
         const i64 index = output_of(task, q, head);
         const float sum = total(totals_ + row * kSumLanes);
-        scale_row(outputs_ + row * padded_, splat(1 / sum), size_, op_.out + index * size_);
+        const i64 first = channels_.begin, count = std::min(size_, channels_.end) - first;
+        scale_row(outputs_ + row * padded_ + first, splat(1 / sum), count, op_.out + index * size_ + first);
       }
     }
   }
@@ -338,13 +301,35 @@ class Attention {
   const AttentionPlan& plan_;
   Lookahead& ahead_;
   const i64 size_, padded_;
+  Range channels_;  // of the outputs that this thread computes
   i64 head_parts_, tasks_;
   float *queries_, *outputs_, *scores_, *totals_, *copied_pages_, peaks_[kTaskRows];
   const float* pages_[kSpanPages];
 };
 
+// The spans up to the last query's, if the threads should share the scores by span, and else 0.
+inline i64 spans_to_share(const Attend& op, i64 threads) {
+  if (!op.scores || threads == 1 || *op.rows * op.cache.groups > 8 * threads) return 0;
+  i64 end = 0, longest = 0, all = 0;
+  for (i64 row = 0; row < *op.rows; ++row) {
+    const i64 length = op.tokens.positions[AttentionPlan::token_of(op, row)] + 1;
+    const i64 visible = op.window ? std::min(op.window, length) : length;
+    end = std::max(end, length), longest = std::max(longest, visible), all += visible * op.cache.groups;
+  }
+  const i64 spans = ceil_div(end, kSpan), with_whole_tasks = round_up(all, threads * longest);
+  const bool fits = spans * *op.rows * op.cache.groups * op.heads_per_group * kScoreStride <= op.max_scores;
+  return fits && longest >= 2 * kSpan && 2 * longest > end && 4 * with_whole_tasks > 5 * all ? spans : 0;
+}
+
 inline void run(const Attend& op, Worker& worker) {
+  const i64 spans = spans_to_share(op, worker.count);
+  if (op.only_scores && !spans) return;
   thread_local AttentionPlan plan;  // each thread makes the same plan: that is cheaper than a barrier
   thread_local Lookahead ahead;
-  Attention(op, worker, plan, ahead).run(worker);
+  const auto attend = [&](auto operands) {
+    Attention<decltype(operands)> attention(op, spans ? 1 : worker.count, plan, ahead);
+    if (!spans) return attention.run(worker);
+    op.only_scores ? attention.score_by_span(worker, spans) : attention.add_by_channel(worker);
+  };
+  op.cache.precision == kFloat32 ? attend(Floats()) : with_operands<BFloat16Pairs>(op.cache.dot, attend);
 }

@@ -1,6 +1,8 @@
 // Which queries attend together. Queries that share cache blocks are bundled, so that those are read once:
 // the tokens of one sequence, and the samples of one prompt. Bundling never changes a result.
 #pragma once
+#include <numeric>
+
 #include "team.h"
 
 struct Bundle {

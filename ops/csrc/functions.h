@@ -1,12 +1,12 @@
 // Elementary functions and reductions, written out so that no library or vector width decides a bit.
 
-// e^x within 2 ulp. Gives 0 below -87, where results would be subnormal and slow.
+// e^x within 2 ulp. Gives 0 below `lowest`; under -87, results would be subnormal and slow.
 template <int count>
-INLINE void exp_each(Vec (&x)[count]) {
+INLINE void exp_each(Vec (&x)[count], float lowest = -87) {
   const Vec shift = splat(12582912.f + 127);  // leaves the biased exponent in the low bits
   Vec r[count], sum[count];
   UNROLL for (int i = 0; i < count; ++i) {
-    const Vec bounded = smaller(splat(88), if_less(x[i], splat(-87), splat(-88), x[i]));  // -88 has exponent bits of 0
+    const Vec bounded = smaller(splat(88), if_less(x[i], splat(lowest), splat(-88), x[i]));  // -88 has exponent bits of 0
     x[i] = fma(bounded, splat(1.44269504f), shift);
     const Vec n = x[i] - shift;
     r[i] = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));

@@ -3,9 +3,13 @@
 
 #include "simd.h"
 #include "functions.h"
+#include "operands.h"
+#include "quantize.h"
 #include "packing.h"
 #include "linear.h"
+#include "word_products.h"
 #include "rowwise.h"
+#include "attention_tiles.h"
 #include "attention.h"
 #include "sampling.h"
 #include "adapters.h"

@@ -133,27 +133,17 @@ INLINE void prefetch_outputs(const Linear& op, i64 panel, Range rows) {
 }
 
 // One thread's part of a product: it packs a block of rows, and multiplies it by groups of panels.
-template <Precision precision>
-class Product {
+// `Arithmetic` supplies `pack_tile`, `multiply_group` and `stream_panels`.
+template <class Arithmetic>
+class ProductSchedule {
  public:
   // With `select`, row i of the product reads row `select[i]` of `op.x`.
-  Product(const Linear& op, i64 threads, const int32_t* select)
-      : op_(op), matrix_(op.matrix), select_(select), leaf_(op.matrix.inputs / op.leaves) {
+  ProductSchedule(const Linear& op, i64 threads, const int32_t* select) : op_(op), matrix_(op.matrix), select_(select) {
     const i64 rows = *op.rows;
     blocks_ = ceil_div(rows, kMaxBlockRows);
     // Threads that have rows of their own share no activations.
     if (rows >= threads * kMaxBlockRows / 3) blocks_ = round_up(blocks_, threads);
-    const i64 block_rows = ceil_div(rows, blocks_);
-    chunk_ = round_up(rows <= kRows ? leaf_ : ceil_div(leaf_, ceil_div(leaf_, kMaxChunk)), kQuad);
-    chunks_per_leaf_ = ceil_div(leaf_, chunk_);
-    const i64 packed_floats = round_up(block_rows * chunk_ * chunks_per_leaf_ * op.leaves, kLine);
-    // A block that outgrows L2 is used for several panels, a chunk at a time.
-    const bool large = packed_floats * 4 > l2_cache_bytes() / 2;
-    group_ = rows <= kRows ? std::min<i64>(kMaxPanels, kRows / rows) : large ? kMaxPanels : 1;
-    panel_stride_ = block_rows * kPanel;
-    packed_ = Worker::scratch(packed_floats + (kMaxChunk + kQuad) * kPanel + kTreeLevels * group_ * panel_stride_);
-    widened_ = packed_ + packed_floats;
-    sums_ = widened_ + (kMaxChunk + kQuad) * kPanel;
+    group_ = std::clamp<i64>(kRows / rows, 1, kMaxPanels);
   }
 
   void run(Worker& worker) {
@@ -163,7 +153,7 @@ class Product {
       while (!items.empty()) {
         const i64 block = items.begin / panels, end = std::min(items.end, (block + 1) * panels);
         if (block != packed_block_) pack_block(block);
-        multiply_group({items.begin - block * panels, end - block * panels});
+        arithmetic().multiply_group({items.begin - block * panels, end - block * panels});
         items.begin = end;
       }
     }
@@ -177,12 +167,23 @@ class Product {
       for (i64 group = 0; group < groups; ++group) {
         const i64 first = panels.begin + group * group_;
         if (*op_.rows <= kRows) stream_group(panels, groups, group);
-        else multiply_group({first, std::min(panels.end, first + group_)});
+        else arithmetic().multiply_group({first, std::min(panels.end, first + group_)});
       }
     }
   }
 
+ protected:
+  i64 block_rows() const { return ceil_div(*op_.rows, blocks_); }
+
+  const Linear& op_;
+  const Matrix& matrix_;
+  i64 group_;  // panels
+  Range rows_{};  // of the packed block
+  i64 tiles_ = 0, tile_starts_[kMaxBlockRows / kRows + 2];
+
  private:
+  Arithmetic& arithmetic() { return static_cast<Arithmetic&>(*this); }
+
   // One tile of rows, bound by memory. The panels of a group lie far apart, and the next group goes on from
   // each, so that a thread reads a few long streams.
   void stream(Worker& worker, i64 panels) {
@@ -194,17 +195,62 @@ class Product {
 
   // Every `groups`-th panel of `share`, from its panel `group` on.
   void stream_group(Range share, i64 groups, i64 group) {
+    const i64 first = share.begin + group;
+    if (first < share.end) arithmetic().stream_panels(first, ceil_div(share.end - first, groups), groups);
+  }
+
+  void pack_block(i64 block) {
+    packed_block_ = block;
+    rows_ = part_of(*op_.rows, blocks_, block);
+    tiles_ = ceil_div(rows_.size(), kRows);
+    for (i64 t = 0; t <= tiles_; ++t) tile_starts_[t] = part_of(rows_.size(), tiles_, t).begin;
+    for (i64 t = 0; t < tiles_; ++t) {
+      const i64 height = tile_starts_[t + 1] - tile_starts_[t];
+      const float* from[kRows];
+      for (i64 r = 0, row = rows_.begin + tile_starts_[t]; r < height; ++r, ++row)
+        from[r] = op_.x + (select_ ? select_[row] : row) * matrix_.inputs;
+      arithmetic().pack_tile(t, from, height);
+    }
+  }
+
+  const int32_t* select_;
+  i64 blocks_, packed_block_ = -1;
+};
+
+// In float32, from weights of any floating-point precision.
+template <Precision precision>
+class Product : public ProductSchedule<Product<precision>> {
+  using Schedule = ProductSchedule<Product>;
+  using Schedule::op_, Schedule::matrix_, Schedule::rows_, Schedule::tiles_, Schedule::tile_starts_, Schedule::group_;
+  friend Schedule;
+
+ public:
+  Product(const Linear& op, i64 threads, const int32_t* select)
+      : Schedule(op, threads, select), leaf_(op.matrix.inputs / op.leaves) {
+    const i64 rows = *op.rows, block_rows = this->block_rows();
+    chunk_ = round_up(rows <= kRows ? leaf_ : ceil_div(leaf_, ceil_div(leaf_, kMaxChunk)), kQuad);
+    chunks_per_leaf_ = ceil_div(leaf_, chunk_);
+    const i64 packed_floats = round_up(block_rows * chunk_ * chunks_per_leaf_ * op.leaves, kLine);
+    // A block that outgrows L2 is used for several panels, a chunk at a time.
+    if (rows > kRows && packed_floats * 4 > l2_cache_bytes() / 2) group_ = kMaxPanels;
+    panel_stride_ = block_rows * kPanel;
+    packed_ = Worker::scratch(packed_floats + (kMaxChunk + kQuad) * kPanel + kTreeLevels * group_ * panel_stride_);
+    widened_ = packed_ + packed_floats;
+    sums_ = widened_ + (kMaxChunk + kQuad) * kPanel;
+  }
+
+ private:
+  void stream_panels(i64 first, i64 count, i64 stride) {
     constexpr i64 step = kPanel * (precision == kFloat32 ? 4 : 2);
-    const i64 first = share.begin + group, count = ceil_div(share.end - first, groups);
     Tile tile{};
-    tile.inputs = leaf_, tile.panel_bytes = groups * panel_bytes(matrix_);
+    tile.inputs = leaf_, tile.panel_bytes = stride * panel_bytes(matrix_);
     tile.panel_stride = panel_stride_, tile.level_stride = group_ * panel_stride_;
-    for (i64 leaf = 0; leaf < op_.leaves && count > 0; ++leaf) {
+    for (i64 leaf = 0; leaf < op_.leaves; ++leaf) {
       tile.x = packed_at(leaf, 0, 0), tile.weights = panel_data(matrix_, first) + leaf * leaf_ * step;
       tile.sums = sums_ + __builtin_popcount(leaf) * tile.level_stride, tile.merges = __builtin_ctz(~leaf);
       multiply<precision, kAlone>(tile, rows_.size(), count);
     }
-    for (i64 p = 0; p < count; ++p) write_outputs(op_, first + p * groups, rows_, sums_ + p * panel_stride_);
+    for (i64 p = 0; p < count; ++p) write_outputs(op_, first + p * stride, rows_, sums_ + p * panel_stride_);
   }
 
   Range inputs_of(i64 leaf, i64 chunk) const {
@@ -214,26 +260,16 @@ class Product {
     return packed_ + ((leaf * chunks_per_leaf_ + chunk) * rows_.size() + row) * chunk_;
   }
 
-  void pack_block(i64 block) {
-    packed_block_ = block;
-    rows_ = part_of(*op_.rows, blocks_, block);
-    tiles_ = ceil_div(rows_.size(), kRows);
-    for (i64 t = 0; t <= tiles_; ++t) tile_starts_[t] = part_of(rows_.size(), tiles_, t).begin;
-    for (i64 t = 0; t < tiles_; ++t) {
-      const i64 first = tile_starts_[t], height = tile_starts_[t + 1] - first;
-      const float* from[kRows];
-      for (i64 r = 0, row = rows_.begin + first; r < height; ++r, ++row)
-        from[r] = op_.x + (select_ ? select_[row] : row) * matrix_.inputs;
-      for (i64 leaf = 0; leaf < op_.leaves; ++leaf) {
-        for (i64 chunk = 0; chunk < chunks_per_leaf_; ++chunk) {
-          const Range inputs = inputs_of(leaf, chunk);
-          float* to = packed_at(leaf, chunk, first);
-          i64 k = inputs.begin;
-          for (; k + kQuad <= inputs.end; k += kQuad)
-            for (i64 r = 0; r < height; ++r, to += kQuad) std::memcpy(to, from[r] + k, kQuad * 4);
-          if (k < inputs.end)
-            for (i64 r = 0; r < height; ++r, to += kQuad) std::copy_n(from[r] + k, inputs.end - k, to);
-        }
+  void pack_tile(i64 tile, const float* const* from, i64 height) {
+    for (i64 leaf = 0; leaf < op_.leaves; ++leaf) {
+      for (i64 chunk = 0; chunk < chunks_per_leaf_; ++chunk) {
+        const Range inputs = inputs_of(leaf, chunk);
+        float* to = packed_at(leaf, chunk, tile_starts_[tile]);
+        i64 k = inputs.begin;
+        for (; k + kQuad <= inputs.end; k += kQuad)
+          for (i64 r = 0; r < height; ++r, to += kQuad) std::memcpy(to, from[r] + k, kQuad * 4);
+        if (k < inputs.end)
+          for (i64 r = 0; r < height; ++r, to += kQuad) std::copy_n(from[r] + k, inputs.end - k, to);
       }
     }
   }
@@ -272,25 +308,7 @@ class Product {
     }
   }
 
-  const Linear& op_;
-  const Matrix& matrix_;
-  const int32_t* select_;
   const i64 leaf_;
-  i64 blocks_, chunk_, chunks_per_leaf_, group_, panel_stride_;
+  i64 chunk_, chunks_per_leaf_, panel_stride_;
   float *packed_, *widened_, *sums_;
-  i64 packed_block_ = -1, tiles_ = 0, tile_starts_[kMaxBlockRows / kRows + 2];
-  Range rows_{};
 };
-
-template <class Use>
-void with_product(const Linear& op, i64 threads, const int32_t* select, Use use) {
-  switch (op.matrix.precision) {
-    case kFloat32: return use(Product<kFloat32>(op, threads, select));
-    case kBFloat16: return use(Product<kBFloat16>(op, threads, select));
-    default: return use(Product<kFloat16>(op, threads, select));
-  }
-}
-
-inline void run(const Linear& op, Worker& worker) {
-  with_product(op, worker.count, nullptr, [&](auto&& product) { product.run(worker); });
-}

@@ -24,6 +24,14 @@ const InstructionSet* megaroll_instruction_set(const char* text) {
   return name == "portable" ? &portable::instruction_set : nullptr;
 }
 
+// Bit 0 is set if the AVX-512 kernels may use the dot-product instruction for bfloat16, and bit 1 for int8.
+int megaroll_dot_products() {
+#if defined(__x86_64__)
+  return (__builtin_cpu_supports("avx512bf16") ? 1 : 0) + (__builtin_cpu_supports("avx512vnni") ? 2 : 0);
+#endif
+  return 0;
+}
+
 // Run the operations in order, in one parallel region. OpenMP's threads are the ones that torch uses.
 // Returns false if scratch memory ran out.
 bool megaroll_run(const InstructionSet* kernels, const Op* ops, i64 count, int threads) {

@@ -6,8 +6,12 @@
 
 constexpr int kPanel = 2 * kLanes;
 
+#include "word_packing.h"
+
 inline i64 element_bytes(const Matrix& m) { return m.precision == kFloat32 ? 4 : 2; }
-inline i64 panel_bytes(const Matrix& m) { return m.inputs * kPanel * element_bytes(m); }
+inline i64 panel_bytes(const Matrix& m) {
+  return has_words(m) ? m.leaves * word_rows_in_leaf(m) * kWordRow : m.inputs * kPanel * element_bytes(m);
+}
 inline i64 panel_count(const Matrix& m) { return ceil_div(m.outputs, kPanel); }
 inline char* panel_data(const Matrix& m, i64 panel) { return static_cast<char*>(m.data) + panel * panel_bytes(m); }
 
@@ -53,10 +57,24 @@ void pack_panel(const Pack& op, i64 panel) {
   }
 }
 
+inline void pack_panel_of_words(const Pack& op, i64 panel) {
+  const Matrix& m = op.matrix;
+  for (int vector = 0; vector < 2; ++vector) {
+    const Range outputs = outputs_of(m, panel, vector);
+    const i64 end = std::min({outputs.begin + kLanes, outputs.end, op.first_row + *op.rows});
+    for (i64 row = std::max(outputs.begin, op.first_row); row < end; ++row) {
+      char* to = panel_data(m, panel) + 4 * place_in_panel(m, vector, row - outputs.begin);
+      const i64 at = (row - op.first_row) * m.inputs;
+      if (m.precision == kInt8Quads) pack_quads(m, static_cast<const float*>(op.source) + at, to);
+      else pack_pairs(m, static_cast<const uint16_t*>(op.source) + at, to);
+    }
+  }
+}
+
 inline void run(const Pack& op, Worker& worker) {
+  const auto pack = has_words(op.matrix) ? pack_panel_of_words : op.matrix.precision == kFloat32 ? pack_panel<uint32_t> : pack_panel<uint16_t>;
   for (Range panels; !(panels = worker.take(panel_count(op.matrix), 4)).empty();)
-    for (i64 panel = panels.begin; panel < panels.end; ++panel)
-      op.matrix.precision == kFloat32 ? pack_panel<uint32_t>(op, panel) : pack_panel<uint16_t>(op, panel);
+    for (i64 panel = panels.begin; panel < panels.end; ++panel) pack(op, panel);
 }
 
 inline float widen_one(const char* element, i64 precision) {
@@ -87,7 +105,11 @@ inline void run(const Embed& op, Worker& worker) {
     const i64 within = m.gated ? id % (m.outputs / 2) : id;
     const int vector = m.gated ? id / (m.outputs / 2) : id / kLanes % 2;
     const char* element = panel_data(m, within / (m.gated ? kLanes : kPanel)) +
-                          place_in_panel(m, vector, within % kLanes) * element_bytes(m);
+                          place_in_panel(m, vector, within % kLanes) * (has_words(m) ? 4 : element_bytes(m));
+    if (has_words(m)) {
+      m.precision == kInt8Quads ? unpack_quads(m, element, out) : unpack_pairs(m, element, out);
+      continue;
+    }
     for (i64 k = 0; k < m.inputs; ++k, element += kPanel * element_bytes(m))
       out[k] = widen_one(element, m.precision);
   }

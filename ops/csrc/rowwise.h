@@ -77,8 +77,22 @@ INLINE i64 slot_of(const Cache& cache, const int32_t* table, uint32_t position) 
   const uint32_t block_size = cache.block_size;
   return i64(table[position / block_size]) * block_size + position % block_size;
 }
+INLINE i64 key_words(const Cache& cache) { return kPage * padded_size(cache) >> (cache.precision == kBFloat16Pairs); }
 INLINE float* page_of(const Cache& cache, i64 slot, i64 group) {
-  return cache.data + slot / kPage * cache.page_stride + group * 2 * kPage * padded_size(cache);
+  return cache.data + slot / kPage * cache.page_stride + group * 2 * key_words(cache);
+}
+
+inline void store_pairs(const float* key, const float* value, const Cache& cache, float* page, i64 place) {
+  const i64 padded = padded_size(cache);
+  char* values = reinterpret_cast<char*>(page + key_words(cache) + place / 2 * padded) + place % 2 * 2;
+  for (i64 c = 0; c < cache.head_size; c += kLanes) {
+    char narrow[2][2 * kLanes];
+    BFloat16Pairs<false>::store(narrow[0], load_some(key + c, cache.head_size - c));
+    BFloat16Pairs<false>::store(narrow[1], load_some(value + c, cache.head_size - c));
+    UNROLL for (int i = 0; i < kLanes; i += 2) std::memcpy(page + (c + i) / 2 * kPage + place, narrow[0] + 2 * i, 4);
+    // Half a word at a time: another thread may have the other half.
+    UNROLL for (int i = 0; i < kLanes; ++i) std::memcpy(values + 4 * (c + i), narrow[1] + 2 * i, 2);
+  }
 }
 
 inline void run(const Store& op, Worker& worker) {
@@ -92,7 +106,7 @@ inline void run(const Store& op, Worker& worker) {
     const i64 token = item / op.cache.groups, group = item % op.cache.groups, slot = slot_of_token(token);
     float* page = page_of(op.cache, slot, group);
     const float* next_page = token + 1 < rows ? page_of(op.cache, slot_of_token(token + 1), group) : page;
-    for (i64 c = 0; next_page != page && c < size; ++c) prefetch_to_l2(next_page + c * kPage);
+    for (i64 c = 0; next_page != page && c < key_words(op.cache); c += kPage) prefetch_to_l2(next_page + c);
 
     const auto prepare = [&](const Norm& norm, float* head) {
       if (norm.enabled) normalize_row(norm, head, size, head);
@@ -101,6 +115,10 @@ inline void run(const Store& op, Worker& worker) {
     for (i64 h = 0; h < op.heads_per_group; ++h) prepare(op.query_norm, head_of(op.queries, token, group) + h * size);
     float* key = head_of(op.keys, token, group);
     prepare(op.key_norm, key);
+    if (op.cache.precision == kBFloat16Pairs) {
+      store_pairs(key, head_of(op.values, token, group), op.cache, page, slot % kPage);
+      continue;
+    }
     for (i64 c = 0; c < size; ++c) page[c * kPage + slot % kPage] = key[c];
     std::copy_n(head_of(op.values, token, group), size, page + (kPage + slot % kPage) * padded);
   }

@@ -82,13 +82,82 @@ inline Vec load_float16(const uint16_t* p) {
 #endif
 
 typedef uint32_t Bits __attribute__((vector_size(sizeof(Vec))));
+typedef int32_t Ints __attribute__((vector_size(sizeof(Vec))));
+typedef int16_t Shorts __attribute__((vector_size(sizeof(Vec))));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(sizeof(Vec))));
+
+// Each lane of `sums` plus the products of its two shorts, which must each fit a short.
+INLINE Ints add_products_of_pairs(Shorts a, Shorts b, Ints sums) {
+#if defined(KERNELS_AVX512)
+  return sums + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(KERNELS_AVX2)
+  return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(KERNELS_NEON)
+  return Ints(vpadalq_s16(int32x4_t(sums), int16x8_t(a * b)));
+#else
+  const Bits products = Bits(a * b);
+  return sums + (Ints(products) >> 16) + (Ints(products << 16) >> 16);
+#endif
+}
+
+// Each lane's lowest byte.
+INLINE void store_bytes(char* p, Bits x) {
+#if defined(KERNELS_AVX512)
+  const __m128i bytes = _mm512_cvtepi32_epi8(__m512i(x));
+#elif defined(KERNELS_AVX2)
+  const __m256i halves = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
+  const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+#else
+  const uint8_t bytes[] = {uint8_t(x[0]), uint8_t(x[1]), uint8_t(x[2]), uint8_t(x[3])};
+#endif
+  std::memcpy(p, &bytes, kLanes);
+}
+
+// Only some processors with AVX-512 have these, so they are assembly: the compiler then uses them nowhere else.
+#if defined(KERNELS_AVX512)
+constexpr bool kMayHaveDot = true;
+INLINE Vec dot_bfloat16(Vec a, Vec b, Vec sums) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+INLINE Vec dot_int8(Vec signed_bytes, Vec unsigned_bytes, Vec sums) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sums;
+}
+INLINE void store_bfloat16(void* p, Vec x) {
+  __m256i narrow;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(narrow) : "v"(x));
+  std::memcpy(p, &narrow, sizeof narrow);
+}
+#else
+constexpr bool kMayHaveDot = false;
+Vec dot_bfloat16(Vec, Vec, Vec), dot_int8(Vec, Vec, Vec);
+void store_bfloat16(void*, Vec);
+#endif
+
+template <int stride, class Lanes, size_t... lane>
+INLINE Lanes swap_lanes(Lanes x, std::index_sequence<lane...>) { return Lanes{x[lane ^ stride]...}; }
+
+// Leaves the result in every lane. `combine` must give the same in any order.
+template <int stride = kLanes / 2, class Lanes, class Combine>
+INLINE Lanes across_lanes(Lanes x, Combine combine) {
+  if constexpr (stride == 0) return x;
+  else return across_lanes<stride / 2>(combine(x, swap_lanes<stride>(x, std::make_index_sequence<kLanes>())), combine);
+}
+
+// NaN stays.
+INLINE Vec zero_under(float size, Vec x) { return if_less(Vec(Bits(x) & 0x7fffffff), splat(size), splat(0), x); }
 
 // The first `count` lanes; the others hold `fill`.
 INLINE Vec load_some(const float* p, i64 count, float fill = 0) {
   if (count >= kLanes) return load(p);
+#if defined(KERNELS_AVX512)
+  return _mm512_mask_loadu_ps(splat(fill), (1 << std::max<i64>(count, 0)) - 1, p);
+#else
   float lanes[kLanes];
   for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? p[i] : fill;
   return load(lanes);
+#endif
 }
 
 INLINE void store_some(float* p, Vec x, i64 count) {
@@ -100,6 +169,9 @@ INLINE void store_some(float* p, Vec x, i64 count) {
 
 INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 3); }
 INLINE void prefetch_to_l2(const void* p) { __builtin_prefetch(p, 0, 2); }
+
+// Makes the compiler load values again, where holding them would spill the sums.
+INLINE void forget_loads() { asm("" ::: "memory"); }
 
 // Stops the compiler from folding one load into each of several multiply-adds.
 INLINE void keep_in_register([[maybe_unused]] Vec& x) {

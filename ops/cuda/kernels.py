@@ -6,6 +6,7 @@ from torch import Tensor
 from megaroll.ops import reference
 from megaroll.ops.cuda import adapters, attention, products, rowwise, runtime, sampling
 from megaroll.ops.cuda.cache import PagedCache
+from megaroll.ops.interface import UNROUNDED, Operands
 from megaroll.ops.reference import PlainMatrix
 
 
@@ -27,7 +28,10 @@ class TritonKernels:
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
 
-    def empty_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> PlainMatrix:
+    def empty_matrix(
+        self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False, operands: Operands = UNROUNDED
+    ) -> PlainMatrix:
+        assert operands.precision is None, "these kernels multiply in the weights' own precision"
         weight = runtime.allocate((outputs, inputs), dtype, self.device, "the next weight", "raise tensor_parallel")
         return PlainMatrix(weight.zero_())
 

@@ -31,6 +31,8 @@ FEATURES = [
 ]
 ONCE_A_GAME = ["fcfs", "priority", "lpm", "left a stream"]  # too few games run on several ranks to be sure of these
 ALL = [(world, *case) for world, cases in CASES.items() for case in cases]
+PRECISIONS = {"bfloat16": (("compute_dtype", "bfloat16"),), "int8": (("quantization", "int8"),)}
+ALL += [(2, "dense-int8", 1, 2, 1), (2, "vision-bfloat16", 2, 1, 1), (4, "experts-bfloat16-int8", 2, 1, 2)]
 
 
 def seeds_of(case):
@@ -72,10 +74,14 @@ def models(tiny, tmp_path_factory):
         "granite": [tiny("granitemoe"), tiny("granitemoe", seed=1)],
         "vision": [save_tiny_vlm("clip", tmp_path_factory.mktemp("clip"), seed) for seed in (0, 1)],
     }
-    return {
+    models = {
         name: combinations.Model(pair, save_adapters(pair[0], tmp_path_factory.mktemp("adapters")), name == "vision")
         for name, pair in folders.items()
     }
+    for name in (case[1] for case in ALL):
+        base, *precisions = name.split("-")
+        models[name] = models[base]._replace(precision=sum((PRECISIONS[each] for each in precisions), ()))
+    return models
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +106,9 @@ def solo(models):
     }
     with ExitStack() as stack:
         yield {
-            name: [stack.enter_context(megaroll.load(folder, **plain)) for folder in model.folders]
+            name: [
+                stack.enter_context(megaroll.load(folder, **plain, **dict(model.precision))) for folder in model.folders
+            ]
             for name, model in models.items()
         }
 

@@ -8,6 +8,7 @@
 #include "../../ops/csrc/instruction_set.h"
 
 extern "C" const InstructionSet* megaroll_instruction_set(const char*);
+extern "C" int megaroll_dot_products();
 extern "C" bool megaroll_run(const InstructionSet*, const Op*, i64, int);
 
 using Floats = std::vector<float>;
@@ -15,7 +16,7 @@ using Ints = std::vector<int32_t>;
 
 const InstructionSet* kernels;
 uint64_t state = 1, digest = 0;
-int num_programs = 0;
+int num_programs = 0, dots = 0;
 
 uint32_t next() { return (state = state * 6364136223846793005u + 1442695040888963407u) >> 32; }
 int32_t between(i64 low, i64 high) { return low + next() % (high - low + 1); }
@@ -60,13 +61,26 @@ void absorb(const Values&... outputs) {
 
 void report(const char* name) { std::printf("%s %016lx\n", name, (unsigned long)digest); }
 
+// What `Pack` reads for each input.
+i64 source_bytes(i64 precision) { return precision == kFloat32 || precision == kInt8Quads ? 4 : 2; }
+
+// Its data is in `storage`. The sizes are those of ops/storage.py.
+Matrix new_matrix(std::vector<char>& storage, i64 precision, i64 outputs, i64 inputs, i64 leaves, bool gated) {
+  const i64 leaf = inputs / leaves, group = round_up(ceil_div(leaf, ceil_div(leaf, 256)), 64);
+  const i64 bytes = precision == kInt8Quads       ? 4 * leaves * (ceil_div(leaf, 4) + ceil_div(leaf, group))
+                    : precision == kBFloat16Pairs ? 4 * leaves * ceil_div(leaf, 2)
+                                                  : inputs * source_bytes(precision);
+  storage.resize(round_up(outputs, kernels->panel_outputs) * bytes);
+  return {storage.data(), outputs, inputs, precision, gated, leaves, dots >> (precision == kInt8Quads) & 1};
+}
+
 void product(i64 precision, i64 rows, i64 outputs, i64 inputs, i64 leaves, bool gated) {
-  const i64 bytes = precision == kFloat32 ? 4 : 2, upper = between(0, outputs), lower = outputs - upper, four = 4;
+  const i64 bytes = source_bytes(precision), upper = between(0, outputs), lower = outputs - upper, four = 4;
   std::vector<uint16_t> top(upper * inputs * bytes / 2), bottom(lower * inputs * bytes / 2);
   for (auto* source : {&top, &bottom})
     for (uint16_t& half : *source) half = (next() & 0x83ff) | 0x3c00;
-  std::vector<char> packed(round_up(outputs, kernels->panel_outputs) * inputs * bytes);
-  const Matrix matrix{packed.data(), outputs, inputs, precision, gated};
+  std::vector<char> packed;
+  const Matrix matrix = new_matrix(packed, precision, outputs, inputs, leaves, gated);
 
   const Activation activation{among({kIdentity, kSilu, kGelu}), gated && next() % 4, INFINITY, 0};
   Floats x = randoms(rows * inputs), bias = randoms(outputs), rows_read(4 * inputs);
@@ -96,12 +110,12 @@ void rowwise(i64 rows, i64 width) {
 }
 
 // A prefill, and then one step of several sequences that share some of its blocks.
-void attention(i64 length, i64 heads, i64 size, i64 block_size, i64 window) {
+void attention(i64 precision, i64 length, i64 heads, i64 size, i64 block_size, i64 window) {
   const i64 groups = between(1, 2), blocks = ceil_div(length, block_size), pairs = between(0, size / 2);
-  const i64 page_stride = groups * 2 * kPage * round_up(size, kPage), group_stride = (heads + 2) * size;
+  const i64 page_stride = groups * 2 * kPage * round_up(size, kPage) >> (precision != kFloat32), group_stride = (heads + 2) * size;
   Floats pages = randoms(ceil_div(blocks * block_size, kPage) * page_stride);
-  Floats weight = randoms(size), sinks = randoms(groups * heads);
-  const Cache cache{pages.data(), page_stride, groups, size, block_size};
+  Floats weight = randoms(size), sinks = randoms(groups * heads), scores(among({1, 20000}));
+  const Cache cache{pages.data(), page_stride, groups, size, block_size, precision, dots & 1};
   const Norm norm{weight.data(), nullptr, between(0, 1), 0, 1e-5, 0};
   const Ints table = shuffled(blocks);
 
@@ -113,9 +127,13 @@ void attention(i64 length, i64 heads, i64 size, i64 block_size, i64 window) {
     std::iota(select.begin(), select.end(), count - rows);
     const auto from = [&](i64 head) { return Heads{qkv.data() + head * size, groups * group_stride, group_stride}; };
     const Tokens tokens{positions.data(), starts.data(), tables.data()};
+    const Attend attend{&rows, maybe(select), from(0), heads, cache, tokens, window, 0.2, maybe(sinks), out.data(),
+                        scores.data(), i64(scores.size()), 0};
+    Attend score = attend;
+    score.only_scores = 1;
     run({op(kStore, Store{&num_stored, from(0), from(heads), from(heads + 1), heads, norm, norm, maybe(cos_sin), pairs,
                           between(0, 1), cache, tokens}),
-         op(kAttend, Attend{&rows, maybe(select), from(0), heads, cache, tokens, window, 0.2, maybe(sinks), out.data()})});
+         op(kAttend, score), op(kAttend, attend)});
     absorb(out);
   };
   Ints positions(length), starts(length), tables;
@@ -131,6 +149,7 @@ void attention(i64 length, i64 heads, i64 size, i64 block_size, i64 window) {
       positions.push_back(at), starts.push_back(start);
   }
   step(positions, starts, tables, 0);
+  step({int32_t(length - 1)}, {0}, table, 0);
 }
 
 void sampling(i64 vocab_size) {
@@ -196,23 +215,22 @@ void adapters(i64 rows) {
 }
 
 void experts(i64 precision, i64 rows, i64 num_experts, i64 hidden, i64 leaves) {
-  const i64 inner = leaves * between(1, 40), gated = between(0, 1), bytes = precision == kFloat32 ? 4 : 2;
+  const i64 inner = leaves * between(1, 40), gated = between(0, 1), bytes = source_bytes(precision);
   const i64 num_groups = num_experts % 4 ? 0 : 4, group_topk = num_groups ? between(0, 2) : 0;
   const i64 topk = group_topk ? group_topk * between(1, num_experts / 4) : between(1, num_experts);
   std::vector<std::vector<char>> storage;
-  const auto matrices = [&](i64 outputs, i64 inputs, i64 is_gated) {
+  const auto matrices = [&](i64 outputs, i64 inputs, i64 its_leaves, bool is_gated) {
     std::vector<Matrix> all;
     for (i64 e = 0; e < num_experts; ++e) {
       std::vector<uint16_t> source(outputs * inputs * bytes / 2);
       for (uint16_t& half : source) half = (next() & 0x83ff) | 0x3c00;
-      storage.emplace_back(round_up(outputs, kernels->panel_outputs) * inputs * bytes);
-      all.push_back({storage.back().data(), outputs, inputs, precision, is_gated});
+      all.push_back(new_matrix(storage.emplace_back(), precision, outputs, inputs, its_leaves, is_gated));
       run({op(kPack, Pack{&outputs, all.back(), source.data(), 0})});
     }
     return all;
   };
-  const std::vector<Matrix> first = matrices(inner << gated, hidden, gated);
-  const std::vector<Matrix> second = matrices(hidden, inner, 0);
+  const std::vector<Matrix> first = matrices(inner << gated, hidden, 1, gated);
+  const std::vector<Matrix> second = matrices(hidden, inner, leaves, false);
   Floats x = randoms(rows * hidden), logits = randoms(rows * num_experts, 4), expert_bias = randoms(num_experts);
   Floats first_biases = randoms(num_experts * (inner << gated)), second_biases = randoms(num_experts * hidden);
   Floats shared = randoms(rows * hidden), gate_weight = randoms(hidden), weights(rows * topk), row_weights(rows * topk);
@@ -234,8 +252,11 @@ void experts(i64 precision, i64 rows, i64 num_experts, i64 hidden, i64 leaves) {
 }
 
 int main(int count, char** arguments) {
-  if (count != 2 || !(kernels = megaroll_instruction_set(arguments[1]))) return 2;
-  for (i64 precision : {kFloat32, kBFloat16, kFloat16}) {
+  if (count != 2) return 2;
+  const bool no_dots = !std::strcmp(arguments[1], "avx512-nodot");
+  if (!(kernels = megaroll_instruction_set(no_dots ? "avx512" : arguments[1]))) return 2;
+  if (!no_dots) dots = megaroll_dot_products();
+  for (i64 precision : {kFloat32, kBFloat16, kFloat16, kBFloat16Pairs, kInt8Quads}) {
     for (i64 rows : {1, 2, 5, 12, 13, 31, 264, 265})
       product(precision, rows, 35, 19, 1, false), product(precision, rows, 74, 600, 8, true),
           product(precision, rows, 2, 521, 1, true), product(precision, rows, 1, 1, 1, false);
@@ -246,16 +267,19 @@ int main(int count, char** arguments) {
   for (int round = 0; round < 150; ++round) {
     const i64 rows = between(1, 40), leaves = among({1, 2, 4, 8}), gated = between(0, 1);
     const i64 outputs = between(1, 70) << gated, inputs = leaves * between(1, 23);
-    product(round % 3, rows, outputs, inputs, leaves, gated);
+    product(round % 5, rows, outputs, inputs, leaves, gated);
   }
   report("products");
   for (i64 width = 1; width <= 67; ++width) rowwise(1 + width % 4, width);
   report("norms and activations");
-  attention(300, 3, 64, 16, 0), attention(300, 50, 8, 16, 20), attention(513, 1, 22, 5, 0), attention(257, 2, 80, 32, 256);
+  for (i64 precision : {kFloat32, kBFloat16Pairs}) {
+    attention(precision, 300, 3, 64, 16, 0), attention(precision, 300, 50, 8, 16, 20), attention(precision, 257, 2, 80, 32, 256);
+    for (int round = 0; round < 14; ++round) attention(precision, 513 + 37 * round, 1 + round % 3, 22 + round * 3, 5 + round % 2 * 11, 0);
+  }
   for (int round = 0; round < 120; ++round) {
     const i64 length = among({1, 2, 15, 16, 17, 63, 256, 259}), heads = among({1, 1, 2, 3, 7}), size = between(1, 70);
     const i64 block_size = among({1, 5, 16, 16, 48, 300}), window = among({0, 0, 1, 37});
-    attention(length, heads, size, block_size, window);
+    attention(round % 2 ? kBFloat16Pairs : kFloat32, length, heads, size, block_size, window);
   }
   report("attention");
   for (i64 vocab_size : {1, 2, 7, 16, 31, 32, 33, 511, 512, 513, 1301}) sampling(vocab_size);
@@ -264,7 +288,7 @@ int main(int count, char** arguments) {
   report("adapters");
   for (int round = 0; round < 90; ++round) {
     const i64 rows = among({1, 1, 2, 7, 30, 300}), num_experts = among({1, 3, 8, 12, 17}), hidden = between(1, 150);
-    experts(round % 3, rows, num_experts, hidden, among({1, 2, 8}));
+    experts(round % 5, rows, num_experts, hidden, among({1, 2, 8}));
   }
   report("experts");
 }

@@ -38,6 +38,7 @@ class Model(NamedTuple):
     folders: list  # weight version v is that of folders[v % 2]
     adapters: list  # of which the last is refused
     sees: bool
+    precision: tuple = ()  # options of `load`, as pairs
 
 
 class Ask(NamedTuple):
@@ -68,7 +69,7 @@ def call(method, asks, *arguments, **settings):
 
 def play_all(model, layout, seeds):
     """For each seed: the outcomes that all ranks share, those of this replica, and how often each feature fired."""
-    with megaroll.load(model.folders[0], kv_cache_tokens=MAX_LENGTH, **layout) as loaded:
+    with megaroll.load(model.folders[0], kv_cache_tokens=MAX_LENGTH, **layout, **dict(model.precision)) as loaded:
         sources = [model.folders, [rl.training_model(folder) for folder in model.folders]]
         return {seed: _Game(loaded, model, sources, seed).play() for seed in seeds}
 

@@ -106,6 +106,10 @@ class ModelFlags:
     tokenizer: Tokenizer = None
     device: Annotated[str, _model("Where the model runs.")] = "auto"
     dtype: Annotated[str, _model("The weights' precision: auto (as stored), bfloat16, float16 or float32.")] = "auto"
+    compute_dtype: Annotated[
+        str, _model("The precision of products' inputs and of the KV cache: auto, float32 or bfloat16.")
+    ] = "auto"
+    quantization: Annotated[str | None, _model("Quantize weights and activations: int8. On a CPU only.")] = None
     config_override: ConfigOverride = None
     processor_option: Annotated[
         list[str] | None, _model("Override an image processor option. Repeatable.", metavar="KEY=VALUE")
@@ -201,6 +205,9 @@ class ModelFlags:
             **{name: getattr(self, name) for name in names},
             "deterministic": not self.no_deterministic,
             "processor_option": self.processor_option or None,
+            # None by default, which is how a record that lacks them reads.
+            "compute_dtype": None if self.compute_dtype == "auto" else self.compute_dtype,
+            "quantization": self.quantization,
         }
 
     def _check_world(self) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
-from megaroll.base.options import Layout
+from megaroll.base.options import Layout, Precision
 from megaroll.checkpoints import generation_config
 from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron.live import LiveModel
@@ -27,6 +27,7 @@ from megaroll.models.layers.spec import trainer_spec
 from megaroll.models.parallel import collectives, resharding
 from megaroll.models.parallel.collectives import Group
 from megaroll.models.parallel.ranks import Ranks, join_world
+from megaroll.models.precision import weight_dtype
 from megaroll.models.shapes import tensor_shapes
 
 # Settings of training that our layers would have to ignore.
@@ -48,6 +49,7 @@ def training_model(
     source: Source,
     *,
     dtype: str | torch.dtype = "auto",
+    compute_dtype: str = "auto",
     iteration: int | str | None = None,
     tokenizer: Any = None,
     device: str | torch.device = "auto",
@@ -65,11 +67,12 @@ def training_model(
             checks.known_names("argument", layout, [field.name for field in fields(Layout)])
             chosen = Layout(**layout)
             place = choose_device(device)
-            precision = choose_dtype(dtype)
+            compute = Precision(compute_dtype)
+            precision = weight_dtype(compute, place, choose_dtype(dtype))
         checkpoint, tokenizer = open_for(chosen, ranks, source, iteration, config_overrides, tokenizer)
         checkpoint.architecture.require_text("rl.training_model")
         precision = precision or (torch.float32 if place.type == "cpu" else checkpoint.dtype)
-        model = build_model(checkpoint, chosen, ranks, place, precision, weights.load_for_training)
+        model = build_model(checkpoint, chosen, ranks, place, precision, weights.load_for_training, compute)
         model.generation_config = generation_config.read(checkpoint.path, tokenizer)
     except BaseException:
         ranks.close()

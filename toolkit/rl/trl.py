@@ -103,9 +103,9 @@ def _new_engine(trainer: Any, tensors: dict[str, torch.Tensor], options: dict[st
             tokenizer_source=TokenizerSource(),
             end_tokens=tuple(ends if isinstance(ends, list) else [] if ends is None else [ends]),
         )
-    controller = TextGenerationController(
-        build_model(checkpoint, Layout(), ranks, model.device, None), trainer.processing_class
-    )
+        precision = EngineOptions.from_keywords(options).precision
+    built = build_model(checkpoint, Layout(), ranks, model.device, None, precision=precision)
+    controller = TextGenerationController(built, trainer.processing_class)
     engine = TextEngine(controller, **{"random_seed": trainer.args.seed} | options | {"share_prompts": False})
     EngineCore.of(engine).close_callbacks.append(ranks.close)
     return engine

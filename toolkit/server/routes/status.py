@@ -69,9 +69,12 @@ async def server_info(request: Request) -> Response:
     num_replicas = len(service.dispatcher.loads)
     vocab_size = service.base.controller.vocab_size
     shape = engine.model.architecture
+    rounding = [name for name in vars(engine.model.precision).values() if name in ("bfloat16", "int8")]
     identity = {
         "instance": service.instance,
-        "model_shape": f"{shape.num_layers} layers, hidden size {shape.hidden_size}, {vocab_size} tokens",
+        "model_shape": ", ".join(
+            [f"{shape.num_layers} layers, hidden size {shape.hidden_size}, {vocab_size} tokens", *rounding]
+        ),
         "weight_version": version,
         "weights_load_time": service.weights_load_time,
         "adapters": {
