@@ -31,7 +31,7 @@ def find(model: str, cache: Path) -> Path:
     folder = Path(model).resolve() if Path(model).is_dir() else download(model)
     for name in ("config.json", "tokenizer.json"):
         if not (folder / name).exists():
-            raise BenchmarkError(f"{model} has no {name}; give --model a Hugging Face Llama with its tokenizer.")
+            raise BenchmarkError(f"{model} has no {name}; give --model a Hugging Face model with its tokenizer.")
     return folder
 
 

@@ -51,11 +51,18 @@ STANDARD = (
     Workload("single", num_prompts=1, prompt_tokens=32, new_tokens=128),
     Workload("prefill", num_prompts=4, prompt_tokens=1024, new_tokens=1),
 )
+# Timed only on request.
+LONG = (
+    Workload("long", num_prompts=1, prompt_tokens=6000, new_tokens=1),
+    Workload("reasoning", num_prompts=2, prompt_tokens=128, new_tokens=768, samples=8, temperature=1.0),
+)
 
-# For models of a billion parameters.
+# All of them, for models of a billion parameters.
 SMALL = (
     Workload("rollout", num_prompts=4, prompt_tokens=32, new_tokens=12, samples=8, temperature=1.0),
     Workload("batch", num_prompts=16, prompt_tokens=12, new_tokens=8),
     Workload("single", num_prompts=1, prompt_tokens=16, new_tokens=16),
     Workload("prefill", num_prompts=1, prompt_tokens=384, new_tokens=1),
+    Workload("long", num_prompts=1, prompt_tokens=2000, new_tokens=1),
+    Workload("reasoning", num_prompts=1, prompt_tokens=32, new_tokens=96, samples=8, temperature=1.0),
 )

@@ -17,12 +17,12 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.peers import __main__ as cli
 from benchmarks.peers import arguments, machine, roofline, summary
 from benchmarks.peers.engines.sampling import Sampler
-from benchmarks.peers.entries import Entry, Role, llama_cpp_peer
+from benchmarks.peers.entries import Entry, Precision, Role, llama_cpp_peer
 from benchmarks.peers.environments import LLAMA_CPP, OPENVINO, Environment
 from benchmarks.peers.measure import Measurements, Trial
 from benchmarks.peers.process import WorkerProcess
 from benchmarks.peers.roofline import Limits, Shape
-from benchmarks.workloads import STANDARD, Workload
+from benchmarks.workloads import LONG, SMALL, STANDARD, Workload
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
 
@@ -51,10 +51,9 @@ class Engine(Adapter):
 """
 
 
-def toy(name, role=Role.PEER, **settings):
-    return Entry(
-        name=name, role=role, environment=Environment("toy", "toy", ("pytest",)), arithmetic="", settings=settings
-    )
+def toy(name, role=Role.PEER, precision=Precision.FLOAT32, **settings):
+    environment = Environment(name.partition("-")[0], "toy", ("pytest",))
+    return Entry(name=name, role=role, precision=precision, environment=environment, arithmetic="", settings=settings)
 
 
 @pytest.fixture
@@ -78,6 +77,23 @@ def test_roofline_matches_figures_worked_out_separately(folder):
     assert speeds == pytest.approx([530, 250, 114, 747], rel=0.01)
 
 
+def test_a_token_pays_for_its_own_experts_and_a_large_step_reads_them_all(folder):
+    experts = {"model_type": "granitemoe", "intermediate_size": 384, "num_local_experts": 16, "num_experts_per_tok": 4}
+    dense = Shape.read(folder)
+    (folder / "config.json").write_text(json.dumps(SMOLLM2 | experts))
+    sparse, routers = Shape.read(folder), 30 * 576 * 16
+    assert sparse.layer_weights_used(1) == dense.layer_weights + routers
+    assert (
+        sparse.layer_weights_used(500) == sparse.layer_weights == replace(dense, ffn_size=6144).layer_weights + routers
+    )
+
+
+def test_the_long_workloads_run_on_request_in_both_sizes():
+    assert arguments.parse([]).workloads == [each.name for each in STANDARD]
+    assert arguments.parse(["--workloads", "long,reasoning"]).workloads == [each.name for each in LONG]
+    assert [each.name for each in SMALL] == [each.name for each in STANDARD + LONG]
+
+
 def test_a_run_reports_agreement_and_memory_in_every_format(folder, capsys):
     cli.save(run(folder, [toy("ours", Role.OURS, batch=64_000_000), toy("same"), toy("strays", stray=1)]), folder)
 
@@ -90,6 +106,7 @@ def test_a_run_reports_agreement_and_memory_in_every_format(folder, capsys):
     assert [each["greedy_agreement"] for each in figures["batch"].values()] == [1, 1, 0.5]
     assert figures["rollout"]["ours"]["greedy_agreement"] is None
     assert figures["batch"]["ours"]["peak_bytes"] - figures["single"]["ours"]["peak_bytes"] > 60_000_000
+    assert "(ours / strays)" in (folder / "results.md").read_text()
     assert "absent was skipped: a reason" in (folder / "results.md").read_text()
     assert "a<b>&c" in "".join(ElementTree.parse(folder / "results.svg").getroot().itertext())
 
@@ -99,16 +116,23 @@ def test_an_engine_that_does_less_work_is_refused(folder):
         run(folder, [toy("short", missing=1)])
 
 
-def test_ratios_are_of_medians_over_the_best_float32_peer(folder):
-    entries = [toy("ours", Role.OURS), toy("slow"), toy("best"), toy("int8", Role.REDUCED)]
-    seconds = {"ours": [1, 2, 100], "slow": [0.1, 8, 8], "best": [4, 4, 4], "int8": [1, 1, 1]}
+def test_ratios_are_of_medians_in_equal_precision_and_of_the_fastest_unquantized_modes(folder):
+    entries = [toy("ours", Role.OURS), toy("slow"), toy("best"), toy("ours-drafts", Role.OURS, speculation=True)]
+    entries += [toy("ours-bf16", Role.OURS, Precision.BFLOAT16), toy("slow-bf16", Role.PEER, Precision.BFLOAT16)]
+    entries += [toy("ours-int8", Role.OURS, Precision.INT8), toy("best-int8", Role.PEER, Precision.INT8)]
+    seconds = {"ours": [1, 2, 100], "slow": [0.1, 8, 8], "best": [4, 4, 4], "ours-drafts": [0.25] * 3}
+    seconds |= {"ours-bf16": [1] * 3, "slow-bf16": [0.5] * 3, "ours-int8": [0.125] * 3, "best-int8": [1] * 3}
     trials = {(name, "single"): [Trial(each, 0, [[0]], [[]]) for each in runs] for name, runs in seconds.items()}
     measured = Measurements(limits=[Limits(185e9, 1e9), Limits(1e9, 32e9)], trials=trials)
 
     result = summary.summarize(STANDARD[2], entries, Shape.read(folder), measured)
 
-    assert result.best_peer == "best"
-    assert [each.over_best_peer for each in result.engines.values()] == [2, 0.5, 1, 4]
+    assert result.best_peers == {"float32": "best", "bfloat16": "slow-bf16", "int8": "best-int8"}
+    assert [each.over_best_peer for each in result.engines.values()] == [2, 0.5, 1, 16, 0.5, 1, 8, 1]
+    assert result.unquantized_leads == {
+        "best": summary.Lead("ours-bf16", "best", 4),
+        "slow": summary.Lead("ours-bf16", "slow-bf16", 0.5),
+    }
     assert result.engines["ours"].roofline_share == pytest.approx(64 / 114, rel=0.01)
 
 

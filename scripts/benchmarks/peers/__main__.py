@@ -15,21 +15,22 @@ from pathlib import Path
 from benchmarks import models
 from benchmarks.errors import BenchmarkError
 from benchmarks.peers import arguments, chart, gpu, machine, summary, table
-from benchmarks.peers.entries import ENTRIES, Entry, Role
+from benchmarks.peers.entries import ENTRIES, Entry, Precision
 from benchmarks.peers.measure import measure, prepare
 from benchmarks.peers.report import Report
 from benchmarks.peers.roofline import Shape
-from benchmarks.workloads import SMALL, STANDARD
+from benchmarks.workloads import LONG, SMALL, STANDARD
+
+LARGE_MODEL_WEIGHTS = 900_000_000  # A model of 1B parameters, less an untied embedding table.
 
 
 def choose_entries(args: argparse.Namespace, cpu_features: set[str]) -> tuple[list[Entry], dict[str, str]]:
     """The entries to time, and why the other chosen ones are skipped."""
     chosen = [entry for entry in ENTRIES if entry.name in args.engines]
     if args.reduced_precision:
-        peers = [entry.environment for entry in chosen]
-        chosen += [
-            each for each in ENTRIES if each.role == Role.REDUCED and each.environment in peers and each not in chosen
-        ]
+        engines = [entry.environment for entry in chosen]
+        reduced = [entry for entry in ENTRIES if entry.precision != Precision.FLOAT32]
+        chosen += [entry for entry in reduced if entry.environment in engines and entry not in chosen]
     skipped = {entry.name: reason for entry in chosen if (reason := entry.reason_to_skip(cpu_features))}
     if len(skipped) == len(chosen):
         raise BenchmarkError(f"Nothing to time: {skipped[chosen[0].name]}. Choose other --engines.")
@@ -38,7 +39,8 @@ def choose_entries(args: argparse.Namespace, cpu_features: set[str]) -> tuple[li
 
 def benchmark(args: argparse.Namespace, entries: list[Entry], skipped: dict[str, str], model: Path) -> Report:
     shape = Shape.read(model)
-    sized = SMALL if args.small or args.model == models.RANDOM_1B else STANDARD
+    small = shape.layer_weights + shape.output_weights >= LARGE_MODEL_WEIGHTS if args.small is None else args.small
+    sized = SMALL if small else STANDARD + LONG
     workloads = [workload for workload in sized if workload.name in args.workloads]
     measured = measure(
         entries, workloads, model, runs=args.runs, threads=args.threads, seed=args.seed, cache=args.cache

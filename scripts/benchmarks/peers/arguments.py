@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks import models
 from benchmarks.peers import gpu, gpu_models
-from benchmarks.peers.entries import ENTRIES, Role
-from benchmarks.workloads import STANDARD
+from benchmarks.peers.entries import ENTRIES, Precision
+from benchmarks.workloads import LONG, STANDARD
 
 
 def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -18,6 +18,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     on_gpu = devices.parse_known_args(argv)[0].device == "cuda"
     engines = list(gpu.CONTENDERS) if on_gpu else [entry.name for entry in ENTRIES]
     workloads = [workload.name for workload in (gpu.WORKLOADS if on_gpu else STANDARD)]
+    all_workloads = workloads if on_gpu else workloads + [workload.name for workload in LONG]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megaroll" / "benchmark"
 
     parser = argparse.ArgumentParser(
@@ -42,24 +43,26 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         )
     else:
         add(
-            "--model", default=models.DEFAULT, help=f"a Llama's folder or hub name, or {models.RANDOM_1B} (%(default)s)"
+            "--model",
+            default=models.DEFAULT,
+            help=f"a Llama's or a Granite's folder or hub name, or {models.RANDOM_1B} (%(default)s)",
         )
         add(
             "--engines",
             type=_names_from(engines),
-            default=[entry.name for entry in ENTRIES if entry.role != Role.REDUCED],
+            default=[entry.name for entry in ENTRIES if entry.precision == Precision.FLOAT32],
             metavar="A,B",
             help=f"from {', '.join(engines)} (all that compute in float32)",
         )
-        add("--reduced-precision", action="store_true", help="add the bfloat16 and 8-bit modes of the chosen peers")
-        add("--small", action="store_true", help=f"use smaller workloads, as {models.RANDOM_1B} always does")
+        add("--reduced-precision", action="store_true", help="add the bfloat16 and 8-bit modes of the chosen engines")
+        add("--small", action=argparse.BooleanOptionalAction, help="use smaller workloads (from 1B parameters on)")
         add("--threads", type=_positive, default=2, help="threads of each engine (%(default)s)")
     add(
         "--workloads",
-        type=_names_from(workloads),
+        type=_names_from(all_workloads),
         default=workloads,
         metavar="A,B",
-        help=f"from {', '.join(workloads)} (all)",
+        help=f"from {', '.join(all_workloads)} ({','.join(workloads)})",
     )
     add("--runs", type=_positive, default=3, help="timed runs of each workload on each engine (%(default)s)")
     add("--seed", type=int, default=secrets.randbits(32), help="of the prompts' token ids (a fresh one)")

@@ -2,12 +2,15 @@
 
 from html import escape
 
-from benchmarks.peers.entries import Role
+from benchmarks.peers.entries import Entry, Precision, Role
 from benchmarks.peers.report import Report
 from benchmarks.peers.summary import WorkloadSummary
 
-COLORS = {Role.OURS: "#1a7f37", Role.PEER: "#57606a", Role.REDUCED: "#c4cad1"}
-LEGEND = {Role.OURS: "megaroll", Role.PEER: "float32 arithmetic", Role.REDUCED: "reduced precision"}
+COLORS = {
+    Role.OURS: {Precision.FLOAT32: "#116329", Precision.BFLOAT16: "#2da44e", Precision.INT8: "#8ddb9f"},
+    Role.PEER: {Precision.FLOAT32: "#57606a", Precision.BFLOAT16: "#8c959f", Precision.INT8: "#c4cad1"},
+}
+LEGEND = {Role.OURS: "megaroll", Role.PEER: "others"}
 PANEL_WIDTH, LABEL_WIDTH, BAR_WIDTH, ROW_HEIGHT, HEADER_HEIGHT = 440, 150, 230, 20, 64
 
 
@@ -20,12 +23,18 @@ def svg(report: Report) -> str:
         _rectangle(0, 0, width, height, "white"),
         _text(10, 20, f"Tokens a second, median. {report.title}"),
     ]
-    for index, role in enumerate(dict.fromkeys(entry.role for entry in report.entries)):
-        parts += [_rectangle(10 + 150 * index, 32, 12, 12, COLORS[role]), _text(28 + 150 * index, 42, LEGEND[role])]
+    for index, (role, precision) in enumerate(dict.fromkeys((each.role, each.precision) for each in _ordered(report))):
+        left = 10 + 145 * index
+        parts.append(_rectangle(left, 32, 12, 12, COLORS[role][precision]))
+        parts.append(_text(left + 18, 42, f"{LEGEND[role]}, {precision}"))
     for index, summary in enumerate(report.workloads):
         x, y = index % 2 * PANEL_WIDTH, HEADER_HEIGHT + index // 2 * panel_height
         parts += [f'<g transform="translate({x} {y})">', *_panel(report, summary), "</g>"]
     return "\n".join([*parts, "</svg>\n"])
+
+
+def _ordered(report: Report) -> list[Entry]:
+    return sorted(report.entries, key=lambda entry: list(Precision).index(entry.precision))
 
 
 def _panel(report: Report, summary: WorkloadSummary) -> list[str]:
@@ -34,14 +43,14 @@ def _panel(report: Report, summary: WorkloadSummary) -> list[str]:
     line_x, bottom = LABEL_WIDTH + ceiling * scale, (len(report.entries) + 1) * ROW_HEIGHT
     parts = [
         _text(LABEL_WIDTH - 6, 12, summary.workload.name, 'text-anchor="end" font-weight="bold"'),
-        _text(line_x, 12, f"roofline {ceiling:.0f}", 'text-anchor="middle" fill="#cf222e"'),
+        _text(line_x, 12, f"float32 roofline {ceiling:.0f}", 'text-anchor="middle" fill="#cf222e"'),
         f'<path d="M{line_x:.1f} 16V{bottom}" stroke="#cf222e" stroke-dasharray="3"/>',
     ]
-    for row, entry in enumerate(report.entries, 1):
+    for row, entry in enumerate(_ordered(report), 1):
         speed, y = summary.engines[entry.name].tokens_per_second, row * ROW_HEIGHT
         parts += [
             _text(LABEL_WIDTH - 6, y + 12, entry.name, 'text-anchor="end"'),
-            _rectangle(LABEL_WIDTH, y, speed * scale, ROW_HEIGHT - 4, COLORS[entry.role]),
+            _rectangle(LABEL_WIDTH, y, speed * scale, ROW_HEIGHT - 4, COLORS[entry.role][entry.precision]),
             _text(LABEL_WIDTH + speed * scale + 4, y + 12, f"{speed:.{int(speed < 100)}f}"),
         ]
     return parts

@@ -10,14 +10,22 @@ from benchmarks.peers.environments import LLAMA_CPP, MEGAROLL, OPENVINO, TRANSFO
 
 class Role(StrEnum):
     OURS = "ours"
-    PEER = "float32 peer"  # Ratios are over the best of these.
-    REDUCED = "reduced precision"
+    PEER = "peer"
+
+
+class Precision(StrEnum):
+    """Of the products. An entry is compared with the best peer of its own precision."""
+
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    INT8 = "int8"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
     name: str
     role: Role
+    precision: Precision = Precision.FLOAT32
     environment: Environment
     arithmetic: str
     settings: dict[str, Any]
@@ -62,7 +70,8 @@ def llama_cpp_peer(cpu_features: set[str]) -> Entry:
     settings, formats = _llama_cpp("f16"), ["f16"]
     if "avx512f" in cpu_features:
         weights = f"float32 weights, but on single {weights}"
-        settings = _llama_cpp("f32") | {"single": {"weight_format": "f16"}, "prefill": {"kv_type": "f32"}}
+        settings = _llama_cpp("f32") | {"single": {"weight_format": "f16"}}
+        settings |= {workload: {"kv_type": "f32"} for workload in ("prefill", "long")}
         formats.append("f32")
     return Entry(
         name="llama.cpp",
@@ -109,8 +118,26 @@ ENTRIES = (
         variables=HUGE_PAGES,
     ),
     Entry(
+        name="megaroll-bf16",
+        role=Role.OURS,
+        precision=Precision.BFLOAT16,
+        environment=MEGAROLL,
+        arithmetic="bfloat16 products with float32 sums; bfloat16 KV cache; float32 elsewhere",
+        settings={"speculation": False, "compute_dtype": "bfloat16"},
+        needs_bfloat16=True,
+    ),
+    Entry(
+        name="megaroll-int8",
+        role=Role.OURS,
+        precision=Precision.INT8,
+        environment=MEGAROLL,
+        arithmetic="weights and each product's input rounded to 8 bits; integer products; bfloat16 KV cache",
+        settings={"speculation": False, "compute_dtype": "bfloat16", "quantization": "int8"},
+    ),
+    Entry(
         name="openvino-bf16",
-        role=Role.REDUCED,
+        role=Role.PEER,
+        precision=Precision.BFLOAT16,
         environment=OPENVINO,
         arithmetic="bfloat16 weights, activations and KV cache; bfloat16 products with float32 sums",
         settings=_openvino("bf16", "bf16", activation_group=0),
@@ -120,7 +147,8 @@ ENTRIES = (
     ),
     Entry(
         name="openvino-int8",
-        role=Role.REDUCED,
+        role=Role.PEER,
+        precision=Precision.INT8,
         environment=OPENVINO,
         arithmetic="8-bit weights and KV cache; with VNNI, activations rounded to 8 bits in groups of 32, and "
         "integer products; float32 elsewhere",
@@ -130,7 +158,8 @@ ENTRIES = (
     ),
     Entry(
         name="llama.cpp-bf16",
-        role=Role.REDUCED,
+        role=Role.PEER,
+        precision=Precision.BFLOAT16,
         environment=LLAMA_CPP,
         arithmetic="bfloat16 weights; each product's input rounded to bfloat16; float32 multiply-adds unless the "
         "processor has bfloat16 ones; float16 KV cache",
@@ -140,7 +169,8 @@ ENTRIES = (
     ),
     Entry(
         name="llama.cpp-q8",
-        role=Role.REDUCED,
+        role=Role.PEER,
+        precision=Precision.INT8,
         environment=LLAMA_CPP,
         arithmetic="weights and each product's input rounded to 8 bits in blocks of 32 (Q8_0); integer products; "
         "float16 KV cache",
@@ -150,7 +180,8 @@ ENTRIES = (
     ),
     Entry(
         name="transformers-bf16",
-        role=Role.REDUCED,
+        role=Role.PEER,
+        precision=Precision.BFLOAT16,
         environment=TRANSFORMERS,
         arithmetic="bfloat16 weights, activations and KV cache; bfloat16 products with float32 sums",
         settings={"dtype": "bfloat16", "attention": "sdpa"},

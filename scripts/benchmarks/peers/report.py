@@ -10,7 +10,7 @@ from benchmarks.peers.summary import WorkloadSummary
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    format_version: int = 1
+    format_version: int = 2
     model: str
     shape: Shape
     processor: str

@@ -9,6 +9,7 @@ from benchmarks.workloads import Workload
 
 WEIGHT_BYTES = 2
 KV_BYTES = 4
+FAMILIES = ("llama", "granite", "granitemoe")
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Shape:
-    """A dense decoder with a gated MLP."""
+    """A decoder with gated MLPs. A dense one counts as having one expert."""
 
     num_layers: int
     hidden_size: int
@@ -31,12 +32,14 @@ class Shape:
     num_kv_heads: int
     head_size: int
     vocab_size: int
+    num_experts: int = 1
+    topk: int = 1
 
     @classmethod
     def read(cls, folder: Path) -> "Shape":
         config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
-        if config.get("model_type") != "llama":
-            raise BenchmarkError(f"{folder} holds a {config.get('model_type')!r} model; the benchmark takes a Llama.")
+        if (family := config.get("model_type")) not in FAMILIES:
+            raise BenchmarkError(f"{folder} holds a {family!r} model; the benchmark takes {', '.join(FAMILIES)}.")
         num_heads = config["num_attention_heads"]
         return cls(
             num_layers=config["num_hidden_layers"],
@@ -46,13 +49,23 @@ class Shape:
             num_kv_heads=config.get("num_key_value_heads") or num_heads,
             head_size=config.get("head_dim") or config["hidden_size"] // num_heads,
             vocab_size=config["vocab_size"],
+            num_experts=config.get("num_local_experts", 1),
+            topk=config.get("num_experts_per_tok", 1),
         )
 
     @property
     def layer_weights(self) -> int:
         """The matrices' elements, over all layers."""
+        return self._weights_with(self.num_experts)
+
+    def layer_weights_used(self, tokens: int) -> int:
+        """Those that any of `tokens` tokens goes through, if each picks its experts at random."""
+        return self._weights_with(self.num_experts * (1 - (1 - self.topk / self.num_experts) ** tokens))
+
+    def _weights_with(self, experts: float) -> int:
         attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
-        return self.num_layers * self.hidden_size * (attention + 3 * self.ffn_size)
+        router = self.num_experts if self.num_experts > 1 else 0
+        return round(self.num_layers * self.hidden_size * (attention + router + 3 * self.ffn_size * experts))
 
     @property
     def output_weights(self) -> int:
@@ -73,8 +86,8 @@ def tokens_per_second(workload: Workload, shape: Shape, limits: Limits, kv_bytes
 
     def step(tokens: int, logit_rows: int, attended_pairs: int, kv_tokens: int) -> float:
         products = limits.seconds(
-            2 * (tokens * shape.layer_weights + logit_rows * shape.output_weights),
-            WEIGHT_BYTES * (shape.layer_weights + shape.output_weights),
+            2 * (tokens * shape.layer_weights_used(1) + logit_rows * shape.output_weights),
+            WEIGHT_BYTES * (shape.layer_weights_used(tokens) + shape.output_weights),
         )
         attention = limits.seconds(
             4 * attended_pairs * shape.num_layers * shape.num_heads * shape.head_size,

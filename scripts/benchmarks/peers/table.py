@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from benchmarks.peers.entries import Precision
 from benchmarks.peers.report import Report
 from benchmarks.peers.summary import Figures
 
@@ -17,8 +18,10 @@ def markdown(report: Report) -> str:
 
     speeds = rows("Tokens a second: median (range)", _speed)
     speeds.append(["roofline", *(f"{each.roofline_tokens_per_second:.1f}" for each in report.workloads)])
-    ratios = rows("Over the best float32 peer", lambda figures: _optional("{:.2f}x", figures.over_best_peer))
-    ratios.append(["best float32 peer", *(each.best_peer or "-" for each in report.workloads)])
+    ratios = rows("Over the best peer of equal precision", lambda figures: _optional("{:.2f}x", figures.over_best_peer))
+    for precision in Precision:
+        if precision in report.workloads[0].best_peers:
+            ratios.append([f"best {precision} peer", *(each.best_peers[precision] for each in report.workloads)])
     shares = rows("Share of the float32 roofline", lambda figures: f"{figures.roofline_share:.0%}")
     agreements = rows(
         f"Greedy tokens before a difference from {report.agreement_reference}",
@@ -33,14 +36,23 @@ def markdown(report: Report) -> str:
     flops, bandwidth = limits.flops_per_second / 1e9, limits.bytes_per_second / 1e9
     heading = f"{report.title}, seed: {report.seed}\n\n"
     heading += f"Limits: {flops:.0f} GFLOP/s in float32, {bandwidth:.1f} GB/s read."
-    return "\n\n".join([heading, *map(as_table, [speeds, ratios, shares, agreements, memory]), _notes(report)]) + "\n"
+    tables = [as_table(each) for each in (speeds, ratios, _leads(report), shares, agreements, memory) if len(each) > 1]
+    return "\n\n".join([heading, *tables, _notes(report)]) + "\n"
+
+
+def _leads(report: Report) -> Rows:
+    rows = [["Our fastest unquantized mode over that of", *(each.workload.name for each in report.workloads)]]
+    for engine in report.workloads[0].unquantized_leads:
+        leads = [each.unquantized_leads[engine] for each in report.workloads]
+        rows.append([engine, *(f"{lead.ratio:.2f}x ({lead.ours} / {lead.theirs})" for lead in leads)])
+    return rows
 
 
 def _notes(report: Report) -> str:
     lines = []
     for entry in report.entries:
         versions = ", ".join(" ".join(pair) for pair in report.loads[entry.name]["versions"].items())
-        lines.append(f"- {entry.name} ({entry.role}; {versions}): {entry.arithmetic}")
+        lines.append(f"- {entry.name} ({entry.precision}; {versions}): {entry.arithmetic}")
     return "\n".join(lines + [f"- {name} was skipped: {reason}" for name, reason in report.skipped.items()])
 
 

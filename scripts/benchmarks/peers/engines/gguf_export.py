@@ -1,4 +1,4 @@
-"""Writes a Hugging Face Llama as a GGUF file, without a vocabulary: the benchmark passes token ids."""
+"""Writes a Hugging Face Llama or Granite as a GGUF file, without a vocabulary: the benchmark passes token ids."""
 
 import json
 from pathlib import Path
@@ -18,14 +18,22 @@ def interleave_rope_halves(weight: np.ndarray, head_size: int) -> np.ndarray:
     return weight[halves.transpose(0, 2, 1).ravel()]
 
 
+def gguf_tensors(name: str, tensor: np.ndarray, names: gguf.TensorNameMap) -> dict[str, np.ndarray]:
+    if name.endswith(".input_linear.weight"):  # [experts, gate and up, hidden size]
+        layer = name.split(".")[2]
+        gate, up = np.split(tensor, 2, axis=1)
+        return {f"blk.{layer}.ffn_gate_exps.weight": gate, f"blk.{layer}.ffn_up_exps.weight": up}
+    return {names.get_name(name, try_suffixes=(".weight", ".bias")): tensor}
+
+
 def write_gguf(model: Path, weight_format: str, path: Path) -> None:
     config = json.loads((model / "config.json").read_text(encoding="utf-8-sig"))
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if rope.get("rope_type", rope.get("type", "default")) != "default":
         raise BenchmarkError("The GGUF export does not write RoPE scaling; leave llama.cpp out of --engines.")
-    shape = Shape.read(model)
+    shape, family = Shape.read(model), config["model_type"]  # GGUF has the same names for the families
 
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, family)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(shape.vocab_size)
     writer.add_context_length(config["max_position_embeddings"])
@@ -39,16 +47,27 @@ def write_gguf(model: Path, weight_format: str, path: Path) -> None:
     writer.add_rope_dimension_count(shape.head_size)
     writer.add_rope_freq_base(rope.get("rope_theta") or config.get("rope_theta", 10000.0))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    if family != "llama":
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
+    if shape.num_experts > 1:
+        writer.add_expert_count(shape.num_experts)
+        writer.add_expert_used_count(shape.topk)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.num_layers)
+    architecture = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
+    names = gguf.get_tensor_name_map(architecture, shape.num_layers)
     for file in sorted(model.glob("*.safetensors")):
         for name, stored in load_file(file).items():
             tensor = stored.astype(np.float32)
             if ".q_proj." in name or ".k_proj." in name:
                 tensor = interleave_rope_halves(tensor, shape.head_size)
-            kind = gguf.GGMLQuantizationType[weight_format.upper() if tensor.ndim == 2 else "F32"]
-            gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-            writer.add_tensor(gguf_name, gguf.quantize(tensor, kind), raw_dtype=kind)
+            # llama.cpp's own converter also keeps routers in float32.
+            is_narrowed = tensor.ndim > 1 and ".router." not in name
+            kind = gguf.GGMLQuantizationType[weight_format.upper() if is_narrowed else "F32"]
+            for gguf_name, part in gguf_tensors(name, tensor, names).items():
+                writer.add_tensor(gguf_name, gguf.quantize(np.ascontiguousarray(part), kind), raw_dtype=kind)
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

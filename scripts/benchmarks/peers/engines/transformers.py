@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import DynamicCache, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from benchmarks.peers.engines import Adapter, Sample
 from benchmarks.peers.engines.detokenizer import Detokenizer
@@ -20,14 +20,14 @@ class Engine(Adapter):
         super().__init__(model, exports, threads, settings)
         torch.set_num_threads(threads)
         self.detokenizer = Detokenizer(model)
-        self.llama = LlamaForCausalLM.from_pretrained(
+        self.decoder = AutoModelForCausalLM.from_pretrained(
             model, dtype=getattr(torch, settings["dtype"]), attn_implementation=settings["attention"]
         )
 
     @torch.inference_mode()
     def generate(self, workload: Workload, prompts: Prompts) -> list[Sample]:
         sampler = Sampler(workload)
-        cache = DynamicCache(config=self.llama.config)
+        cache = DynamicCache(config=self.decoder.config)
         logits = self._forward(prompts, cache)
         if workload.samples > 1:
             cache.batch_repeat_interleave(workload.samples)
@@ -37,5 +37,5 @@ class Engine(Adapter):
         return self.detokenizer.samples(sampler.tokens, sampler.log_probs)
 
     def _forward(self, rows: Prompts, cache: DynamicCache) -> torch.Tensor:
-        output = self.llama(input_ids=torch.tensor(rows), past_key_values=cache, logits_to_keep=1)
+        output = self.decoder(input_ids=torch.tensor(rows), past_key_values=cache, logits_to_keep=1)
         return output.logits[:, 0].float()
