@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from megaroll.base import collector
 from megaroll.base.errors import CheckpointError, InvalidInputError, UnsupportedError, one_line
 from megaroll.checkpoints import hub
 from megaroll.checkpoints.files import read_json
@@ -90,6 +91,7 @@ class TokenizerSource:
         where = f"at {' or '.join(map(str, self.places[:2]))}" if self.places else "in the checkpoint"
         raise CheckpointError(f"There is no tokenizer {where}; name one with --tokenizer.")
 
+    @collector.paused()  # it may be the first to import transformers
     def _open(self, path: Path) -> Any:
         from transformers import AutoTokenizer, PreTrainedConfig
 

@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 
+from megaroll.base import collector
+
 
 class _Silence(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
@@ -62,7 +64,7 @@ def _keeping_signals() -> Iterator[None]:
         faulthandler.unregister(signal.SIGTERM)
 
 
-with quietly(), _keeping_signals():
+with quietly(), _keeping_signals(), collector.paused():
     from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
     from megatron.core.inference.async_stream import AsyncStream
     from megatron.core.inference.engines.abstract_engine import AbstractEngine

@@ -4,7 +4,12 @@ Names are imported on first use, so that `megaroll --help` loads no torch.
 """
 
 import importlib
+import sys
+from contextlib import nullcontext
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+from megaroll.base import collector
 
 if TYPE_CHECKING:
     from megaroll.attaching import attach
@@ -66,10 +71,15 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     if name == "rl":
-        return importlib.import_module("megaroll.rl")
+        return _import("megaroll.rl")
     if name not in _MODULES:
         raise AttributeError(f"module 'megaroll' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+    return getattr(_import(_MODULES[name]), name)
+
+
+def _import(module: str) -> ModuleType:
+    with nullcontext() if module in sys.modules else collector.paused():
+        return importlib.import_module(module)
 
 
 def __dir__() -> list[str]:

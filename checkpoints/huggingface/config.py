@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from megaroll.base import checks
+from megaroll.base import checks, collector
 from megaroll.base.errors import CheckpointError, UnsupportedError, one_line
 from megaroll.checkpoints.checkpoint import MAX_LAYERS
 from megaroll.checkpoints.huggingface.families import FAMILIES
@@ -39,6 +39,7 @@ def to_architecture(config: Any) -> Architecture:
     return FAMILIES[config.model_type].architecture(config)
 
 
+@collector.paused()  # the first call imports transformers
 def new_config(model_type: str, settings: Mapping[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 

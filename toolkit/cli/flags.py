@@ -237,7 +237,7 @@ class ModelFlags:
         """Every rank calls this. `changes` are further keywords of `megaroll.load`."""
         if console.stderr.is_terminal and launch.rank() == 0:
             console.stderr.print(console.printable(f"Loading {self.source}"), style="dim")
-        from megaroll.loading import load
+        from megaroll import load
 
         keywords = {
             "iteration": parse_iteration(self.iteration),
