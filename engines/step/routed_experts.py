@@ -28,10 +28,14 @@ def recorded(model: LanguageModel, model_input: ModelInput) -> Iterator[Routes |
     finally:
         for layer in records:
             layer.mlp.routes = None
+    if not records:
+        return
     outputs = list(model_input.batch.outputs)
+    chosen = [experts for (experts,) in records.values()]
+    on_host = torch.cat(chosen).cpu().long().split([len(experts) for experts in chosen])  # one wait for all layers
     # The last layer may have run on those tokens alone.
-    for layer, (experts,) in records.items():
-        routes[layer.layer_number] = (experts if len(experts) == len(outputs) else experts[outputs]).cpu().numpy()
+    for layer, experts in zip(records, on_host, strict=True):
+        routes[layer.layer_number] = (experts if len(experts) == len(outputs) else experts[outputs]).numpy()
 
 
 def by_entry(routes: Routes, model_input: ModelInput) -> np.ndarray:

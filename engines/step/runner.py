@@ -117,7 +117,7 @@ class Runner:
         batch = model_input.batch
         with self._own_modes():
             if not batch.tokens:
-                model.serve_experts()
+                self.stage.serve_experts()
                 return None
             hidden = None if model.pre_process else self._transport.receive_hidden(len(batch.tokens))
             for slot, adapter in model_input.adapters.items():

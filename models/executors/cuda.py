@@ -1,14 +1,15 @@
 """The GPU's fast path: few kernel launches a layer, which a CUDA graph can capture.
 
-Nothing here waits for the GPU, unless experts are spread over ranks.
+Nothing here waits for the GPU, unless experts are spread over ranks and the step is not for a graph.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from megaroll.models.executors.cuda_experts import FusedExperts
 from megaroll.models.executors.paged_batch import PagedBatch
 from megaroll.models.layers.core_attention import CoreAttention
 from megaroll.models.layers.decoder_layer import DecoderLayer, decoder_stack
@@ -18,8 +19,10 @@ from megaroll.models.layers.mlp import activation_of
 from megaroll.models.layers.norm import Norm
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives
+from megaroll.models.parallel.cuda_collectives import OwnRows, Share, exchange_parts
 from megaroll.ops.cuda import attention, cache, products, rowwise
-from megaroll.ops.cuda.products import Routed, Stack
+from megaroll.ops.cuda.experts import Shared
+from megaroll.ops.cuda.work_lists import Shape, WorkLists
 from megaroll.ops.interface import Activation
 
 
@@ -29,9 +32,10 @@ class PartialSums(NamedTuple):
     parts: Tensor  # [parts, tokens, width]
     bias: Tensor | None
     dtype: torch.dtype  # of the finished sum
+    group: collectives.Group = None  # the ranks whose parts join ours
 
 
-CudaValue = Tensor | PartialSums
+CudaValue = Tensor | PartialSums | OwnRows
 
 
 class CudaExecutor:
@@ -39,20 +43,37 @@ class CudaExecutor:
 
     # Of the `run` in progress.
     _batch: PagedBatch
-    _hints: attention.Hints
+    _work: WorkLists
+    _for_graph: bool
+    _counts: Tensor  # [expert layers, local experts]
 
-    def __init__(self, layers: Sequence[DecoderLayer]) -> None:
+    def __init__(self, layers: Sequence[DecoderLayer], graph_tokens: int = 0) -> None:
+        """`graph_tokens` bounds the steps that run `for_graph`."""
         self._layers = layers
-        blocks = (block for layer in layers for _, block in layer.sublayers)
-        self._experts: dict[torch.nn.Module, GroupedExperts] = {
-            block: GroupedExperts(block) for block in blocks if isinstance(block, ExpertLayer)
+        blocks = [block for layer in layers for _, block in layer.sublayers if isinstance(block, ExpertLayer)]
+        self._experts: dict[torch.nn.Module, FusedExperts] = {
+            block: FusedExperts(block, index, graph_tokens) for index, block in enumerate(blocks)
         }
+        self._most_experts = max((block.num_local_experts for block in blocks), default=0)
 
-    def run(self, hidden: CudaValue, batch: PagedBatch, hints: attention.Hints, final_norm: Norm | None) -> Tensor:
-        """All layers, on `hidden` [tokens, hidden size], which stays as it is."""
+    def run(
+        self, hidden: Tensor, batch: PagedBatch, work: WorkLists, final_norm: Norm | None, for_graph: bool = False
+    ) -> Tensor:
+        """All layers, on `hidden` [tokens, hidden size], which stays as it is.
+
+        With `for_graph`, all ranks that share experts must bring as many tokens, and routes wait for `report_routes`.
+        """
         self._batch = batch
-        self._hints = hints
-        return finished(decoder_stack(self, self._layers, hidden, final_norm))
+        self._work = work
+        self._for_graph = for_graph
+        if self._experts:
+            self._counts = hidden.new_zeros(len(self._experts), self._most_experts, dtype=torch.int32)
+        return finished(decoder_stack(self, self._layers, cast(CudaValue, hidden), final_norm))
+
+    def report_routes(self, size: int, num_tokens: int) -> None:
+        """After a graph of `size` has run: add its real tokens' experts to each layer's `routes`, if that is a list."""
+        for experts in self._experts.values():
+            experts.report_routes(size, num_tokens)
 
     def logits(self, hidden: Tensor, output_layer: ColumnLinear) -> Tensor:
         """This rank's shard of the vocabulary."""
@@ -61,23 +82,15 @@ class CudaExecutor:
     def release(self) -> None:
         """Stop keeping any weight's memory alive."""
 
-    def add(self, branch: CudaValue, residual: CudaValue | None) -> Tensor:
-        if residual is None:
-            return finished(branch)
-        residual = finished(residual)
-        total = torch.empty_like(residual)
-        rowwise.add_and_normalize(*_terms(branch), residual, total)
-        return total
+    def add(self, branch: CudaValue, residual: CudaValue | None) -> CudaValue:
+        return finished(branch) if residual is None else _add(branch, residual, None)[0]
 
-    def add_norm(self, branch: CudaValue, residual: CudaValue | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    def add_norm(self, branch: CudaValue, residual: CudaValue | None, norm: Norm) -> tuple[CudaValue, Tensor]:
         if residual is None:
-            total = finished(branch)
-            return total, self.norm(total, norm)
-        residual = finished(residual)
-        total = torch.empty_like(residual)
-        normed = torch.empty_like(residual)
-        rowwise.add_and_normalize(*_terms(branch), residual, total, norm.settings, normed)
-        return total, normed
+            whole = finished(branch)
+            return whole, self.norm(whole, norm)
+        total, normed = _add(branch, residual, norm)
+        return total, cast(Tensor, normed)
 
     def norm(self, x: CudaValue, norm: Norm) -> Tensor:
         return rowwise.normalize(finished(x), norm.settings)
@@ -98,10 +111,10 @@ class CudaExecutor:
     def row_linear(self, x: CudaValue, linear: RowLinear) -> PartialSums:
         x = finished(x)
         parts = products.multiply(x, linear.matrix.weight, dtype=torch.float32, leaves=linear.leaves)
-        if collectives.size_of(linear.tp_group) > 1 or linear in active.in_use().layers:
-            total = collectives.add_across(products.add_parts(parts, torch.float32), linear.tp_group)
-            parts = active.adapt(linear, x, total)[None]
-        return PartialSums(parts, linear.bias, x.dtype)
+        if linear not in active.in_use().layers:
+            return PartialSums(parts, linear.bias, x.dtype, linear.tp_group)
+        total = finished(PartialSums(parts, None, torch.float32, linear.tp_group))
+        return PartialSums(active.adapt(linear, x, total)[None], linear.bias, x.dtype)
 
     def attention(self, qkv: CudaValue, core: CoreAttention, query_norm: Norm | None, key_norm: Norm | None) -> Tensor:
         batch = self._batch
@@ -113,50 +126,60 @@ class CudaExecutor:
             queries, keys, values, batch.cos_sin_for(core.rope), stored, layer, batch.metadata, *norms
         )
         softmax = core.softmax(queries.device)
-        return attention.attend_stored(queries, stored, layer, batch.metadata, softmax, self._hints).flatten(1)
+        return attention.attend_stored(queries, stored, layer, batch.metadata, softmax, self._work).flatten(1)
 
-    def experts(self, x: CudaValue, layer: torch.nn.Module) -> Tensor:
-        return layer(finished(x), partials=self._experts[layer])[0]
+    def experts(self, x: CudaValue, layer: torch.nn.Module) -> CudaValue:
+        assert isinstance(layer, ExpertLayer)
+        x = finished(x)
+        experts = self._experts[layer]
+        if collectives.size_of(layer.ep_group) > 1 and not self._for_graph:
+            return layer(x, partials=experts.partials)[0]  # it sends only the rows that have to travel
+        shared = None
+        if (mlp := layer.shared_experts) is not None:
+            activated = self.column_linear(x, mlp.linear_fc1, activation_of(mlp))
+            output = finished(self.row_linear(activated, mlp.linear_fc2)._replace(bias=None))
+            shared = Shared(output, x, mlp.gate_weight)
+        return experts.run(x, shared, self._counts[experts.index], self._for_graph)
 
     def call(self, function: Callable[[Tensor], Tensor], x: CudaValue, width: int) -> Tensor:
         return function(finished(x))
 
 
-class GroupedExperts:
-    """All of a rank's experts in two products. See `experts.Partials`."""
-
-    def __init__(self, layer: ExpertLayer) -> None:
-        experts = layer.experts.local_experts
-        self._fc1 = Stack([expert.linear_fc1.matrix.weight for expert in experts])
-        self._fc2 = Stack([expert.linear_fc2.matrix.weight for expert in experts])
-        has_bias = experts[0].linear_fc1.bias is not None
-        self._fc1_biases = Stack([expert.linear_fc1.bias for expert in experts]) if has_bias else None
-        self._activation = activation_of(experts[0])
-        self._leaves = experts[0].linear_fc2.leaves
-
-    def __call__(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        activated = products.multiply(
-            rows,
-            self._fc1,
-            self._fc1_biases,
-            dtype=rows.dtype,
-            activation=self._activation,
-            routed=Routed(counts, weights),
-        )
-        parts = products.multiply(
-            activated[0], self._fc2, dtype=torch.float32, leaves=self._leaves, routed=Routed(counts)
-        )
-        return products.add_parts(parts, torch.float32)
+def attention_shapes(cores: Iterable[CoreAttention], dtype: torch.dtype) -> set[Shape]:
+    """Each needs a work list of its own."""
+    states = ((core.num_heads, core.state) for core in cores)
+    return {
+        Shape(each.num_groups, heads // each.num_groups, each.key_size, each.window, dtype) for heads, each in states
+    }
 
 
 def finished(value: CudaValue) -> Tensor:
     """The sum is rounded before the bias is added, as in Megatron's layer."""
     if isinstance(value, Tensor):
         return value.contiguous()
-    total = products.add_parts(value.parts, value.dtype)
-    return total if value.bias is None else total + value.bias
+    if isinstance(value, OwnRows):
+        return value.share.gather(value.rows)
+    parts, bias, share = _terms(value)
+    total = share.gather(products.add_parts(parts, value.dtype))
+    return total if bias is None else total + bias
 
 
-def _terms(value: CudaValue) -> tuple[Tensor, Tensor | None]:
-    """Its parts and its bias."""
-    return (value.contiguous()[None], None) if isinstance(value, Tensor) else (value.parts, value.bias)
+def _terms(value: CudaValue) -> tuple[Tensor, Tensor | None, Share]:
+    """Its parts and its bias, and the rows that the parts are for."""
+    if isinstance(value, Tensor):
+        return value.contiguous()[None], None, Share(len(value))
+    if isinstance(value, OwnRows):
+        return value.rows[None], None, value.share
+    parts, share = exchange_parts(value.parts, value.group)
+    return parts, value.bias, share
+
+
+def _add(branch: CudaValue, residual: CudaValue, norm: Norm | None) -> tuple[CudaValue, Tensor | None]:
+    """One kernel for the sum of the ranks' parts, the bias, the residual and the norm."""
+    parts, bias, share = _terms(branch)
+    is_ours = isinstance(residual, OwnRows) and residual.share == share
+    rows = cast(OwnRows, residual).rows if is_ours else share.of(finished(residual))
+    total = torch.empty_like(rows)
+    normed = None if norm is None else share.new_rows(rows)
+    rowwise.add_and_normalize(parts, bias, rows, total, norm and norm.settings, normed)
+    return share.holding(total), None if normed is None else share.gather(normed)

@@ -44,8 +44,8 @@ def installed_specs(config: compat.TransformerConfig) -> Specs:
 
 
 class VendorExecutor(CudaExecutor):
-    def __init__(self, layers: Sequence[DecoderLayer]) -> None:
-        super().__init__(layers)
+    def __init__(self, layers: Sequence[DecoderLayer], graph_tokens: int = 0) -> None:
+        super().__init__(layers, graph_tokens)
         self._config = copy.copy(layers[0].config)
         self.specs = installed_specs(self._config)
         self._vendor_modules: dict[torch.nn.Module, torch.nn.Module] = {}
@@ -61,7 +61,7 @@ class VendorExecutor(CudaExecutor):
     def release(self) -> None:
         self._vendor_modules.clear()
 
-    def add_norm(self, branch: CudaValue, residual: CudaValue | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    def add_norm(self, branch: CudaValue, residual: CudaValue | None, norm: Norm) -> tuple[CudaValue, Tensor]:
         if self.specs.norm is None:
             return super().add_norm(branch, residual, norm)
         total = self.add(branch, residual)

@@ -61,6 +61,7 @@ class Ranks:
         self.world = list(range(dist.get_world_size() if dist.is_initialized() else 1))
         self.replica = [self.me]  # the ranks that run one batch together
         self.ep_group = [self.me]  # the replicas that share experts, and so step together
+        self.stage_peers = [self.me]  # the ranks of those replicas that have our pipeline stage
         self.leaders = [self.me]  # each replica's scheduling rank
         self.leader = self.sampler = self.me  # the sampler is the rank that has the replica's logits
         self.num_stages = 1
@@ -110,6 +111,7 @@ class Ranks:
 
         self.replica = reached("tp", "pp")
         self.ep_group = reached(*kinds)
+        self.stage_peers = reached("tp", "ep", "expt_tp")
         self.leaders = [rank for rank in self.world if table[rank]["tp"][0] == table[rank]["pp"][0] == rank]
         self.leader = next(rank for rank in self.leaders if rank in self.replica)
         self.sampler = table[self.leader]["pp"][-1]

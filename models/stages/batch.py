@@ -31,4 +31,3 @@ class Batch:
     length: int = 0  # of the longest sequence
     # In place of `tokens`, while the device is still sampling them: their indexes in the previous step's output.
     feed: "array[int]" = field(default_factory=_int32s)
-    needs_python: bool = False  # something watches the modules run, which a replayed graph would skip

@@ -15,6 +15,7 @@ class BlockTables:
 
     def __init__(self, num_entries: int, padding_block: int, device: torch.device) -> None:
         self.entries = torch.zeros(min(num_entries, MAX_FIRST_ENTRIES) + 1, dtype=torch.int32, device=device)
+        self.on_host = np.zeros(self.padding_start, np.int32)  # from which attention learns what sequences share
         self.set_padding_block(padding_block)
 
     @property
@@ -35,6 +36,8 @@ class BlockTables:
         if grows := last >= self.padding_start:
             unused = self.entries.new_zeros(power_of_two(last + 1) - self.padding_start)
             self.entries = torch.cat([self.entries[:-1], unused, self.entries[-1:]])
+            self.on_host = np.pad(self.on_host, (0, len(unused)))
+        self.on_host[indexes] = blocks
         where, what = runtime.upload(np.stack([indexes, blocks]), self.entries.device)
         self.entries.index_copy_(0, where.long(), what)
         return grows

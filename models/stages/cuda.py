@@ -8,18 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megaroll.base.rounding import cdiv, power_of_two
-from megaroll.models.executors.cuda import CudaExecutor
+from megaroll.base.rounding import cdiv
+from megaroll.models.executors.cuda import CudaExecutor, attention_shapes
 from megaroll.models.executors.paged_batch import PagedBatch
 from megaroll.models.executors.vendor import VendorExecutor
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives, mappings
-from megaroll.models.stages.batch import Batch, as_numpy
+from megaroll.models.stages.batch import Batch
 from megaroll.models.stages.block_tables import BlockTables
 from megaroll.models.stages.cuda_graphs import GRAPH_TOKENS, DeviceBatch, GraphKey, Graphs, pack, padded_size
 from megaroll.models.stages.stage import Resident, Stage, StageOptions
-from megaroll.ops.cuda import attention, runtime
+from megaroll.ops.cuda import runtime, work_lists
 from megaroll.ops.cuda.sampling import PendingSamplerOutput
 from megaroll.ops.interface import AttentionMetadata
 from megaroll.ops.sampler_types import SAMPLING_METADATA
@@ -36,15 +36,14 @@ class CudaStage(Stage):
         self.resident = Resident(cdiv(options.max_length, options.block_size))
         num_entries = options.max_sequences * self.resident.table_width or options.num_blocks
         self._tables = BlockTables(num_entries, options.num_blocks, model.device)
-        self._executor = (CudaExecutor if options.deterministic else VendorExecutor)(model.decoder.layers)
+        self._executor = (CudaExecutor if options.deterministic else VendorExecutor)(model.decoder.layers, GRAPH_TOKENS)
         self._addresses = _addresses(model)
         self._weights_may_have_moved = False
         self._graphs: Graphs | None = None
         self._sampled_tokens: Tensor | None = None
-        self._spreads_experts = collectives.size_of(model.pg_collection.ep) > 1  # their row counts come to the host
-        cores = model.attention_cores
-        self._fewest_groups = min((core.state.num_groups for core in cores), default=1)
-        self._heads_per_group = {core.num_heads // core.state.num_groups for core in cores}
+        has_experts = any(layer.is_moe_layer for layer in model.decoder.layers)
+        self._spreads_experts = has_experts and collectives.size_of(model.pg_collection.ep) > 1
+        self._shapes = attention_shapes(model.attention_cores, model.activation_dtype)
 
     def warm_up(self) -> None:
         if self.model.device.type == "cuda":
@@ -71,6 +70,10 @@ class CudaStage(Stage):
             hidden = self.forward(batch, inputs)
             if model.post_process:  # outside the graph, but its kernels have yet to be compiled
                 self.sample(hidden, np.zeros(1, SAMPLING_METADATA)).wait()
+
+    def serve_experts(self) -> None:
+        if self._spreads_experts:
+            self._run(Batch(), None)
 
     def logits(self, hidden: Tensor) -> Tensor:
         shard = self._executor.logits(hidden, self.model.output_layer)
@@ -109,9 +112,31 @@ class CudaStage(Stage):
         if self._tables.update(batch):
             self._forget_recordings()
         has_embeddings = self.model.pre_process and hidden is not None  # the graphs start from the tokens
-        if len(batch.tokens) > GRAPH_TOKENS or self._spreads_experts or batch.needs_python or has_embeddings:
+        needs_launches = len(batch.tokens) > GRAPH_TOKENS or has_embeddings or not self.cache.is_allocated
+        size = None if needs_launches else padded_size(len(batch.tokens))
+        others_capture = False
+        if self._spreads_experts:
+            size, others_capture = self._agree_on_graph(size)
+        if size is not None:
+            return self._replay(batch, hidden, size, others_capture)
+        if batch.tokens:
             return self._run_eagerly(batch, hidden)
-        return self._replay(batch, hidden)
+        self.model.serve_experts()
+        return torch.empty(0)
+
+    def _agree_on_graph(self, size: int | None) -> tuple[int | None, bool]:
+        """The ranks that share experts all run the largest of their graphs, or all run none.
+
+        Also returns whether any of them has yet to capture it. Then all must, as in `_find_weights`.
+        """
+        ranks = self.model.ranks
+        replays = {} if self._graphs is None else self._graphs.replays
+        captured = {key.num_tokens for key in replays if key == _graph_key(key.num_tokens)}
+        sizes, all_captured = zip(*ranks.exchange(ranks.stage_peers, (size, captured)), strict=True)
+        if None in sizes:
+            return None, False
+        largest = max(sizes)
+        return largest, any(largest not in each for each in all_captured)
 
     def _find_weights(self) -> None:
         model = self.model
@@ -122,64 +147,71 @@ class CudaStage(Stage):
             moved = any(model.ranks.exchange(dist.get_process_group_ranks(model.pg_collection.tp), moved))
         if moved:
             self._forget_recordings()
-            self._executor = type(self._executor)(model.decoder.layers)
+            self._executor = type(self._executor)(model.decoder.layers, GRAPH_TOKENS)
             self._addresses = addresses
         self._weights_may_have_moved = False
 
     def _run_eagerly(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         num_tokens = len(batch.tokens)
         device = self.model.device
-        packed = runtime.upload(pack(batch, num_tokens, self._tables.padding_start), device)
-        on_device = DeviceBatch.of(packed, num_tokens, num_tokens)
+        packed = pack(batch, num_tokens, self._tables.padding_start)
+        on_device = DeviceBatch.of(runtime.upload(packed, device), num_tokens, num_tokens)
         self._feed(batch, on_device)
-        hints = attention.Hints(runtime.upload(self._tile_starts(batch), device), batch.length)
-        return self._step(on_device, len(batch.outputs), hidden, hints)
+        work = work_lists.for_one_step(self._shapes, self._on_host(packed, num_tokens), device)
+        return self._step(on_device, len(batch.outputs), hidden, work)
 
-    def _tile_starts(self, batch: Batch) -> np.ndarray:
-        """The tokens that start a tile of attention in any layer."""
-        sequences = as_numpy(batch.positions), as_numpy(batch.table_starts)
-        starts = (
-            attention.first_tokens(*sequences, heads, self.model.activation_dtype) for heads in self._heads_per_group
-        )
-        return functools.reduce(np.union1d, starts, np.zeros(1, np.int32))
+    def _on_host(self, packed: np.ndarray, num_tokens: int) -> work_lists.Step:
+        rows = dict(zip(DeviceBatch._fields, packed.reshape(len(DeviceBatch._fields), -1)[:, :num_tokens], strict=True))
+        return work_lists.Step(rows["positions"], rows["table_starts"], self._tables.on_host, self._options.block_size)
 
-    def _replay(self, batch: Batch, hidden: Tensor | None) -> Tensor:
+    def _replay(self, batch: Batch, hidden: Tensor | None, size: int, others_capture: bool) -> Tensor:
         model = self.model
         if self._graphs is None:
-            self._graphs = Graphs(model)
+            self._graphs = Graphs(model, self._shapes)
         graphs = self._graphs
         num_tokens = len(batch.tokens)
-        size = padded_size(num_tokens)
 
-        runtime.upload(pack(batch, GRAPH_TOKENS, self._tables.padding_start), model.device, graphs.packed)
+        packed = pack(batch, GRAPH_TOKENS, self._tables.padding_start)
+        runtime.upload(packed, model.device, graphs.packed)
+        graphs.work.write(self._on_host(packed, size))
         on_device = graphs.batches[size]
         self._feed(batch, on_device)
         if hidden is not None:
             graphs.hidden[:num_tokens] = hidden
-        max_length = None
-        if attention.worth_splitting(size * self._fewest_groups, model.device):
-            max_length = max(2 * attention.SPLIT, power_of_two(batch.length))
-        key = GraphKey(size, max_length, len(active.in_use().layers))
-        if key not in graphs.replays:
-            hints = attention.Hints(graphs.every_token[:size], max_length)
+        key = _graph_key(size)
+        if others_capture or key not in graphs.replays:
             inputs = None if model.pre_process else graphs.hidden[:size]
-            graphs.replays[key] = graphs.recorder.record(functools.partial(self._step, on_device, size, inputs, hints))
-        return graphs.replays[key]()[: len(batch.outputs) if model.post_process else num_tokens]
+            step = functools.partial(self._step, on_device, size, inputs, graphs.work.for_graph(size), for_graph=True)
+            graphs.replays[key] = graphs.recorder.record(step)
+        result = graphs.replays[key]()
+        self._executor.report_routes(size, num_tokens)
+        return result[: len(batch.outputs) if model.post_process else num_tokens]
 
     def _feed(self, batch: Batch, on_device: DeviceBatch) -> None:
         if count := len(batch.feed):
             assert self._sampled_tokens is not None
             torch.index_select(self._sampled_tokens, 0, on_device.feed[:count], out=on_device.tokens[:count])
 
-    def _step(self, batch: DeviceBatch, num_outputs: int, hidden: Tensor | None, hints: attention.Hints) -> Tensor:
+    def _step(
+        self,
+        batch: DeviceBatch,
+        num_outputs: int,
+        hidden: Tensor | None,
+        work: work_lists.WorkLists,
+        for_graph: bool = False,
+    ) -> Tensor:
         """All that a graph captures."""
         model = self.model
         if hidden is None:
             hidden = model.embed(batch.tokens, batch.position_ids)
         metadata = AttentionMetadata(batch.positions, batch.table_starts, self._tables.entries)
         paged = PagedBatch(self.cache, metadata, self.cos_sin.gather(batch.position_ids))
-        hidden = self._executor.run(hidden, paged, hints, model.final_norm)
+        hidden = self._executor.run(hidden, paged, work, model.final_norm, for_graph)
         return hidden.index_select(0, batch.outputs[:num_outputs]) if model.post_process else hidden
+
+
+def _graph_key(size: int) -> GraphKey:
+    return GraphKey(size, len(active.in_use().layers))
 
 
 def _addresses(model: LanguageModel) -> list[tuple[int, torch.dtype]]:

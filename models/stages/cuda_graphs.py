@@ -10,7 +10,7 @@ from torch import Tensor
 from megaroll.base.rounding import power_of_two, round_up
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.stages.batch import Batch, as_numpy
-from megaroll.ops.cuda import runtime
+from megaroll.ops.cuda import runtime, work_lists
 
 GRAPH_TOKENS = 512  # a larger step keeps the GPU busy for longer than its launches take
 
@@ -50,19 +50,18 @@ def padded_size(num_tokens: int) -> int:
 
 class GraphKey(NamedTuple):
     num_tokens: int
-    max_length: int | None  # None if attention is not split along the sequence
     num_adapted_layers: int
 
 
 class Graphs:
     """The graphs of a stage, and the buffers that they read."""
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, shapes: set[work_lists.Shape]) -> None:
         device = model.device
         self.packed = torch.zeros(_NUM_ROWS * GRAPH_TOKENS, dtype=torch.int32, device=device)
         sizes = {padded_size(num_tokens) for num_tokens in range(1, GRAPH_TOKENS + 1)}
         self.batches = {size: DeviceBatch.of(self.packed, GRAPH_TOKENS, size) for size in sizes}
-        self.every_token = torch.arange(GRAPH_TOKENS, dtype=torch.int32, device=device)
+        self.work = work_lists.GraphWorkLists(shapes, GRAPH_TOKENS, device)
         num_rows = 0 if model.pre_process else GRAPH_TOKENS
         self.hidden = torch.zeros(num_rows, model.config.hidden_size, dtype=model.activation_dtype, device=device)
         self.recorder = runtime.Recorder(device)

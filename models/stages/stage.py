@@ -74,6 +74,10 @@ class Stage:
             hidden = self.embed(batch)
         return self._run(batch, hidden)
 
+    def serve_experts(self) -> None:
+        """Take part in a step of the replicas that share our experts, with no tokens of our own."""
+        self.model.serve_experts()
+
     def embed(self, batch: Batch) -> Tensor:
         """On the first stage: the tokens' own embeddings, for a caller to edit and pass to `forward`."""
         ids = torch.tensor([batch.tokens, batch.position_ids], dtype=torch.int32, device="cpu")

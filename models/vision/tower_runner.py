@@ -49,8 +49,7 @@ def _on_cpu(tower: Tower, batch: PagedBatch, max_rows: int) -> TowerRunner:
 
 
 def _on_gpu(tower: Tower, batch: PagedBatch) -> TowerRunner:
-    from megaroll.models.executors.cuda import CudaExecutor  # these import Triton
-    from megaroll.ops.cuda.attention import Hints
+    from megaroll.models.executors.cuda import CudaExecutor  # imports Triton
 
     ex = CudaExecutor(tower.decoder.layers)
-    return lambda hidden: ex.run(hidden, batch, Hints(), tower.ln_post)
+    return lambda hidden: ex.run(hidden, batch, {}, tower.ln_post)

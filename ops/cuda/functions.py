@@ -20,6 +20,17 @@ def row_sums(x: tensor) -> tensor:
 
 
 @triton.jit
+def tree_sum(first: tensor, stride: tensor, inside: tensor, PARTS: constexpr) -> tensor:
+    """The balanced sum of PARTS tiles in memory, `stride` apart."""
+    if PARTS == 1:
+        total = tl.load(first, inside, 0.0).to(tl.float32)
+    else:
+        total = tree_sum(first, stride, inside, PARTS // 2)
+        total += tree_sum(first + PARTS // 2 * stride, stride, inside, PARTS - PARTS // 2)
+    return total
+
+
+@triton.jit
 def normalized(
     x: tensor, size: tensor, weight: tensor, bias: tensor, epsilon: tensor, offset: tensor, CENTERED: constexpr
 ) -> tensor:

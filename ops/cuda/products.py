@@ -24,7 +24,8 @@ from megaroll.ops.cuda.rowwise import activation_settings, add_and_normalize
 from megaroll.ops.interface import Activation
 from megaroll.ops.reference import PlainMatrix
 
-_MOST_LEAVES = 4  # in one program: a deeper tree would need more registers than a multiprocessor has
+_MOST_LEAVES = 4  # in one program of a full tile: a deeper tree would need more registers than a multiprocessor has
+_SHORT_SUM = 2048  # inputs
 
 
 class Stack:
@@ -42,10 +43,13 @@ class Stack:
 
 
 class Routed(NamedTuple):
-    """Rows that are sorted by expert: `counts[e]` of them for expert e."""
+    """Expert e has `counts[e]` of the rows. Unless `members` lists them, the rows are sorted by expert."""
 
     counts: Tensor
     scales: Tensor | None = None  # [rows]: multiplies each row after the activation
+    members: Tensor | None = None  # int32 [experts, capacity]. A row that no expert has stays unwritten
+    copies: int = 1  # consecutive rows that read the same row of the input
+    ranks: int = 1  # about one in so many rows is for these experts
 
 
 class _Tile(NamedTuple):
@@ -87,31 +91,33 @@ def multiply(
 ) -> Tensor:
     """[rows, inputs] to [parts, rows, outputs]: subtrees of the sum, which `add_parts` finishes. One leaf is one part.
 
+    Several parts are float32, whatever `dtype` is.
     With an activation, the product is rounded to `dtype` before and after the bias, as in Megatron's MLP.
     """
     matrix = weight.like if isinstance(weight, Stack) else weight
-    rows, inputs = x.shape
+    rows = len(x) * (1 if routed is None else routed.copies)
+    inputs = x.shape[1]
     is_gated = activation is not None and activation.gated
     assert matrix.shape[1] == inputs and inputs % leaves == 0 and (matrix.stride(1) == 1 or inputs == 1)
     assert leaves == 1 or (bias is None and activation is None)
     assert all(part.like.dtype == x.dtype for part in (weight, bias) if isinstance(part, Stack))
     outputs = len(matrix) // (2 if is_gated else 1)
     experts = 1 if routed is None else len(routed.counts)
-    on_tensor_cores = x.dtype == matrix.dtype != torch.float32
-    expected = rows if routed is None else cdiv(2 * rows, experts)  # twice the mean, since routing is uneven
-    busy = min(experts, rows)
-    tile = _choose_tile(power_of_two(expected), busy * outputs, leaves, is_gated, on_tensor_cores, x.device)
+    members = None if routed is None else routed.members
+    tile = _tile_for(x, matrix, leaves, is_gated, routed)
     token_tiles = cdiv(rows, tile.tokens) if routed is None else min(rows, rows // tile.tokens + experts)
     unit = math.gcd(inputs // leaves, tile.inputs)  # tells the compiler how well the leaves are aligned
-    out = x.new_empty(tile.parts, rows, outputs, dtype=dtype)
+    out = x.new_empty(tile.parts, rows, outputs, dtype=dtype if tile.parts == 1 else torch.float32)
     runtime.launch(
         _multiply,
         (token_tiles * cdiv(outputs, tile.outputs), tile.parts),
         x.contiguous(),
         *(part.addresses if isinstance(part, Stack) else part for part in (weight, bias)),
-        *(routed or (None, None)),
+        *((None, None) if routed is None else (routed.counts, routed.scales)),
+        *(members, 0 if members is None else members.stride(0)),
         *(out, rows, token_tiles, experts, outputs, inputs, matrix.stride(0), inputs // leaves // unit),
         **activation_settings(activation),
+        COPIES=1 if routed is None else routed.copies,
         LEAVES=leaves // tile.parts,
         UNIT=unit,
         EXPERTS=power_of_two(experts),
@@ -125,9 +131,21 @@ def multiply(
     return out
 
 
+def _tile_for(x: Tensor, matrix: Tensor, leaves: int, is_gated: bool, routed: Routed | None) -> _Tile:
+    rows = len(x)
+    outputs = len(matrix) // (2 if is_gated else 1)
+    if routed is not None:
+        experts = len(routed.counts)
+        ours = cdiv(rows * routed.copies, routed.ranks)
+        rows = cdiv(2 * ours, experts)  # twice the mean, since routing is uneven
+        outputs *= min(experts, ours)
+    on_tensor_cores = x.dtype == matrix.dtype != torch.float32
+    return _choose_tile(power_of_two(rows), outputs, x.shape[1], leaves, is_gated, on_tensor_cores, x.device)
+
+
 @functools.lru_cache(maxsize=4096)
 def _choose_tile(
-    rows: int, outputs: int, leaves: int, is_gated: bool, on_tensor_cores: bool, device: torch.device
+    rows: int, outputs: int, inputs: int, leaves: int, is_gated: bool, on_tensor_cores: bool, device: torch.device
 ) -> _Tile:
     multiprocessors, shared_bytes = runtime.limits(device)
     if not on_tensor_cores:
@@ -151,27 +169,35 @@ def _choose_tile(
         width = 128
         depth = 64
         stages = 4
-    stage_bytes = (tokens + width * (2 if is_gated else 1)) * depth * (2 if on_tensor_cores else 4)
     parts = cdiv(leaves, _MOST_LEAVES)
+    # Float32 parts of a short sum take longer to write than to compute. Half a tile has the registers for all leaves.
+    if parts > 1 and on_tensor_cores and inputs <= _SHORT_SUM:
+        tokens = min(tokens, 64)
+        parts = 1
+    if (whole := math.gcd(inputs // leaves, depth)) >= 32:  # so that no leaf ends in a half-empty step
+        stages = min(8, stages * depth // whole)
+        depth = whole
     programs = cdiv(rows, tokens) * cdiv(outputs, width)
-    # Two narrow tiles fit on a multiprocessor, and one wide tile.
-    while parts < leaves and 2 * parts * programs <= multiprocessors * (1 if width == 128 else 2):
+    resident = 1 if width == 128 else 2  # programs on a multiprocessor
+    while parts < leaves and 2 * parts * programs <= multiprocessors * resident:
         parts *= 2
-    return _Tile(tokens, width, depth, 8 if width == 128 else 4, min(stages, shared_bytes // stage_bytes), parts)
+    stage_bytes = (tokens + width * (2 if is_gated else 1)) * depth * (2 if on_tensor_cores else 4)
+    stages = min(stages, max(2, (shared_bytes - 1024) // resident // stage_bytes))
+    return _Tile(tokens, width, depth, 8 if width == 128 else 4, stages, parts)
 
 
 @triton.jit
 def _expert_rows(
     counts: tensor, experts: tensor, tile: tensor, EXPERTS: constexpr, TOKENS: constexpr
-) -> tuple[tensor, tensor, tensor]:
-    """The expert of a tile, the tile's first row, and the end of that expert's rows."""
+) -> tuple[tensor, tensor, tensor, tensor]:
+    """The expert of a tile, the tile's first sorted row, and the start and the end of that expert's."""
     each = tl.arange(0, EXPERTS)
     sizes = tl.load(counts + each, each < experts, 0).to(tl.int32)
     tiles = (sizes + TOKENS - 1) // TOKENS
     before = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(before.to(tl.int32), 0)
     first = tl.sum(tl.where(before, sizes - tiles * TOKENS, 0), 0) + tile * TOKENS
-    return expert, first, tl.sum(tl.where(each <= expert, sizes, 0), 0)
+    return expert, first, tl.sum(tl.where(before, sizes, 0), 0), tl.sum(tl.where(each <= expert, sizes, 0), 0)
 
 
 @triton.jit
@@ -192,13 +218,18 @@ def _biased(sums: tensor, bias: tensor, columns: tensor, inside: tensor, DTYPE: 
 
 
 # With the leaf's size unknown, no loop is ever folded away, which would let the compiler merge a leaf into its sibling.
-@triton.jit(do_not_specialize=["rows", "token_tiles", "experts", "leaf_units"])
+@triton.jit(
+    do_not_specialize=["capacity", "rows", "token_tiles", "experts", "leaf_units"],
+    do_not_specialize_on_alignment=["counts"],
+)
 def _multiply(
     x: tensor,
     weight: tensor,
     bias: tensor,
     counts: tensor,
     scales: tensor,
+    members: tensor,
+    capacity: tensor,
     out: tensor,
     rows: tensor,
     token_tiles: tensor,
@@ -211,6 +242,7 @@ def _multiply(
     offset: tensor,
     FUNCTION: constexpr,
     GATED: constexpr,
+    COPIES: constexpr,
     LEAVES: constexpr,
     UNIT: constexpr,
     EXPERTS: constexpr,
@@ -225,7 +257,7 @@ def _multiply(
     height = tl.minimum(token_tiles - band, 8)
     first_row, end_row = (band + place % height) * TOKENS, rows
     if counts is not None:
-        expert, first_row, end_row = _expert_rows(counts, experts, band + place % height, EXPERTS, TOKENS)
+        expert, first_row, start_row, end_row = _expert_rows(counts, experts, band + place % height, EXPERTS, TOKENS)
         if expert >= experts:
             return
         weight = tl.load(weight + expert).to(x.dtype)
@@ -237,14 +269,16 @@ def _multiply(
     tokens = first_row + tl.arange(0, TOKENS)[None, :]
     columns = place // height * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     real_tokens, real_columns = tokens < end_row, columns < outputs
+    if members is not None:
+        tokens = tl.load(members + expert.to(tl.int64) * capacity + (tokens - start_row), real_tokens, 0)
     depths, leaf_size = tl.arange(0, INPUTS), leaf_units * UNIT
     first_input = tl.program_id(1) * LEAVES * leaf_size
-    x_tile = x + tokens.to(tl.int64) * inputs + first_input + depths[:, None]
+    x_tile = x + (tokens // COPIES).to(tl.int64) * inputs + first_input + depths[:, None]
     weight_tile = weight + columns.to(tl.int64) * weight_stride + first_input + depths[None, :]
     up_offset = tl.cast(outputs, tl.int64) * weight_stride
 
     sums = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-    ups, pair, total = sums, sums, sums
+    ups, pair, quad, half = sums, sums, sums, sums
     steps = (leaf_size + INPUTS - 1) // INPUTS
     # One loop over all the leaves, so that the loads run ahead across their borders.
     for step in range(LEAVES * steps):
@@ -260,13 +294,21 @@ def _multiply(
         if LEAVES > 1:  # noqa: SIM102 (this one is decided when compiling)
             if (step + 1) % steps == 0:
                 pair += sums
-                sums = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+                sums *= (
+                    0.0  # plain zeros would become a select, which the compiler puts before its wait for the product
+                )
                 if LEAVES > 2:  # noqa: SIM102
-                    if step + 1 == 2 * steps:
-                        total = pair
+                    if (step + 1) % (2 * steps) == 0:
+                        quad += pair
                         pair = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-    if LEAVES > 2:
-        sums = total + pair
+                        if LEAVES > 4:  # noqa: SIM102
+                            if step + 1 == 4 * steps:
+                                half = quad
+                                quad = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+    if LEAVES > 4:
+        sums = half + quad
+    elif LEAVES > 2:
+        sums = quad
     elif LEAVES > 1:
         sums = pair
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from megaroll.base.rounding import cdiv, power_of_two
-from megaroll.ops.cuda.functions import applied, gated, normalized, rounded
+from megaroll.ops.cuda.functions import applied, gated, normalized, rounded, tree_sum
 from megaroll.ops.cuda.runtime import launch
 from megaroll.ops.interface import Activation, Norm
 from megaroll.ops.reference import PlainMatrix
@@ -134,16 +134,6 @@ def _activate(
     tl.store(out + rows * size + columns, values, inside)
 
 
-@triton.jit
-def _tree_sum(first: tensor, stride: tensor, inside: tensor, PARTS: constexpr) -> tensor:
-    if PARTS == 1:
-        total = tl.load(first, inside, 0.0).to(tl.float32)
-    else:
-        total = _tree_sum(first, stride, inside, PARTS // 2)
-        total += _tree_sum(first + PARTS // 2 * stride, stride, inside, PARTS - PARTS // 2)
-    return total
-
-
 @triton.jit(do_not_specialize=["count"])
 def _add_and_normalize(
     parts: tensor,
@@ -164,7 +154,7 @@ def _add_and_normalize(
 ) -> None:
     rows, columns, inside = _tile(count, size, ROWS, COLUMNS)
     places = rows * size + columns
-    x = _tree_sum(parts + places, count.to(tl.int64) * size, inside, PARTS)
+    x = tree_sum(parts + places, count.to(tl.int64) * size, inside, PARTS)
     if bias is not None:
         if residual is not None:
             x = rounded(x, residual.dtype.element_ty)

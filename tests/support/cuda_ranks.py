@@ -1,4 +1,4 @@
-"""What each of two ranks runs for tests/ops/cuda/test_triton_ranks.py."""
+"""What each rank runs for tests/ops/cuda/test_triton_ranks.py."""
 
 import json
 import os
@@ -16,10 +16,19 @@ def load(folder, **layout):
     return megaroll.load(folder, device=device, dtype="bfloat16", kv_cache_tokens=256, **layout)
 
 
-def run(folder, **layout):
-    params = megaroll.SamplingParams(seed=0, max_tokens=2 if INTERPRETING else 40, ignore_eos=True)
-    with load(folder, **layout) as engine:
-        return bits(engine.generate([[1, 2], [4]], sampling_params=params))
+def run(folder, scatters=False, **layout):
+    """With `scatters`, every sum over the ranks counts as large. A replica is idle in the last steps."""
+    from megaroll.models.parallel import cuda_collectives
+
+    counts = (1, 3) if INTERPRETING else (30, 40)
+    with (
+        load(folder, **layout) as engine,
+        mock.patch.object(cuda_collectives, "GATHERED_BYTES", 0 if scatters else cuda_collectives.GATHERED_BYTES),
+    ):
+        routes = engine.model.architecture.experts is not None
+        params = [megaroll.SamplingParams(seed=0, max_tokens=n, ignore_eos=True, routed_experts=routes) for n in counts]
+        results = engine.generate([[1, 2], [4]], sampling_params=params)
+        return [bits(results), [result.routed_experts for result in results]]
 
 
 def uneven(folder, rank, captures):
@@ -45,13 +54,18 @@ def uneven(folder, rank, captures):
     return found | {"captures": len(captures)}
 
 
-def main(rank, jobs, folder):
+def rehearsed(_, function):
+    """The stand-in for graphs cannot replay collectives. This one at least runs them once more, as a capture does."""
+    function()
+    return function
+
+
+def main(rank, world, jobs, folder):
     from megaroll.ops.cuda.runtime import Recorder
 
     os.environ["LOCAL_RANK"] = str(rank)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    # The stand-in for graphs cannot replay collectives.
-    captures, record = [], (lambda _, function: function) if INTERPRETING else Recorder.record
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world)
+    captures, record = [], rehearsed if INTERPRETING else Recorder.record
     Recorder.record = lambda *args: captures.append(1) or record(*args)
     results = {"layouts": [run(**job) for job in jobs], "uneven": uneven(jobs[-1]["folder"], rank, captures)}
     (folder / f"{rank}.json").write_text(json.dumps(results))

@@ -22,7 +22,7 @@ pytest.importorskip("triton")
 from megaroll.models.executors import vendor
 from megaroll.models.stages import block_tables, cuda, factory
 from megaroll.models.stages.cuda import CudaStage
-from megaroll.ops.cuda import runtime
+from megaroll.ops.cuda import runtime, work_lists
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("few_programs", "graphs_on_demand")]
 SMALL = {"kv_cache_tokens": 2048}
@@ -87,6 +87,29 @@ def test_graphs_have_the_bits_of_megatrons_own_forward(device, tiny, family, dty
         monkeypatch.setattr(factory, "has_fast_path", lambda _: False)
         assert bits(sibling(engine).generate(prompts, sampling_params=params)) == bits(replayed)
         assert len(captures) == 2
+
+
+def test_graphs_report_the_routes_of_megatrons_own_forward(device, tiny, monkeypatch, captures):
+    def routes(engine):
+        results = engine.generate([[1, 2], [4]], sampling_params=lasting(3, routed_experts=True))
+        return [result.routed_experts for result in results]
+
+    with megaroll.load(tiny("mixtral", num_hidden_layers=1), device=device, dtype="bfloat16", **SMALL) as engine:
+        replayed = routes(engine)
+        assert len(captures) == 2 and len(replayed[0]) == 4
+        monkeypatch.setattr(factory, "has_fast_path", lambda _: False)
+        assert routes(sibling(engine)) == replayed
+
+
+def test_samples_read_their_prompt_once(device, tiny, monkeypatch):
+    plans, plan = [], work_lists.plan
+    monkeypatch.setattr(work_lists, "plan", lambda *args: plans.append(plan(*args)) or plans[-1])
+    folder = tiny(num_hidden_layers=1, num_key_value_heads=1, max_position_embeddings=512)
+    prompts = [list(range(work_lists.SHORT_SPLIT + 2))]
+    with megaroll.load(folder, device=device, dtype="bfloat16", **SMALL) as engine:
+        together = bits(engine.generate(prompts, sampling_params=lasting(2, n=2)))
+        assert [0, work_lists.SHORT_SPLIT] in plans[-1].items[plans[-1].items[:, 1] == 2, 2:].tolist()
+        assert bits(engine.generate(prompts, sampling_params=lasting(2))) == together[:1]
 
 
 def test_a_request_has_the_same_bits_in_any_company(engine, monkeypatch):

@@ -16,7 +16,7 @@ from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, Norm, 
 from megaroll.ops.reference import PlainMatrix
 
 pytest.importorskip("triton")
-from megaroll.ops.cuda import attention, cache, products
+from megaroll.ops.cuda import attention, cache, products, work_lists
 
 pytestmark = pytest.mark.gpu
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -114,7 +114,7 @@ def test_a_norm_has_the_same_bits_in_any_batch(device, dtype):
 )
 def test_attention_has_the_same_bits_however_it_is_cut(device, dtype, heads, size, window, sinks):
     normal, block_size = on(device, dtype), 16
-    length = 2100 if not INTERPRETING else 12 if dtype == torch.float32 else 2 * attention.SPLIT + 9
+    length = 2100 if not INTERPRETING else 12 if dtype == torch.float32 else work_lists.SHORT_SPLIT + 9
     groups, blocks = 1 if INTERPRETING else 2, -(-length // block_size)
     queries, keys, values = (
         normal(length, groups, heads, size),
@@ -137,12 +137,17 @@ def test_attention_has_the_same_bits_however_it_is_cut(device, dtype, heads, siz
     stored.blocks.fill_(torch.nan)  # as unwritten memory may be
     rotated = cache.store(queries, keys, values, cos_sin, stored, 0, everything)
 
-    def attend(positions, split):
-        starts = attention.first_tokens(np.array(positions), np.zeros(len(positions)), heads, dtype)
-        hints = attention.Hints(torch.from_numpy(starts).to(device), length if split else None)
-        return attention.attend_stored(rotated[positions], stored, 0, metadata(positions), softmax, hints)
+    def attend(positions, programs=None):
+        step = work_lists.Step(np.array(positions), np.zeros(len(positions), int), table.cpu().numpy(), block_size)
+        lists = (
+            {} if programs is None else planned(work_lists.Shape(groups, heads, size, window, dtype), step, programs)
+        )
+        return attention.attend_stored(rotated[positions], stored, 0, metadata(positions), softmax, lists)
 
-    whole = attend(list(range(length)), split=False)
+    def planned(shape, step, programs):
+        return {shape: work_list(shape, step, programs, device)[0]}
+
+    whole = attend(list(range(length)))
     inputs = (queries.flatten(1, 2), keys, values, cos_sin, everything, softmax)
     *heads_in, rotations_in, places_in, softmax_in = tree_map_only(
         torch.Tensor, lambda x: x.cpu().float() if x.is_floating_point() else x.cpu(), inputs
@@ -150,8 +155,36 @@ def test_attention_has_the_same_bits_however_it_is_cut(device, dtype, heads, siz
     plain = reference.kv_cache(1, groups, size, blocks, block_size, torch.float32)
     assert_close(whole.flatten(1, 2), reference.attend(*heads_in, rotations_in, plain, 0, places_in, softmax_in), dtype)
     mixed = [length - 1, 0, *range(length // 2 - 6, length // 2 + 3), length - 3]
-    for split in (False, True):
-        assert torch.equal(attend(mixed, split), whole[mixed])
+    for programs in (1, 1000):
+        assert torch.equal(attend(mixed, programs), whole[mixed])
+
+
+@pytest.mark.parametrize(("window", "block_size"), [(None, 16), (700, 24)])
+def test_samples_that_share_long_splits_have_the_bits_of_each_alone(device, window, block_size):
+    normal, shape = on(device, torch.bfloat16), work_lists.Shape(1, 2, 16, window, torch.bfloat16)
+    prompt_blocks = (work_lists.LONG_FROM + work_lists.LONG_SPLIT) // block_size
+    tables = np.array([[*range(prompt_blocks), prompt_blocks + sample] for sample in range(2)], np.int32)
+    positions = np.array([prompt_blocks * block_size + 9, prompt_blocks * block_size], np.int32)
+    step = work_lists.Step(positions, np.array([0, tables.shape[1]], np.int32), tables.ravel(), block_size)
+    stored = kernels_for(device).kv_cache(1, 1, 16, prompt_blocks + 2, block_size, torch.bfloat16)
+    stored.blocks.copy_(normal(*stored.blocks.shape))
+    queries, softmax = normal(2, 1, 2, 16), Softmax(0.5, window)
+    metadata = AttentionMetadata(*(torch.from_numpy(each).to(device) for each in step[:3]))
+    work, plan = work_list(shape, step, 1, device)
+    together = attention.attend_stored(queries, stored, 0, metadata, softmax, {shape: work})
+    assert sorted(plan.items[:, 1])[:3] == [1, 1, 2]
+    assert torch.equal(together, attention.attend_stored(queries, stored, 0, metadata, softmax, {}))
+    for query, ours, table, position in zip(queries.float(), together, tables, positions, strict=True):
+        seen = stored.blocks[0, table.tolist(), 0].transpose(0, 1).flatten(1, 2)[:, : position + 1].float()
+        keys, values = seen[:, -(window or 0) :]
+        assert_close(ours, (query @ keys.T * softmax.scale).softmax(-1) @ values, torch.bfloat16)
+
+
+def work_list(shape, step, programs, device):
+    """Planned for so many programs, and run on three."""
+    rows = shape.tile_rows(is_prefill=False)
+    plan = work_lists.plan(shape, step, rows, programs, 1000)
+    return work_lists.WorkList(torch.from_numpy(plan.table()).to(device), rows, 3, 1000, len(plan.folds) + 1), plan
 
 
 def test_blocks_are_copied_in_order(device):

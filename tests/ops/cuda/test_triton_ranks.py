@@ -1,4 +1,4 @@
-"""Two ranks: over NCCL on two GPUs, or over gloo on the interpreter."""
+"""Several ranks: over NCCL on as many GPUs, or over gloo on the interpreter."""
 
 import json
 import time
@@ -16,29 +16,55 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("few_programs")]
 def jobs(tiny):
     dense = str(tiny("qwen3", num_key_value_heads=1))  # at TP 2, both ranks hold the one query group
     sparse = str(tiny("mixtral", num_hidden_layers=1))
-    layouts = [(dense, "tensor"), (dense, "pipeline"), (sparse, "tensor"), (sparse, "expert")]
-    return [{"folder": folder, f"{kind}_parallel": 2} for folder, kind in layouts]
+    return [
+        {"folder": dense, "tensor_parallel": 2},
+        {"folder": dense, "pipeline_parallel": 2},
+        {"folder": sparse, "tensor_parallel": 2, "scatters": True},
+        {"folder": sparse, "expert_parallel": 2},
+    ]
 
 
 @pytest.fixture(scope="module")
 def launched(device, jobs, tmp_path_factory):
-    if device.type == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    folder, deadline = tmp_path_factory.mktemp("ranks"), time.monotonic() + command.TIMEOUT
+    return launch(device, 2, jobs, tmp_path_factory.mktemp("ranks"))
+
+
+def launch(device, world, jobs, folder):
+    if device.type == "cuda" and torch.cuda.device_count() < world:
+        pytest.skip(f"needs {world} GPUs")
+    deadline = time.monotonic() + command.TIMEOUT
     method = "fork" if INTERPRETING else "spawn"  # a fork need not import again, but cannot use CUDA
-    ranks = torch.multiprocessing.start_processes(cuda_ranks.main, (jobs, folder), 2, join=False, start_method=method)
+    arguments = (world, jobs, folder)
+    ranks = torch.multiprocessing.start_processes(cuda_ranks.main, arguments, world, join=False, start_method=method)
     try:
         while not ranks.join(1):
             assert time.monotonic() < deadline, "the ranks hang"
     finally:
         for process in ranks.processes:
             process.kill()
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world)]
 
 
 def test_layouts_give_the_bits_of_one_process(launched, jobs):
+    assert_bits_of_one_process(launched, jobs)
+
+
+@pytest.mark.slow
+def test_four_ranks_give_the_bits_of_one_process(device, tiny, tmp_path):
+    sparse = str(tiny("qwen3_moe"))
+    jobs = [
+        {"folder": str(tiny("gpt2")), "tensor_parallel": 4, "scatters": True},
+        {"folder": sparse, "tensor_parallel": 4},
+        {"folder": sparse, "tensor_parallel": 2, "expert_parallel": 2, "scatters": True},
+        {"folder": sparse, "pipeline_parallel": 2, "expert_parallel": 2},
+        {"folder": sparse, "expert_parallel": 4},
+    ]
+    assert_bits_of_one_process(launch(device, 4, jobs, tmp_path), jobs)
+
+
+def assert_bits_of_one_process(launched, jobs):
     alone = {folder: cuda_ranks.run(folder) for folder in {job["folder"] for job in jobs}}
-    assert all(error is None for results in alone.values() for *_, error, _ in results)
+    assert all(error is None for results, _ in alone.values() for *_, error, _ in results)
     for found in launched:
         assert found["layouts"] == [alone[job["folder"]] for job in jobs]
 

@@ -17,13 +17,14 @@ from megaroll import loading
 from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.ops import backends, sampler_types
 from megaroll.ops.adapters import Bank, Groups
+from megaroll.ops.experts import RouterSettings
 from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, Norm, Softmax
 from megaroll.ops.reference import PlainMatrix
 
 pytest.importorskip("triton")
 from support.triton_compiler import compiling_for
 
-from megaroll.ops.cuda import adapters, attention, cache, products, rowwise, runtime, sampling
+from megaroll.ops.cuda import adapters, attention, cache, experts, products, rowwise, runtime, sampling, work_lists
 
 pytestmark = pytest.mark.triton
 HERE, META = Path(__file__).parent, torch.device("meta")
@@ -61,9 +62,13 @@ def launch_products():
     products.multiply(blank(64, 4096), blank(6144, 4096), dtype=torch.bfloat16)
     half = torch.float16
     products.linear(blank(3, 576, dtype=half), PlainMatrix(blank(50, 576, dtype=half)), blank(50, dtype=half), 8)
-    routed = products.Routed(blank(8, dtype=torch.int64), blank(16, dtype=wide))
+    counts = blank(8, dtype=torch.int32)
+    routing = experts.route(blank(4, 8, dtype=wide), RouterSettings(8, 4, "sigmoid", blank(8), 4, 2), counts)
+    routed = products.Routed(counts, routing.weights, routing.members, 4)
     stacks = products.Stack([blank(1536, 2048)] * 8), products.Stack([blank(1536)] * 8)
-    products.multiply(blank(16, 2048), *stacks, dtype=torch.bfloat16, activation=swiglu, routed=routed)
+    parts = products.multiply(blank(4, 2048), *stacks, dtype=torch.bfloat16, activation=swiglu, routed=routed)
+    shared = experts.Shared(blank(4, 768), blank(4, 768), blank(1, 768))
+    experts.combine(parts, routing.experts, routing.weights, torch.bfloat16, experts.Biases(stacks[1]), shared)
 
 
 def launch_attention(size, dtype):
@@ -72,8 +77,9 @@ def launch_attention(size, dtype):
     cos_sin = CosSin(blank(1, 2, size // 2, dtype=torch.float32))
     queries = cache.store(qkv[:, :, :4], qkv[:, :, 4], qkv[:, :, 5], cos_sin, stored, 1, metadata, norm, norm)
     softmax = Softmax(0.1, 100, blank(32, dtype=dtype))
-    attention.attend_stored(queries, stored, 1, metadata, softmax, attention.Hints(None, 1024))
-    attention.attend_stored(queries, stored, 1, metadata, Softmax(0.1, length=577), attention.Hints())  # as in a tower
+    lists = work_lists.GraphWorkLists([work_lists.Shape(8, 4, size, 100, dtype)], 1, META)
+    attention.attend_stored(queries, stored, 1, metadata, softmax, lists.for_graph(1))
+    attention.attend_stored(queries, stored, 1, metadata, Softmax(0.1, length=577), {})  # as in a tower
 
 
 @pytest.mark.parametrize(("capability", "instruction"), [(80, r"mma\.sync\.aligned\.m16n8k16"), (90, r"wgmma\S+k16")])
