@@ -77,11 +77,11 @@ class SavedAdapter:
 def open_adapter(folder: Path) -> SavedAdapter:
     if not folder.is_dir():
         raise CheckpointError(f"{folder} is not a folder; give the folder that the adapter was saved to.")
+    if not (folder / "adapter_config.json").exists() and runs.iteration_folders(folder):
+        _, folder = runs.choose(folder, None)
     if (folder / "adapter_config.json").exists():
         with unchanged(folder, ["adapter_config.json"]):
             return _open_peft(folder)
-    if runs.iteration_folders(folder):
-        _, folder = runs.choose(folder, None)
     if (folder / "run_config.yaml").exists():
         with parsing(folder / "run_config.yaml"), unchanged(folder, ["run_config.yaml", ".metadata"]):
             return _open_megatron(folder, yaml_configs.load(folder / "run_config.yaml").get("peft"))

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from megaroll.base.errors import Failure, FailureKind, InvalidInputError, UnsupportedError
 from megaroll.controllers import prompts
+from megaroll.controllers.chat_turns import tokens_after_turn
 from megaroll.controllers.detokenizer import Detokenizer
 from megaroll.controllers.grammars import Compiler
 from megaroll.controllers.guide import Guide
@@ -109,6 +110,13 @@ class TextGenerationController:
             raise InvalidInputError("A continuation is a string or token ids, not chat messages.")
         settings["add_special_tokens"] = False
         return context, self.tokenize_text(continuation or [], **settings)
+
+    def tokenize_next_turn(
+        self, prompt: Any, last_token: int, messages: Any, chat_settings: Mapping[str, Any]
+    ) -> list[int]:
+        """See `tokens_after_turn`."""
+        tokens = tokens_after_turn(self._text, prompt, last_token, messages, self._end_tokens, chat_settings)
+        return prompts.token_ids(tokens, self.vocab_size)
 
     def detokenize(self, tokens: Any, skip_special_tokens: bool = True) -> str:
         if not self._text:

@@ -75,6 +75,7 @@ with quietly(), _keeping_signals(), collector.paused():
     from megatron.core.models.vision.multimodal_projector import MultimodalProjector
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+    from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
     from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
     from megatron.core.transformer.enums import AttnMaskType
     from megatron.core.transformer.identity_op import IdentityOp
@@ -124,6 +125,7 @@ __all__ = [
     "VocabParallelEmbedding",
     "build_module",
     "get_bias_dropout_add",
+    "get_cuda_rng_tracker",
     "get_num_layers_to_build",
     "get_transformer_layer_offset",
     "make_sharded_tensors_for_checkpoint",

@@ -76,6 +76,8 @@ class Shard:
 def shards(model: LanguageModel) -> Iterator[Shard]:
     shapes = tensor_shapes(model.architecture)
     for prefix, module in model.named_modules():
+        if prefix.startswith("lora."):  # an adapter in training lists its own
+            continue
         for attribute, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if attribute in module._non_persistent_buffers_set:
                 continue

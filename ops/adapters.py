@@ -51,16 +51,16 @@ class Bank:
             for first in range(start, end, tile)
         ]
         self._tiles = np.array(tiles, np.int32)
-        self._members = torch.from_numpy(np.minimum(self._tiles[:, :1] + np.arange(tile), self.outputs - 1))
+        self._members = np.minimum(self._tiles[:, :1] + np.arange(tile), self.outputs - 1)
         self.tiles = _upload(self._tiles, torch.empty(len(tiles), 3, dtype=torch.int32, device=device))
         self.table = torch.zeros(num_slots, FACTORS_WORDS, dtype=torch.int64, device=device)
         self.stored: dict[int, LowRank] = {}  # a [rank tile, input, rank]; b [output tile, rank, output], scaled
 
     def num_floats(self, factors: LowRank) -> int:
-        return round_up(len(factors.a), RANK_TILE) * self.inputs + self._members.numel() * factors.b.shape[1]
+        return round_up(len(factors.a), RANK_TILE) * self.inputs + self._members.size * factors.b.shape[1]
 
     def write(self, slot: int, factors: LowRank, memory: Tensor) -> None:
-        """Lay `factors`, which are on the host, out in `memory`: `num_floats` of float32 on our device."""
+        """Lay `factors`, from any device, out in `memory`: `num_floats` of float32 on our device."""
         rank_tiles = cdiv(len(factors.a), RANK_TILE)
         depth = factors.b.shape[1]
         parts = (*factors.parts, Part(), Part())[:MAX_PARTS]
@@ -72,8 +72,10 @@ class Bank:
         b = b.view(len(self.tiles), depth, self.tile)
         padded = torch.nn.functional.pad(factors.a, (0, 0, 0, -len(factors.a) % RANK_TILE))
         a.copy_(padded.view(rank_tiles, RANK_TILE, self.inputs).transpose(1, 2))
-        scales = torch.from_numpy(np.array([part.scale for part in parts], np.float32)[self._tiles[:, 2]])
-        b.copy_((factors.b[self._members].float() * scales[:, None, None]).transpose(1, 2))
+        of_tiles = np.array([part.scale for part in parts], np.float32)[self._tiles[:, 2]]
+        scales = _upload(of_tiles, factors.b.new_empty(len(of_tiles), dtype=torch.float32))
+        members = _upload(self._members, factors.b.new_empty(self._members.shape, dtype=torch.int64))
+        b.copy_((factors.b[members].float() * scales[:, None, None]).transpose(1, 2))
         ranks = [part.first_rank for part in parts] + [part.rank for part in parts]
         _upload(np.array([a.data_ptr(), b.data_ptr(), rank_tiles, depth, *ranks], np.int64), self.table[slot])
         self.stored[slot] = LowRank(a, b, parts)

@@ -30,6 +30,7 @@ from megaroll.models.executors.tracing import is_identity, unknown_submodule
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.layers.block import Block
 from megaroll.models.layers.linear import HasMatrix
+from megaroll.models.lora import trained
 from megaroll.models.parallel import collectives
 from megaroll.models.parallel.ranks import Ranks
 from megaroll.models.precision import set_precision
@@ -91,6 +92,16 @@ class LiveModel:
         """The model itself, if megaroll built it."""
         return self.first if isinstance(self.first, LanguageModel) else None
 
+    @property
+    def adapter(self) -> trained.TrainedAdapter | None:
+        """The one that `rl.add_lora` gave it."""
+        adapter = getattr(self.first, "lora", None)
+        return adapter if isinstance(adapter, trained.TrainedAdapter) else None
+
+    def shards(self, inference_model: LanguageModel) -> list[weights.Shard]:
+        """Those of `inference_model`, and the adapter's."""
+        return [*weights.shards(inference_model), *(() if self.adapter is None else self.adapter.shards())]
+
     def vocab_size(self, given: int | None, tokenizer: Any = None) -> int:
         """The number of real tokens: as given, or as `attach`, the checkpoint or the tokenizer had it."""
         rows = self.own.architecture.padded_vocab_size if self.own else self.first.vocab_size
@@ -122,11 +133,12 @@ class LiveModel:
         """This rank's parameters and buffers, under their paths in an inference model."""
         found = {}
         offset = 0
+        has_adapter = self.adapter is not None
         for chunk in self.chunks:
             biased = chunk.config.moe_router_enable_expert_bias
             buffers = [item for item in chunk.named_buffers() if item[0].endswith(".expert_bias")] if biased else []
             for name, tensor in (*chunk.named_parameters(remove_duplicate=False), *buffers):
-                if path := _path(name, offset):
+                if not (has_adapter and name.startswith("lora.")) and (path := _path(name, offset)):
                     _check_readable(name, tensor)
                     found[path] = tensor
             offset += len(chunk.decoder.layers)
@@ -214,6 +226,7 @@ class LiveModel:
                 )
             if tensor is not shard.tensor:
                 setattr(shard.module, shard.attribute, tensor)
+        trained.follow(inference_model, self.adapter)
 
     def _check_submodules(self, inference_model: LanguageModel) -> None:
         """Refuse a submodule of the trainer's layers that ours lack. One with parameters has been refused by those."""
@@ -296,8 +309,10 @@ class LiveModel:
 
     def _new_differentiable(self, ranks: Ranks) -> LanguageModel:
         inference_model = _inference_models[self.first] = self.new_inference_model(ranks)
-        trained = (part for chunk in (self._llava, *self.chunks) if chunk is not None for part in chunk.modules())
-        configs = (getattr(part, "config", None) for part in trained)
+        if self.adapter is not None:
+            self.adapter.apply_in(inference_model)
+        parts = (part for chunk in (self._llava, *self.chunks) if chunk is not None for part in chunk.modules())
+        configs = (getattr(part, "config", None) for part in parts)
         fused = any(getattr(config, "gradient_accumulation_fusion", False) for config in configs)
         for module in inference_model.modules():
             if isinstance(module, HasMatrix):

@@ -59,11 +59,13 @@ def save_iteration(
     end_tokens: Sequence[int] = (),
     image_settings: Mapping[str, Any] | None = None,
     generation_config: Mapping[str, Any] | None = None,
+    add_files: Callable[[Path], None] | None = None,
 ) -> Path:
     """Add an iteration to a run folder, mark it as the latest, and return its folder.
 
     `read(name, rows)` gives rows of a tensor of `tensor_shapes`. It is asked for the
     tensors in that order, each from its first row to its last. An existing iteration is an error.
+    `add_files(folder)` runs after the last of them, before the folder takes its name.
     """
     if architecture.blocks:
         raise UnsupportedError("Megatron-LM's arguments cannot name this model's blocks; save it from its trainer.")
@@ -107,6 +109,8 @@ def save_iteration(
         }
         (staging / "common.pt").write_bytes(_archive(common))
         (staging / "metadata.json").write_text(json.dumps(_BACKENDS))
+        if add_files is not None:
+            add_files(staging)
     replace_file(run / runs.TRACKER, [str(iteration).encode()])
     return folder
 

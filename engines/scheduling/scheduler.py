@@ -254,6 +254,13 @@ class Scheduler(compat.Scheduler):
             self._preempt(sequence)
         self.pool.forget_prefixes()
 
+    def forget_history(self) -> None:
+        """Drop what earlier requests have left that changes how many steps a request takes."""
+        with self.lock:
+            self.pool.forget_prefixes()
+            if self._drafter is not None:
+                self._drafter.forget_rates()
+
     def load(self) -> Load:
         used_blocks = self.pool.num_blocks - self.pool.num_available
         return Load(len(self.active_request_pool), len(self.waiting_request_pool), used_blocks, self.num_preemptions)

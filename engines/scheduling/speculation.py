@@ -18,10 +18,13 @@ _ROW_COST = 0.08
 class Drafter:
     def __init__(self, spare_rows: int) -> None:
         self.spare_rows = spare_rows  # a step of up to this many rows costs little more than one of a single row
-        # By match length: how often the token after such a match turned out to be the sampled one.
-        self._acceptance_rates = [min(0.9, 0.1 * length) for length in range(_MAX_MATCH_LENGTH + 1)]
+        self.forget_rates()
         # For each sequence in flight: its length, that of its match, and the tokens that followed the match.
         self._matches: dict[Sequence, tuple[int, int, list[int]]] = {}
+
+    def forget_rates(self) -> None:
+        # By match length: how often the token after such a match turned out to be the sampled one.
+        self._acceptance_rates = [min(0.9, 0.1 * length) for length in range(_MAX_MATCH_LENGTH + 1)]
 
     def propose(self, chunks: list[ScheduledChunk]) -> list[list[int]]:
         """A draft for each chunk. The step's spare rows go to the likeliest tokens, if those are worth a row."""

@@ -92,6 +92,7 @@ class Runner:
     def weights_changed(self) -> None:
         """The weights have new values or new addresses. The KV cache keeps its contents."""
         self.encoder_cache.forget()
+        self.adapters.weights_changed()
         for stage in self._stages:
             stage.weights_changed()
 

@@ -65,6 +65,11 @@ class WeightManager:
                 raise RankError("The ranks passed different versions to update_weights; pass the same on all.")
             self._store(checked_values(self._model, source, iteration, self._overrides), version)
 
+    def raise_version_to(self, version: int) -> None:
+        """A resumed run goes on counting from the versions that its samples have."""
+        processor = self._loop.output_processor
+        processor.weight_version = max(processor.weight_version, version)
+
     def sleep(self, level: int) -> None:
         checks.integer("level", level, 1, 2)
         with self._paused():

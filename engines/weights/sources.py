@@ -57,7 +57,7 @@ def checked_values(
     if len(set(calls)) > 1:
         raise RankError(f"The ranks passed different sources or iterations to update_weights. {_KEPT}")
     if kind == "a checkpoint":
-        return _from_checkpoint(model, open_together(ranks, source, iteration, overrides))
+        return from_checkpoint(model, open_together(ranks, source, iteration, overrides))
     if iteration is not None:
         raise InvalidInputError(f"Only a checkpoint has iterations, but this is {kind}; leave iteration out.")
     return _from_live_model(model, source) if is_live else _from_pairs(model, source)
@@ -92,10 +92,12 @@ def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architectu
     return {rule.name: rule.join(found) for rule in rules}
 
 
-def _from_checkpoint(model: LanguageModel, checkpoint: Checkpoint) -> Values:
+def from_checkpoint(model: LanguageModel, checkpoint: Checkpoint, checks_vocab_size: bool = True) -> Values:
     """All values are read before any is used, because files can fail or vanish halfway."""
     with model.ranks.together(model.ranks.world):
-        _check_architecture(model.architecture, checkpoint.architecture, checkpoint.knows_vocab_size)
+        _check_architecture(
+            model.architecture, checkpoint.architecture, checks_vocab_size and checkpoint.knows_vocab_size
+        )
         staged = list(_read(model, checkpoint.tensors, torch.device("cpu")))
         _check_finite(model, staged)
     # Every update of a run has the same settings, so each is reported once.
@@ -116,6 +118,10 @@ def _from_live_model(model: LanguageModel, source: Any) -> Values:
     ranks = model.ranks
     with ranks.together(ranks.world):
         live = LiveModel(source)
+        if live.adapter is not None and live.adapter.enabled:
+            raise InvalidInputError(
+                f"This model trains an adapter; save it with rl.save_checkpoint, and use it as a LoRARequest. {_KEPT}"
+            )
     live.finish_gathers()
     live.share_vision(ranks)
     with ranks.together(ranks.world):

@@ -3,6 +3,7 @@
 from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.models import weights
 from megaroll.models.language_model import LanguageModel
+from megaroll.models.lora.trained import trained_adapter_of
 from megaroll.models.training import live_matrices
 from megaroll.ops.backends import uses_triton
 from megaroll.ops.checksums import checksums
@@ -21,13 +22,15 @@ class TrainerWeights:
         """Bring the inference model's packed matrices and `checksums` up to date."""
         self.trainer.bind(self._inference_model, self._shards)
         self.trainer.check_foreign_code()
-        self.checksums = checksums([shard.tensor for shard in self._shards])
+        adapter = trained_adapter_of(self._inference_model)
+        factors = [] if adapter is None else list(adapter.parameters())
+        self.checksums = checksums([*(shard.tensor for shard in self._shards), *factors])
         addresses: list[object] = [(shard.tensor.data_ptr(), shard.tensor.dtype) for shard in self._shards]
         self.moved |= addresses != self._addresses
         self._addresses = addresses
         packs = not uses_triton(self._inference_model.device)
         # This is needed even if the checksums are unchanged, since the trainer may have packed other values meanwhile.
-        for shard, checksum in zip(self._shards, self.checksums, strict=True):
+        for shard, checksum in zip(self._shards, self.checksums, strict=False):
             if shard.is_matrix:
                 matrix = live_matrices.matrix_of(shard.tensor, shard.module.gated, checksum, shard.module.operands)
                 self.moved |= packs and matrix is not shard.module.matrix

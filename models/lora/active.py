@@ -12,6 +12,8 @@ from megaroll.models.parallel import collectives
 from megaroll.ops.adapters import Bank, Groups
 from megaroll.ops.backends import kernels_for
 
+TRAINED = "trained_factors"  # the attribute of a linear layer whose adapter is being trained; see trained.py
+
 
 class Adapted(NamedTuple):
     """What adapters add to one linear layer."""
@@ -22,12 +24,16 @@ class Adapted(NamedTuple):
     leaves: int
     group: collectives.Group = None  # the ranks that split the inputs
 
-    def add(self, x: Tensor, out: Tensor) -> None:
-        """Add to the base product `out`, in place. Reducing before the expand makes TP 1's bits those of any TP."""
+    def add(self, x: Tensor, out: Tensor) -> Tensor:
+        """Add to the base product `out` in place, and return the shrunk `x`.
+
+        Reducing before the expand makes TP 1's bits those of any TP.
+        """
         kernels = kernels_for(x.device)
         partial = kernels.shrink(x.reshape(-1, x.shape[-1]), self.bank, self.tokens, self.leaves)
         total = collectives.add_across(partial, self.group)
         kernels.expand(total, self.bank, self.tokens, out.view(-1, out.shape[-1]))
+        return total
 
 
 class InUse(NamedTuple):
@@ -51,6 +57,8 @@ def using(adapters: InUse) -> Iterator[None]:
 
 def adapt(linear: torch.nn.Module, x: Tensor, out: Tensor) -> Tensor:
     """`out`, which `linear` made of `x`, with what the adapters in use add."""
+    if (factors := vars(linear).get(TRAINED)) is not None:
+        return factors(linear, x, out)
     if (adapted := in_use().layers.get(linear)) is not None:
         adapted.add(x, out)
     return out

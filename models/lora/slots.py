@@ -17,10 +17,11 @@ from megaroll.models.language_model import LanguageModel
 from megaroll.models.layers.linear import RowLinear
 from megaroll.models.lora import active
 from megaroll.models.lora.active import Adapted, InUse
+from megaroll.models.lora.trained import trained_adapter_of
 from megaroll.models.parallel import collectives
 from megaroll.models.stages.batch import Batch
 from megaroll.ops import memory
-from megaroll.ops.adapters import Bank, Groups, LowRank
+from megaroll.ops.adapters import NO_SLOT, Bank, Groups, LowRank
 from megaroll.ops.backends import uses_triton
 
 EMBEDDING = "embedding.word_embeddings"
@@ -62,15 +63,30 @@ def output_parts(architecture: Architecture, name: str, outputs: int) -> np.ndar
 
 
 class AdapterSlots:
-    """Takes no memory until an adapter is loaded. All ranks of a replica load the same adapters in the same steps."""
+    """Takes no memory until an adapter is loaded. All ranks of a replica load the same adapters in the same steps.
+
+    One more slot holds the adapter that an attached trainer is training, for the tokens that have no other.
+    """
 
     def __init__(self, model: LanguageModel, num_slots: int, max_rank: int, max_tokens: int) -> None:
         self._model = model
         self._max_rank = max_rank
         self._max_tokens = max_tokens
-        self._slots = [_Slot() for _ in range(num_slots)]
+        self._slots = [_Slot() for _ in range(num_slots + 1)]
+        self._trained_slot = num_slots
         self._banks: dict[str, Bank] = {}
         self._layers: dict[torch.nn.Module, Adapted] = {}
+        self.weights_changed()
+
+    def weights_changed(self) -> None:
+        """The next step reads the trained adapter anew. The stage must forget its recordings too."""
+        self._empty(self._trained_slot)
+        self._trained = trained_adapter_of(self._model)
+        if self._trained is not None and self._trained.rank > self._max_rank:
+            self._max_rank = self._trained.rank
+            self.forget()
+            self._banks = {}
+            self._layers = {}
 
     def not_loaded(self, adapters: dict[int, AdapterWeights]) -> dict[int, AdapterWeights]:
         """Those of `adapters`, by slot, that their slots do not hold yet."""
@@ -82,11 +98,7 @@ class AdapterSlots:
         self._empty(slot)
         ours = {name: factors for name, factors in adapter.factors.items() if name in self._places}
         sharded = {name: self._shard(name, factors) for name, factors in ours.items()}
-        sizes = [self._bank(name).num_floats(factors) for name, factors in sharded.items()]
-        new = _Slot(adapter.digest, old if old is not None and len(old) >= sum(sizes) else self._allocate(sum(sizes)))
-        assert new.memory is not None
-        for (name, factors), part in zip(sharded.items(), new.memory[: sum(sizes)].split(sizes), strict=True):
-            self._banks[name].write(slot, factors, part)
+        new = _Slot(adapter.digest, self._write(slot, sharded, old))
         if EMBEDDING in ours:
             new.table = ours[EMBEDDING].a.T.to(model.device, torch.float32).contiguous()
         if model.pre_process and adapter.added_inputs is not None:
@@ -104,12 +116,16 @@ class AdapterSlots:
 
     def applied(self, batch: Batch) -> contextlib.AbstractContextManager[None]:
         """Around a stage's forward pass."""
-        if not batch.slots:
+        if not batch.slots and self._trained is None:
             return contextlib.nullcontext()
-        slots = np.frombuffer(batch.slots, np.int32)
+        slots = np.frombuffer(batch.slots, np.int32) if batch.slots else np.full(len(batch.positions), NO_SLOT)
+        if self._trained is not None:
+            slots = np.where(slots == NO_SLOT, self._trained_slot, slots)
+            if self._slots[self._trained_slot].memory is None:
+                self._slots[self._trained_slot].memory = self._write(self._trained_slot, self._trained.low_ranks())
         tokens, outputs = self._groups
         tokens.assign(slots)
-        outputs.assign(output_slots(batch))
+        outputs.assign(slots[np.frombuffer(batch.outputs, np.int32)])
         embedders = {
             index: slot
             for index, slot in self._among(slots).items()
@@ -189,6 +205,14 @@ class AdapterSlots:
         elif name not in (EMBEDDING, HEAD):
             self._layers[module] = Adapted(bank, *self._groups, collectives.local_leaves(bank.inputs, None))
         return bank
+
+    def _write(self, slot: int, sharded: dict[str, LowRank], old: Tensor | None = None) -> Tensor:
+        """Returns the slot's memory, which is `old` if that is large enough."""
+        sizes = [self._bank(name).num_floats(factors) for name, factors in sharded.items()]
+        floats = old if old is not None and len(old) >= sum(sizes) else self._allocate(sum(sizes))
+        for (name, factors), part in zip(sharded.items(), floats[: sum(sizes)].split(sizes), strict=True):
+            self._banks[name].write(slot, factors, part)
+        return floats
 
     def _allocate(self, floats: int) -> Tensor:
         if self._model.device.type == "cpu":

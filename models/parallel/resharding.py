@@ -34,11 +34,17 @@ def fetch(source: LanguageModel, wanted: Mapping[str, Part], ranks: Ranks) -> It
 
     All ranks must call, and iterate `to_the_end`. Only what a rank does not hold itself is sent to it.
     """
-    held = {shard.name: shard for shard in weights.shards(source)}
-    shapes = tensor_shapes(source.architecture)
+    return fetch_shards(weights.shards(source), tensor_shapes(source.architecture), wanted, ranks, source.device)
+
+
+def fetch_shards(
+    shards: Iterable[weights.Shard], shapes: Shapes, wanted: Mapping[str, Part], ranks: Ranks, home: torch.device
+) -> Iterator[tuple[str, Tensor]]:
+    """`fetch` for any sharded tensors, which come in the order of `shapes` and on the device `home`."""
+    held = {shard.name: shard for shard in shards}
     ours = {name: (shard.part, shard.dtype) for name, shard in held.items()}
     offers, requests = zip(*ranks.exchange(ranks.world, (ours, dict(wanted))), strict=True)
-    group, device = ranks.bulk_route(source.device)
+    group, device = ranks.bulk_route(home)
     for names in _rounds(shapes):
         outs = {}
         messages = []
@@ -48,7 +54,7 @@ def fetch(source: LanguageModel, wanted: Mapping[str, Part], ranks: Ranks) -> It
             for name in names:
                 moves, dtype = _moves(name, offers, requests, ranks.me)
                 size = wanted[name].shape if name in wanted else (0, 0)
-                out = outs[name] = torch.zeros(size, dtype=dtype, device=source.device)
+                out = outs[name] = torch.zeros(size, dtype=dtype, device=home)
                 value = held[name].value() if any(move.sender == ranks.me for move in moves) else out
                 value = value[:, None] if value.ndim == 1 else value.flatten(1)
                 for sender, receiver, read, written in moves:

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import combinations, forked
+from support import combinations, forked, rl_loop
 from support.tiny_vlm import IMAGE_TOKEN, save_tiny_vlm
 
 import megaroll
@@ -204,3 +204,9 @@ def test_calls_from_several_threads_keep_their_solo_bits(models, solo, name):
         assert any(outcome.tokens for outcome in outcomes)
         for outcome in outcomes:
             check(solo[name], outcome)
+
+
+@pytest.mark.parametrize("seed", range(2 * SEEDS))
+def test_rollouts_under_an_adapter_in_training_keep_the_trainers_bits(models, seed):
+    checked = rl_loop.play_with_adapter(models["dense"], seed)
+    assert checked and all(found == expected for found, expected in checked)

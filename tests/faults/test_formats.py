@@ -114,6 +114,6 @@ def test_a_newer_checkpoint_and_newer_rollouts_are_refused():
     torch.save({"megaroll": {"version": 3}}, "run/iter_0000000/common.pt")
     with pytest.raises(UnsupportedError, match="iter_0000000 has format version 3"):
         megaroll.load("run")
-    data = Path("rollouts.pkl").read_bytes().replace(b"K\x01", b"K\x02", 1).replace(b"Sample", b"Future")
-    with pytest.raises(UnsupportedError, match="Rollouts has format version 2"):
+    data = Path("rollouts.pkl").read_bytes().replace(b"K\x01", b"K\x03", 1).replace(b"Sample", b"Future")
+    with pytest.raises(UnsupportedError, match="Rollouts has format version 3"):
         pickle.loads(data)

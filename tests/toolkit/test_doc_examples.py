@@ -27,6 +27,8 @@ SHORTER = {
     "speak": ["--max-frames", "4"],
     "eval": ["--max-length", "64"],
     "grpo.py": ["--steps", "6", "--prompts", "2", "--unseen", "2"],
+    "tool_use.py": ["--steps", "1", "--prompts", "1", "--latency", "0"],
+    "overlap.py": ["--steps", "1", "--prompts", "1", "--latency", "0"],
 }
 
 
@@ -53,7 +55,7 @@ def vision_names():
     return given | {"llava_model": model, "tokenizer": model.tokenizer, "rl": rl}
 
 
-READERS_OWN = {"rl.md": rl_names, "vision.md": vision_names}  # names that a page leaves to its reader
+READERS_OWN = {"rl.md": rl_names, "lora.md": rl_names, "vision.md": vision_names}  # names left to the reader
 
 
 class Reader:

@@ -1,5 +1,6 @@
 """What a rollout returns."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from megaroll.base import checks
 from megaroll.controllers.params import SamplingParams
 
-VERSION = 1  # of a pickled Rollouts
+VERSION = 2  # of a pickled Rollouts; 2 added `Sample.waiting_after`
 
 
 @dataclass(kw_only=True)
@@ -31,6 +32,7 @@ class Sample:
     finish_reason: str | None = None  # None while unfinished
     error: str | None = None
     turn_start: int = 0  # where the model's latest turn starts in `tokens`
+    waiting_after: str | None = None  # while the environment's reply is awaited: the finish reason of that turn
 
     @property
     def text(self) -> str:
@@ -45,6 +47,14 @@ class Sample:
 Group = list[Sample]
 
 
+@dataclass
+class Carried:
+    """What the call that resumes a Rollouts takes over beside its samples. It is not pickled."""
+
+    calls: dict[int, tuple[Sample, Future[Any]]] = field(default_factory=dict)  # of the environment, by `id(sample)`
+    weight_version: int = 0  # the least that the engine may have; a resumed run's is above those of its samples
+
+
 @dataclass(frozen=True)
 class Rollouts:
     """Finished groups in the order of their prompts. Tensors have a row for each of `samples`, padded on the right."""
@@ -52,9 +62,13 @@ class Rollouts:
     groups: list[Group]
     unfinished: list[Group]  # `rollout(resume=...)` continues these
 
+    def __post_init__(self) -> None:
+        vars(self)["_carried"] = Carried()
+
     def __reduce__(self) -> tuple[Any, ...]:
         """The version goes first, so that it is checked before anything that a later release may have added."""
-        return _unpickled, (VERSION,), vars(self)
+        is_waiting = any(sample.waiting_after for group in self.unfinished for sample in group)
+        return _unpickled, (VERSION if is_waiting else 1,), {"groups": self.groups, "unfinished": self.unfinished}
 
     @property
     def samples(self) -> list[Sample]:
@@ -100,6 +114,10 @@ class Rollouts:
         if (some := next(filter(None, rows), None)) is None:
             return None
         return _padded(rows, [[-1] * len(layer) for layer in some[0]], torch.int32)
+
+
+def carried_by(rollouts: Rollouts) -> Carried:
+    return vars(rollouts)["_carried"]
 
 
 def _unpickled(version: int) -> Rollouts:

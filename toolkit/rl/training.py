@@ -1,9 +1,8 @@
-"""The trainer's side: a model on our kernels, the reduction of its gradients, and its checkpoints."""
+"""The trainer's side: a model on our kernels, and the reduction and clipping of its gradients."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import fields, replace
-from os import PathLike
-from pathlib import Path
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -17,18 +16,16 @@ from megaroll.checkpoints import generation_config
 from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.checkpoints.megatron.live_architecture import settings_of
-from megaroll.checkpoints.megatron.writer import save_iteration
 from megaroll.checkpoints.source import Source
-from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.loading import build_model, choose_device, choose_dtype, open_for
 from megaroll.models import weights
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.layers.spec import trainer_spec
-from megaroll.models.parallel import collectives, resharding
+from megaroll.models.parallel import collectives
 from megaroll.models.parallel.collectives import Group
 from megaroll.models.parallel.ranks import Ranks, join_world
 from megaroll.models.precision import weight_dtype
-from megaroll.models.shapes import tensor_shapes
+from megaroll.rl.master_weights import keep_master_weights
 
 # Settings of training that our layers would have to ignore.
 _NOT_IN_LAYERS = (
@@ -54,10 +51,12 @@ def training_model(
     tokenizer: Any = None,
     device: str | torch.device = "auto",
     config_overrides: dict[str, Any] | None = None,
+    master_weights: bool = True,
     **layout: int,
 ) -> LanguageModel:
     """This rank's part of a checkpoint as a Megatron GPTModel with ordinary Parameters, on our kernels.
 
+    With `master_weights`, an optimizer steps float32 copies of 16-bit Parameters.
     `layout` is that of `megaroll.load`. All ranks must call.
     """
     join_world()
@@ -65,6 +64,7 @@ def training_model(
     try:
         with ranks.together(ranks.world):
             checks.known_names("argument", layout, [field.name for field in fields(Layout)])
+            checks.flag("master_weights", master_weights)
             chosen = Layout(**layout)
             place = choose_device(device)
             compute = Precision(compute_dtype)
@@ -78,6 +78,8 @@ def training_model(
         ranks.close()
         raise
     model.tokenizer = tokenizer
+    if master_weights:
+        keep_master_weights(model.parameters())
     return model.train()
 
 
@@ -108,7 +110,7 @@ def finalize_grads(model: Any) -> None:
     live = LiveModel(model)
     inference_model = live.differentiable()
     groups = live.groups
-    trained = [shard for shard in weights.shards(inference_model) if shard.tensor.requires_grad]
+    trained = [shard for shard in live.shards(inference_model) if shard.tensor.requires_grad]
     if syncing := [wrapper for wrapper in live.wrappers if hasattr(wrapper, "bucket_groups")]:
         for wrapper in syncing:
             wrapper.finish_grad_sync()
@@ -127,47 +129,40 @@ def finalize_grads(model: Any) -> None:
                 _add_other_end(_grad(shard), groups.pp)
 
 
-def save_checkpoint(
-    model: Any, run_folder: str | PathLike[str], iteration: int, *, tokenizer: Any = None, vocab_size: int | None = None
-) -> Path:
-    """Add the model's weights to a run folder as a Megatron `torch_dist` iteration, and return that.
+@torch.no_grad()
+def clip_grad_norm(model: Any, max_norm: float) -> Tensor:
+    """After `finalize_grads`: scale the gradients so that the whole model's norm is at most `max_norm`.
 
-    All ranks must call; rank 0 writes. The optimizer's state is not saved.
+    Returns that norm as it was, a float32 scalar on the CPU that is equal on all ranks. All ranks must call.
     """
     live = LiveModel(model)
     inference_model = live.differentiable()
     ranks = inference_model.ranks
-    tokenizer = inference_model.tokenizer if tokenizer is None else tokenizer
-    architecture = replace(inference_model.architecture, vocab_size=live.vocab_size(vocab_size, tokenizer))
-    live.finish_gathers()
-    writes = ranks.me == ranks.world[0]
-    whole = {name: weights.Part.whole(shape) for name, shape in tensor_shapes(architecture).items()}
-    tensors = resharding.fetch(inference_model, whole if writes else {}, ranks)
-    current: dict[str, Tensor] = {}
-
-    def read(name: str, rows: slice) -> Tensor:
-        if name not in current:
-            current.clear()
-            current.update([next(tensors)])
-        return current[name][rows]
-
-    folder = None
-    with resharding.to_the_end(tensors, ranks):
-        if writes:
-            end_tokens = sorted({*inference_model.end_tokens, *Tokenizer(tokenizer).end_tokens})
-            defaults = inference_model.generation_config or generation_config.read(None, tokenizer)
-            defaults = generation_config.for_end_tokens(defaults, end_tokens)
-            folder = save_iteration(
-                architecture,
-                read,
-                run_folder,
-                iteration,
-                tokenizer,
-                end_tokens,
-                inference_model.image_settings,
-                defaults,
+    with ranks.together(ranks.ep_group):
+        max_norm = math.inf if max_norm == math.inf else checks.positive("max_norm", max_norm)
+        if any(getattr(getattr(each, "ddp_config", None), "use_distributed_optimizer", 0) for each in live.wrappers):
+            raise UnsupportedError(
+                "Under Megatron's distributed optimizer no rank has a whole gradient; set its clip_grad instead."
             )
-    return Path(ranks.exchange(ranks.world, str(folder))[0])
+        grads = {
+            (shard.name, shard.part): grad
+            for shard in live.shards(inference_model)
+            if (grad := getattr(shard.tensor, "main_grad", shard.tensor.grad)) is not None
+        }
+        sums = torch.stack([_sum_of_squares(grad) for grad in grads.values()]).tolist() if grads else []
+    # A part that several ranks hold, such as a norm under TP or a tied table under PP, counts once.
+    reports = ranks.exchange(ranks.ep_group, dict(zip(grads, sums, strict=True)))
+    norm = math.sqrt(math.fsum({key: value for report in reports for key, value in report.items()}.values()))
+    if not (factor := max_norm / (norm + 1e-6)) >= 1:  # as in torch, a NaN spreads
+        for grad in grads.values():
+            grad.mul_(factor)
+    return torch.tensor(norm, dtype=torch.float32, device="cpu")
+
+
+def _sum_of_squares(grad: Tensor) -> Tensor:
+    """Rows in float32 and their sum in float64, which is accurate and makes no float64 copy."""
+    grad = grad.coalesce().values() if grad.is_sparse else grad
+    return torch.linalg.vector_norm(grad, dim=-1, dtype=torch.float32).double().square().sum()
 
 
 def _grad(shard: weights.Shard) -> Tensor:

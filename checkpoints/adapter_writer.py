@@ -1,0 +1,60 @@
+"""Writing an adapter that was trained here as a PEFT folder."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from megaroll.base.errors import UnsupportedError
+from megaroll.checkpoints.huggingface.families import FAMILIES, Family
+from megaroll.checkpoints.huggingface.writer import matching_config
+from megaroll.models.architecture import Architecture
+from megaroll.models.lora.slots import output_parts
+
+
+def write_peft(
+    folder: Path, architecture: Architecture, tensors: Mapping[str, Tensor], rank: int, alpha: float
+) -> None:
+    """`tensors` are whole, under the names of `TrainedAdapter.shapes`. Each projection gets a copy of a shared `a`."""
+    family = _family_of(architecture)
+    saved = {}
+    targets = set()
+    for name in (name.removesuffix(".lora_a") for name in tensors if name.endswith(".lora_a")):
+        _, _, layer, module = name.split(".", 3)
+        a = tensors[f"{name}.lora_a"].cpu()
+        b = tensors[f"{name}.lora_b"].cpu()
+        parts = output_parts(architecture, name, len(b))
+        for projection, rows in _projections(family.layer_modules[module], parts).items():
+            path = f"{family.root}.{family.layers}.{layer}.{projection}"
+            saved[f"base_model.model.{path}.lora_A.weight"] = a.clone()
+            saved[f"base_model.model.{path}.lora_B.weight"] = b[torch.from_numpy(rows)]
+            # With experts, only some layers may have the module.
+            targets.add(projection if architecture.experts is None else path)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": sorted(targets),
+        "fan_in_fan_out": family.transposed,
+    }
+    (folder / "adapter_model.safetensors").write_bytes(save(saved, {"format": "pt"}))
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+
+
+def _family_of(architecture: Architecture) -> Family:
+    try:
+        return FAMILIES[matching_config(architecture).model_type]
+    except UnsupportedError:  # transformers cannot run this model, and we read any family's names
+        return FAMILIES["llama"]
+
+
+def _projections(names: list[str], parts: np.ndarray) -> dict[str, np.ndarray]:
+    """The rows of Megatron's fused layer that each of a family's modules has."""
+    if len(names) == 1 or not parts.any():  # the family fuses them too, or the MLP has no gate
+        return {names[-1]: np.argsort(parts, kind="stable")}
+    return {name: np.flatnonzero(parts == part) for part, name in enumerate(names)}

@@ -1,0 +1,69 @@
+import pytest
+import torch
+
+from megaroll import rl
+
+OPTIMIZERS = {
+    "adamw": lambda parameters: torch.optim.AdamW(parameters, lr=1e-5),
+    "fused": lambda parameters: torch.optim.AdamW(parameters, lr=1e-5, fused=True),
+    "sgd": lambda parameters: torch.optim.SGD(parameters, lr=1e-5, momentum=0.9),
+    "adagrad": lambda parameters: torch.optim.Adagrad(parameters, lr=1e-4),  # its state exists before the first step
+}
+
+
+def give_gradients(parameters):
+    generator = torch.Generator().manual_seed(0)
+    for parameter in parameters:
+        parameter.grad = torch.randn(parameter.shape, generator=generator).bfloat16().to(parameter.dtype)
+
+
+def stepped(parameters, optimizer, steps=20):
+    for _ in range(steps):
+        give_gradients(parameters)
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.cat([parameter.detach().flatten().bfloat16() for parameter in parameters])
+
+
+def with_float32_twin(runs, **settings):
+    ours = list(rl.training_model(runs / "gpt", dtype="bfloat16", **settings).decoder.layers[0].parameters())
+    return ours, [torch.nn.Parameter(parameter.detach().float()) for parameter in ours]
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_bfloat16_parameters_follow_a_float32_run(runs, name):
+    ours, twin = with_float32_twin(runs)
+    start = stepped(ours, None, 0)
+    optimizer = OPTIMIZERS[name](ours)
+    assert torch.equal(found := stepped(ours, optimizer), stepped(twin, OPTIMIZERS[name](twin)))
+    assert (found != start).float().mean() > 0.2 and {parameter.dtype for parameter in ours} == {torch.bfloat16}
+    assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, ours))
+    assert set(map(id, optimizer.state)) == set(map(id, ours))
+
+
+def test_other_parameters_and_models_without_masters_are_left_alone(runs):
+    with_float32_twin(runs)  # so that the hooks exist
+    ours, _ = with_float32_twin(runs, master_weights=False)
+    start = stepped(ours, None, 0)
+    optimizer = OPTIMIZERS["adamw"](ours)
+    assert (stepped(ours, optimizer) != start).float().mean() < 0.05
+    assert optimizer.state[ours[0]]["exp_avg"].dtype == torch.bfloat16
+
+
+def test_writes_closures_reloaded_state_and_a_failed_step_lose_nothing(runs):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    results = []
+    for parameters in with_float32_twin(runs):
+        optimizer = torch.optim.SGD(parameters, lr=1e-4)
+        stepped(parameters, optimizer, 3)
+        parameters[2].data[0] = 7
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.step(lambda: give_gradients(parameters))  # noqa: B023
+        with optimizer.register_step_pre_hook(fail), pytest.raises(torch.OutOfMemoryError):
+            optimizer.step()
+        optimizer.zero_grad()
+        assert all(parameter.grad is None for parameter in parameters)
+        results.append(stepped(parameters, optimizer))
+    assert torch.equal(*results)
