@@ -54,18 +54,19 @@ class EngineCore:
     @contextlib.contextmanager
     def open(self, make: MakeRequests) -> Iterator[tuple[Call, list[Request]]]:
         """Make the requests on every rank, and queue this replica's share. Leaving aborts what is unfinished."""
-        with self.driver.callers.entered():
-            groups = self._make(make)
-            self.weights.start_call()
-        call = Call(self.driver, self.peers, self._scheduler_call)
-        try:
-            with deferred_interrupt(), self._scheduler.lock:
-                for number, group in enumerate(groups):
-                    call.add(group, number)
-            requests = [request for group in groups for request in group]
-            yield call, requests
-        finally:
-            call.close()
+        with self.weights.open_call():
+            with self.driver.callers.entered():
+                groups = self._make(make)
+                self.weights.start_call()
+            call = Call(self.driver, self.peers, self._scheduler_call)
+            try:
+                with deferred_interrupt(), self._scheduler.lock:
+                    for number, group in enumerate(groups):
+                        call.add(group, number)
+                requests = [request for group in groups for request in group]
+                yield call, requests
+            finally:
+                call.close()
 
     def complete(self, make: MakeRequests) -> list[Request]:
         with self.driver.callers.entered(), self.open(make) as (call, requests):
@@ -166,15 +167,17 @@ class EngineCore:
         request.encoder_prompt = encoder_prompt
         if request.finish_reason is not None:
             logger.warning("Request %d failed: %s", request.request_id, request.error)
+        self.weights.expect_request()
         self._scheduler_call.add([request])
         return request
 
     def step(self) -> None:
-        self.weights.before_step()
-        self._scheduler_call.run_round(seconds=0)
+        with self.weights.open_call(lambda: self._scheduler_call.done):
+            self.weights.before_step()
+            self._scheduler_call.run_round(seconds=0)
 
     def run_engine(self) -> None:
-        with self.driver.callers.entered():
+        with self.driver.callers.entered(), self.weights.open_call():
             self.weights.start_call()
             try:
                 for _ in self._scheduler_call.rounds(math.inf):

@@ -8,6 +8,7 @@ import torch
 from megaroll.base import machine
 from megaroll.base.errors import InvalidInputError
 from megaroll.base.options import EngineOptions
+from megaroll.base.rounding import power_of_two
 from megaroll.models.language_model import LanguageModel
 from megaroll.ops import native
 from megaroll.ops.backends import uses_triton
@@ -64,6 +65,20 @@ def num_blocks(options: EngineOptions, model: LanguageModel) -> int:
     return -(-options.kv_cache_tokens // options.block_size)
 
 
+def commits_cache(model: LanguageModel) -> bool:
+    """Whether the KV cache takes all its memory at once, and not as blocks are first used."""
+    return uses_triton(model.device)
+
+
+def num_blocks_on_waking(options: EngineOptions, model: LanguageModel, first_blocks: int) -> int:
+    """The first size, unless that came from free memory of which a trainer has since taken too much."""
+    if options.kv_cache_tokens is not None or not commits_cache(model):
+        return first_blocks
+    if first_blocks * options.block_size * model.cache_bytes_per_token <= _spare_memory(options, model):
+        return first_blocks
+    return num_blocks(options, model)
+
+
 def _spare_memory(options: EngineOptions, model: LanguageModel) -> int:
     if model.device.type != "cuda":
         return machine.free_memory() // machine.local_ranks()
@@ -84,8 +99,13 @@ def step_bytes(options: EngineOptions, model: LanguageModel) -> int:
         inner = max(inner, experts.topk * experts.ffn_hidden_size)
         outer = experts.topk * outer
     logits = min(tokens, _GPU.logits_rows) * shape.padded_vocab_size * (2 if shards == 1 else 3)
-    # The last term is for graphs, attention's splits, and the buffers of NCCL and cuBLAS.
-    return 4 * (tokens * (2 * inner // shards + outer) + logits) + (1 << 30)
+    sequences = options.max_batch_size or _GPU.batch_size
+    edits = 3 * min(sequences, _GPU.logits_rows) * shape.vocab_size  # token counts, biases and edited logits
+    length = power_of_two(min(options.max_length or shape.max_positions, 1 << 20))
+    cos_sin = sum(rope.head_size for rope in set(model.ropes))
+    tables = length * cos_sin + min(sequences * length // options.block_size, 1 << 25)
+    # The last term is for graphs, attention's splits, the sampler's candidates, and the buffers of NCCL and cuBLAS.
+    return 4 * (tokens * (2 * inner // shards + outer) + logits + edits + tables) + (1 << 30)
 
 
 def max_length(options: EngineOptions, model: LanguageModel, cache_tokens: int) -> int:

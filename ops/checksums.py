@@ -1,38 +1,55 @@
 """Checksums of tensors' bits. They tell that a weight changed when no version counter does."""
 
 import ctypes
-import functools
 import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import torch
 import xxhash
 from torch import Tensor
 
-_ROW_WORDS = 4096
-_BLOCK_ROWS = 4096
+from megaroll.ops.backends import uses_triton
+
+if TYPE_CHECKING:
+    from megaroll.ops.cuda.checksums import ChecksumTable
+
 _PIECE_BYTES = 16 << 20  # worth a thread
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
     """One for each of `tensors`, which are on one device. An accelerator is waited for once."""
-    if not tensors or tensors[0].is_cpu:
-        return _hashes([tensor.contiguous() for tensor in tensors])
-    return torch.stack([keyed_sum(tensor) for tensor in tensors]).tolist()
+    return Watch(tensors).checksums
 
 
-def keyed_sum(tensor: Tensor) -> Tensor:
-    """The sum modulo 2**64 of each word times odd keys for its place, so that no change to one word can cancel."""
-    words = tensor.detach().reshape(-1).view(torch.int32 if tensor.dtype.itemsize == 4 else torch.int16)
-    column_keys, row_keys, block_key = _keys(tensor.device)
-    total = column_keys.new_zeros(())
-    for block in words.split(_ROW_WORDS * _BLOCK_ROWS):
-        if short := -len(block) % _ROW_WORDS:
-            block = torch.nn.functional.pad(block, (0, short))
-        rows = (block.view(-1, _ROW_WORDS) * column_keys).sum(1)
-        total = total * block_key + (rows * row_keys[: len(rows)]).sum()
-    return total
+class Watch:
+    """The checksums of some tensors as they are now, and on a GPU a cheap way to see later that they were written."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = list(tensors)
+        self._table: ChecksumTable | None = None
+        contiguous = [tensor.contiguous() for tensor in tensors]
+        if not tensors or not uses_triton(tensors[0].device):
+            self.checksums = _hashes(contiguous)
+            return
+        from megaroll.ops.cuda import checksums as on_gpu  # imports Triton
+
+        table = on_gpu.ChecksumTable(contiguous)
+        self.checksums, self._sample = table.sums()
+        if all(tensor.is_contiguous() for tensor in tensors):
+            self._table = table
+            self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
+            self._marks = self._addresses_and_versions()
+
+    def looks_unchanged(self) -> bool:
+        """By addresses, version counters, and the first 2 KiB of every 512. Never on a CPU, which reads them all."""
+        if self._table is None or self._addresses_and_versions() != self._marks:
+            return False
+        return self._table.sample() == self._sample
+
+    def _addresses_and_versions(self) -> tuple[list[int], list[int]]:
+        return [tensor.data_ptr() for tensor in self._tensors], [tensor._version for tensor in self._counted]
 
 
 def _hashes(tensors: Sequence[Tensor]) -> list[int]:
@@ -47,11 +64,3 @@ def _pieces(tensor: Tensor) -> list[memoryview]:
     # Not through numpy, after which a trainer could no longer resize the storage to offload it.
     data = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
     return [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
-
-
-@functools.cache
-def _keys(device: torch.device) -> tuple[Tensor, ...]:
-    sizes = [_ROW_WORDS, _BLOCK_ROWS, 1]
-    keys = torch.randint(-(2**62), 2**62, (sum(sizes),), generator=torch.Generator().manual_seed(0), device="cpu")
-    columns, rows, block = (2 * keys + 1).to(device).split(sizes)
-    return columns, rows, block[0]

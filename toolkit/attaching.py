@@ -9,6 +9,7 @@ from megaroll.base.options import EngineOptions
 from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.checkpoints.tokenizers import TokenizerSource
 from megaroll.controllers.tokenizer import Tokenizer
+from megaroll.engines import sizing
 from megaroll.engines.core import EngineCore
 from megaroll.engines.text import TextEngine
 from megaroll.engines.weights.trainer import TrainerWeights
@@ -27,8 +28,6 @@ def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None
             chosen = EngineOptions.from_keywords(options)
             if options.pop("share_prompts", False):
                 raise InvalidInputError("Attached replicas each serve their own prompts; leave share_prompts out.")
-            if options.get("kv_cache_memory_fraction") is None:  # on a GPU too: the trainer has yet to take its share
-                options["kv_cache_memory_fraction"] = 0.5
             trainer = LiveModel(training_model)
             if isinstance(tokenizer, str | PathLike):
                 tokenizer = TokenizerSource().at(tokenizer).load()
@@ -50,6 +49,7 @@ def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None
     trainer.remember_vocab_size(vocab_size)
     trainer.follow(inference_model.precision)
     core = EngineCore.of(engine)
-    core.weights.attach(weights)
+    is_sized = any(options.get(name) is not None for name in ("kv_cache_tokens", "kv_cache_memory_fraction"))
+    core.weights.attach(weights, borrows_memory=sizing.commits_cache(inference_model) and not is_sized)
     core.close_callbacks.append(ranks.close)
     return engine

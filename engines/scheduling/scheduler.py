@@ -3,11 +3,11 @@
 import functools
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
-from megaroll.base.errors import Failure, InvalidInputError
+from megaroll.base.errors import Failure, FailureKind, InvalidInputError
 from megaroll.base.prefix_hash import extend_keys
 from megaroll.base.rounding import cdiv
 from megaroll.controllers.request import Request
@@ -261,6 +261,12 @@ class Scheduler(compat.Scheduler):
             if self._drafter is not None:
                 self._drafter.forget_rates()
 
+    def resize_pool(self, num_blocks: int) -> None:
+        """After `forget_all_kv`."""
+        assert not self._running
+        self.limits = replace(self.limits, num_blocks=num_blocks)
+        self.pool = BlockPool(num_blocks)
+
     def load(self) -> Load:
         used_blocks = self.pool.num_blocks - self.pool.num_available
         return Load(len(self.active_request_pool), len(self.waiting_request_pool), used_blocks, self.num_preemptions)
@@ -340,7 +346,7 @@ class Scheduler(compat.Scheduler):
     def _next_to_admit(self) -> tuple[Sequence, list[int], int] | None:
         """The next waiting sequence if there is room for it, its cached blocks, and how many more it needs."""
         running = self._running.values()
-        if len(running) >= self.max_batch_size or (sequence := self._admissible.peek(running)) is None:
+        if len(running) >= self.max_batch_size or (sequence := self._first_that_fits_the_pool()) is None:
             return None
         cached = self._cached_blocks(sequence)
         num_missing = cdiv(len(sequence.tokens), self.limits.block_size) - len(cached)
@@ -351,6 +357,17 @@ class Scheduler(compat.Scheduler):
             if num_slots > self.max_batch_size or num_idle + num_missing + num_slots > self.pool.num_available:
                 return None
         return sequence, cached, num_missing
+
+    def _first_that_fits_the_pool(self) -> Sequence | None:
+        """Others fail. There can be any only if the pool has shrunk to less than `max_length`."""
+        capacity = self.pool.num_blocks * self.limits.block_size
+        while (sequence := self._admissible.peek(self._running.values())) and len(sequence.tokens) > capacity:
+            message = (
+                f"The sequence has {len(sequence.tokens):,} tokens, but free memory now holds a KV cache of only "
+                f"{capacity:,}; shorten it, or free some memory."
+            )
+            self.finish(sequence, "error", Failure(FailureKind.INVALID_INPUT, message))
+        return sequence
 
     def _admit(self) -> Sequence | None:
         if (found := self._next_to_admit()) is None:

@@ -31,6 +31,8 @@ class Runner:
         defaults = sizing.defaults(model)
         max_tokens = min(options.max_batch_tokens or defaults.batch_tokens, num_blocks * options.block_size)
         self.model = model
+        self._options = options
+        self._max_blocks = num_blocks
         self.num_threads = sizing.num_threads(options)
         stage_options = StageOptions(
             num_blocks,
@@ -103,8 +105,13 @@ class Runner:
         self.encoder_cache.forget()
         self.adapters.forget()
 
+    def num_blocks_that_fit(self) -> int:
+        """For `wake`, while the KV cache is released."""
+        return sizing.num_blocks_on_waking(self._options, self.model, self._max_blocks)
+
     @torch.inference_mode(False)
-    def wake(self) -> None:
+    def wake(self, num_blocks: int) -> None:
+        self.stage.resize_cache(num_blocks)
         for stage in self._stages:
             stage.wake()
 

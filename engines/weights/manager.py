@@ -1,6 +1,6 @@
 """An engine's weights over time: updates, a trainer's steps, and sleep."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from megaroll.engines.weights.trainer import TrainerWeights
 from megaroll.models import weights
 from megaroll.models.parallel import resharding
 from megaroll.ops import native
+from megaroll.ops.backends import uses_triton
 
 
 class WeightManager:
@@ -26,6 +27,8 @@ class WeightManager:
         self._ranks = self._model.ranks
         self._attached: TrainerWeights | None = None
         self._checksums: list[int] = []  # of the weights that made the KV cache
+        self._borrows_memory = False
+        self._num_open_calls = 0
         self.asleep = self._dropped = False
 
     @property
@@ -33,10 +36,28 @@ class WeightManager:
         """Whether the engine can run steps: it is awake, and has a whole set of weights."""
         return not (self.asleep or self._dropped)
 
-    def attach(self, attached: TrainerWeights) -> None:
+    def attach(self, attached: TrainerWeights, borrows_memory: bool = False) -> None:
+        """With `borrows_memory`, the KV cache exists only while there is work. Otherwise the trainer has it."""
         self._attached = attached
+        self._borrows_memory = borrows_memory
         self._checksums = attached.checksums
         attached.moved = False
+        self._return_memory()
+
+    @contextmanager
+    def open_call(self, is_done: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        """Around all that a call does, from before its `start_call` or `before_step`. Borrowed memory stays until
+        `is_done`, since taking it again would preempt the sequences of every replica that shares our experts.
+        """
+        with self._loop.scheduler.lock:
+            self._num_open_calls += 1
+        try:
+            yield
+        finally:
+            with self._loop.scheduler.lock:
+                self._num_open_calls -= 1
+                if is_done():
+                    self._return_memory()
 
     def start_call(self) -> None:
         """Refuse to run asleep, and take up a trainer's newest weights. Replicas that share experts must all call."""
@@ -45,14 +66,23 @@ class WeightManager:
             self._attached.trainer.finish_gathers()
             self._sync_with_trainer(self._attached, gathered=True)
 
+    def expect_request(self) -> None:
+        """One is being added outside any call, so the next `before_step` has to read all the weights."""
+        if self._attached is not None:
+            self._attached.distrust()
+
     def before_step(self) -> None:
         """Like `start_call`, for a single step.
 
         Replicas take different numbers of steps, so the trainer's gathers are awaited only if the weights have changed.
+        A GPU reads all the weights only for a new request, or if a cheap check finds a sign of change.
         """
         self._check_awake()
-        if self._attached is not None:
-            self._sync_with_trainer(self._attached, gathered=False)
+        if (attached := self._attached) is None:
+            return
+        with self._driver.paused():
+            if not (uses_triton(self._model.device) and self._looks_unchanged(attached)):
+                self._sync_with_trainer(attached, gathered=False)
 
     def update(self, source: object, iteration: int | str | None, version: int | None) -> None:
         ranks = self._ranks
@@ -78,20 +108,50 @@ class WeightManager:
                 self._loop.runner.sleep()
             self.asleep = True
             if self._attached is not None:  # a call that is open in another thread has to take up the weights anew
+                self._attached.distrust()
                 self._driver.before_resuming = self.before_step
             if level == 2:
                 weights.drop_matrices(self._model)
                 self._dropped = self._attached is None
-            if self._model.device.type == "cuda":
-                torch.cuda.empty_cache()
+            self._free_unused_memory()
 
     def wake(self) -> None:
         with self._paused():
-            if self.asleep:
-                # A trainer may have taken the memory on only one rank.
-                with self._ranks.together(self._ranks.ep_group):
-                    self._loop.runner.wake()
+            if self.asleep and not self._borrows_memory:
+                self._take_memory()
             self.asleep = False
+
+    @property
+    def _has_cache(self) -> bool:
+        return self._loop.runner.stage.cache.is_allocated
+
+    def _take_memory(self) -> None:
+        """Allocate an empty KV cache. One that was sized from free memory shrinks to what a trainer has left."""
+        ranks = self._ranks
+        runner = self._loop.runner
+        self._loop.scheduler.forget_all_kv()
+        runner.stage.release_cache()
+        # A trainer may have taken the memory on only one rank.
+        with ranks.together(ranks.ep_group):
+            fitting = runner.num_blocks_that_fit()
+        num_blocks = min(ranks.exchange(ranks.ep_group, fitting))
+        try:
+            with ranks.together(ranks.ep_group):
+                runner.wake(num_blocks)
+                self._loop.scheduler.resize_pool(num_blocks)
+        except BaseException:
+            runner.stage.release_cache()
+            raise
+
+    def _return_memory(self) -> None:
+        scheduler = self._loop.scheduler
+        if self._borrows_memory and self._has_cache and not (self._num_open_calls or scheduler.requests):
+            self._loop.runner.stage.release_cache()
+            self._free_unused_memory()
+
+    def _free_unused_memory(self) -> None:
+        if self._model.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def _next_version(self, version: int | None) -> int:
         return self._loop.output_processor.weight_version + 1 if version is None else version
@@ -126,6 +186,12 @@ class WeightManager:
         if self._dropped:
             raise InvalidInputError("This engine has no whole set of weights; call update_weights(...) first.")
 
+    def _looks_unchanged(self, attached: TrainerWeights) -> bool:
+        ranks = self._ranks
+        with ranks.together(ranks.ep_group):
+            ours = self._has_cache and attached.looks_unchanged()
+        return all(ranks.exchange(ranks.ep_group, ours))
+
     def _sync_with_trainer(self, attached: TrainerWeights, gathered: bool) -> None:
         """Drop the KV cache if the trainer's weights have changed or moved on any rank of the EP group."""
         ranks = self._ranks
@@ -143,6 +209,8 @@ class WeightManager:
                     self._loop.output_processor.weight_version += changed
                     self._checksums = attached.checksums
                     attached.moved = False
+            if self._borrows_memory and any(ranks.exchange(ranks.ep_group, not self._has_cache)):
+                self._take_memory()
             self._driver.before_resuming = None
 
     def _threads(self) -> AbstractContextManager[object]:

@@ -1,12 +1,14 @@
 """Tracks the trainer's weights for an attached engine, whose inference model shares them."""
 
+from collections.abc import Mapping
+
 from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.models import weights
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.lora.trained import trained_adapter_of
 from megaroll.models.training import live_matrices
 from megaroll.ops.backends import uses_triton
-from megaroll.ops.checksums import checksums
+from megaroll.ops.checksums import Watch
 
 
 class TrainerWeights:
@@ -15,16 +17,29 @@ class TrainerWeights:
         self._inference_model = inference_model
         self._shards = list(weights.shards(inference_model))
         self._addresses: list[object] = []
+        self._watch: Watch | None = None
+        self._holders: list[Mapping[str, object]] = []  # the trainer's modules keep their Parameters in these
+        self._held: list[int] = []
         self.checksums: list[int] = []
         self.moved = False  # set when any weight is found at a new address
 
+    def looks_unchanged(self) -> bool:
+        """A check that is cheap enough for every step. See `Watch.looks_unchanged` for what it sees."""
+        return self._watch is not None and self._watch.looks_unchanged() and self._parameter_ids() == self._held
+
+    def distrust(self) -> None:
+        """Make `looks_unchanged` false until the next `refresh`."""
+        self._watch = None
+
     def refresh(self) -> None:
         """Bring the inference model's packed matrices and `checksums` up to date."""
+        self.distrust()
         self.trainer.bind(self._inference_model, self._shards)
         self.trainer.check_foreign_code()
         adapter = trained_adapter_of(self._inference_model)
         factors = [] if adapter is None else list(adapter.parameters())
-        self.checksums = checksums([*(shard.tensor for shard in self._shards), *factors])
+        watch = Watch([*(shard.tensor for shard in self._shards), *factors])
+        self.checksums = watch.checksums
         addresses: list[object] = [(shard.tensor.data_ptr(), shard.tensor.dtype) for shard in self._shards]
         self.moved |= addresses != self._addresses
         self._addresses = addresses
@@ -36,3 +51,11 @@ class TrainerWeights:
                 self.moved |= packs and matrix is not shard.module.matrix
                 shard.module.matrix = matrix
         weights.tie(self._inference_model)
+        if not packs:
+            modules = (module for chunk in self.trainer.chunks for module in chunk.modules())
+            self._holders = [module._parameters for module in modules if module._parameters]
+            self._held = self._parameter_ids()
+            self._watch = watch
+
+    def _parameter_ids(self) -> list[int]:
+        return [id(parameter) for holder in self._holders for parameter in holder.values()]

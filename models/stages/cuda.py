@@ -2,6 +2,8 @@
 
 import functools
 from array import array
+from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 import torch
@@ -19,7 +21,9 @@ from megaroll.models.stages.batch import Batch
 from megaroll.models.stages.block_tables import BlockTables
 from megaroll.models.stages.cuda_graphs import GRAPH_TOKENS, DeviceBatch, GraphKey, Graphs, pack, padded_size
 from megaroll.models.stages.stage import Resident, Stage, StageOptions
+from megaroll.models.state import StageCache
 from megaroll.ops.cuda import runtime, work_lists
+from megaroll.ops.cuda.cache import PagedCache
 from megaroll.ops.cuda.sampling import PendingSamplerOutput
 from megaroll.ops.interface import AttentionMetadata
 from megaroll.ops.sampler_types import SAMPLING_METADATA
@@ -29,8 +33,7 @@ class CudaStage(Stage):
     runs_ahead = True
 
     def __init__(self, model: LanguageModel, options: StageOptions) -> None:
-        super().__init__(model, options._replace(num_blocks=options.num_blocks + 1))
-        self._options = options
+        super().__init__(model, options)
         # Both tables have their final size from the start, since replacing one would cost us the graphs.
         self.cos_sin.reserve(max(0, options.max_length - 1))
         self.resident = Resident(cdiv(options.max_length, options.block_size))
@@ -92,13 +95,29 @@ class CudaStage(Stage):
         self._weights_may_have_moved = True
 
     def sleep(self) -> None:
+        super().sleep()
+        self._executor.release()
+
+    def release_cache(self) -> None:
         """The graphs stay: they find the cache through a table of addresses."""
         self.cache.release()
-        self._executor.release()
 
     def wake(self) -> None:
         super().wake()
         self.weights_changed()
+
+    def _new_cache(self, num_blocks: int) -> StageCache:
+        return super()._new_cache(num_blocks + 1)  # the last is for padding tokens
+
+    def _replace_cache(self, num_blocks: int) -> None:
+        """The new cache takes over the table of addresses that the graphs read."""
+        cache = self._new_cache(num_blocks)
+        for new, old in cast(
+            Iterable[tuple[PagedCache, PagedCache]], zip(cache.caches, self.cache.caches, strict=True)
+        ):
+            new.addresses = old.addresses.copy_(new.addresses)
+        self.cache = cache
+        self._tables.set_padding_block(num_blocks)
 
     def _forget_recordings(self) -> None:
         """Also before a close, since NCCL cannot destroy a group while a graph that uses it exists."""

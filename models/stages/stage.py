@@ -47,9 +47,8 @@ class Stage:
     def __init__(self, model: LanguageModel, options: StageOptions) -> None:
         model.check_submodules()
         self.model = model
-        self.cache = StageCache(
-            model.states, model.kernels, model.activation_dtype, options.num_blocks, options.block_size
-        )
+        self._options = options
+        self.cache = self._new_cache(options.num_blocks)
         self.cos_sin = CosSinCache(model.ropes, model.device, self.first_positions)
         self.vocab_size = model.architecture.vocab_size
         self.softmax_size = model.architecture.padded_vocab_size if options.softmax_over_padding else self.vocab_size
@@ -111,8 +110,17 @@ class Stage:
 
     def sleep(self) -> None:
         """Give back the cache, and all else that keeps the weights alive."""
+        self.release_cache()
+
+    def release_cache(self) -> None:
         self._forget_recordings()
         self.cache.release()
+
+    def resize_cache(self, num_blocks: int) -> None:
+        """Before `wake`, while the cache is released."""
+        if num_blocks != self._options.num_blocks:
+            self._replace_cache(num_blocks)
+            self._options = self._options._replace(num_blocks=num_blocks)
 
     def wake(self) -> None:
         self.cache.allocate()
@@ -120,6 +128,14 @@ class Stage:
     def close(self) -> None:
         self._forget_recordings()
         self.sleep()
+
+    def _new_cache(self, num_blocks: int) -> StageCache:
+        model = self.model
+        return StageCache(model.states, model.kernels, model.activation_dtype, num_blocks, self._options.block_size)
+
+    def _replace_cache(self, num_blocks: int) -> None:
+        self._forget_recordings()
+        self.cache = self._new_cache(num_blocks)
 
     def _forget_recordings(self) -> None:
         """Drop whatever holds the addresses of weights or tables."""

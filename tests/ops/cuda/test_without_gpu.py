@@ -24,7 +24,18 @@ from megaroll.ops.reference import PlainMatrix
 pytest.importorskip("triton")
 from support.triton_compiler import compiling_for
 
-from megaroll.ops.cuda import adapters, attention, cache, experts, products, rowwise, runtime, sampling, work_lists
+from megaroll.ops.cuda import (
+    adapters,
+    attention,
+    cache,
+    checksums,
+    experts,
+    products,
+    rowwise,
+    runtime,
+    sampling,
+    work_lists,
+)
 
 pytestmark = pytest.mark.triton
 HERE, META = Path(__file__).parent, torch.device("meta")
@@ -108,6 +119,9 @@ def test_every_kernel_compiles_within_shared_memory(capability, instruction):
             None,
             np.zeros((1, 4008), np.uint32),
         )
+        checksums.ChecksumTable([blank(4096, 4096)]).launch(checksums.PIECE_WORDS)
+        (summing,) = (kernel for kernel in compiled.values() if kernel.name == "_checksum")
+        assert not re.search(r"ld\.global\S*\.[bu]16", summing.asm["ptx"]), "loads should be wide"
         bank, groups = Bank(np.arange(6144) % 768 // 256, 4096, 2, 48, adapters.TILE, META), Groups(8, 2, META)
         groups.assign(np.zeros(8, np.int32))
         adapters.expand(adapters.shrink(blank(8, 4096), bank, groups, 8), bank, groups, blank(8, 6144))

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 import megaroll
 from megaroll import MegarollError, SamplingParams, rl
-from megaroll.ops.checksums import checksums, keyed_sum
+from megaroll.ops.checksums import checksums
 
 PROMPT = list(range(40))  # long enough for the prefix cache
 
@@ -219,11 +219,10 @@ def test_nothing_keeps_a_trainer_alive():
     assert weight() is None
 
 
-@pytest.mark.parametrize("checksum", [lambda x: checksums([x])[0], lambda x: keyed_sum(x).item()], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_checksums_tell_apart_what_a_plain_sum_would_not(checksum, dtype):
+def test_checksums_tell_apart_what_a_plain_sum_would_not(dtype):
     x = torch.randn(3, 4099, generator=torch.Generator().manual_seed(0)).to(dtype)
     nudged = x.clone()
     nudged[-1, -1] = nudged[-1, -1].nextafter(nudged.new_tensor(9))
     variants = [x, -x, x.flip(0), x.flip(1), x.roll(4096), nudged, torch.zeros_like(x)]
-    assert len({checksum(each) for each in variants}) == len(variants) and checksum(x.clone()) == checksum(x)
+    assert len(set(checksums(variants))) == len(variants) and checksums([x.clone()]) == checksums([x])
