@@ -16,6 +16,7 @@ from torch import Tensor
 
 from megaroll.controllers import prompts
 from megaroll.controllers.params import SamplingParams
+from megaroll.ops.sampler_types import NONE, SlotState
 
 _CACHE_SIZE = 16  # the samples of a request start together, so they need only the latest few entries
 
@@ -35,6 +36,7 @@ class LogitsProcessing:
 
     def __init__(self, params: SamplingParams, stop_tokens: frozenset[int], vocab_size: int) -> None:
         self._params = params
+        self.has_penalty = _has_penalty(params)
         self._bias = _shared_bias(params.logit_bias, vocab_size) if params.logit_bias else None
         self._stop_tokens = _shared_array(stop_tokens, vocab_size) if params.min_tokens else None
         self._prompt_tokens: np.ndarray | None = None  # the distinct ones
@@ -42,8 +44,20 @@ class LogitsProcessing:
 
     @staticmethod
     def is_asked_for(params: SamplingParams) -> bool:
-        has_penalty = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
-        return bool(has_penalty or params.logit_bias or params.min_tokens)
+        return bool(_has_penalty(params) or params.logit_bias or params.min_tokens)
+
+    def slot_state(self, slot: int, prompt: list[int]) -> SlotState:
+        """For a device that makes the edits itself."""
+        distinct = self._distinct(prompt) if self._params.repetition_penalty != 1 else None
+        bias = None if self._bias is None else (self._bias.tokens, self._bias.values)
+        return SlotState(slot, distinct, self._stop_tokens, bias)
+
+    def edit(self, slot: int, prompt_length: int) -> tuple[int | float, ...]:
+        """A record of `LOGITS_EDIT`. It holds for all of the sample's tokens."""
+        params = self._params
+        penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
+        first_stop = min(prompt_length + params.min_tokens, 2**31 - 1)
+        return *penalties, slot, self._bias is not None, self.has_penalty, first_stop, NONE, 0
 
     def apply(self, prompt: list[int], generated: list[int], logits: Tensor) -> None:
         """Edit the logits of the token after `generated`, in place."""
@@ -78,6 +92,10 @@ class LogitsProcessing:
         """The distinct generated tokens, and how often each occurs."""
         self._generated.fromlist(generated[len(self._generated) :])
         return np.unique(np.array(self._generated, np.int64), return_counts=True)
+
+
+def _has_penalty(params: SamplingParams) -> bool:
+    return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
 
 
 @functools.lru_cache(_CACHE_SIZE)

@@ -17,6 +17,9 @@ FAILURES = {
     sampler_types.NOT_FINITE: Failure(
         FailureKind.NOT_FINITE, "The logits hold NaN or infinity; check the weights, and any bias or logits processor."
     ),
+    sampler_types.EDITS_NOT_FINITE: Failure(
+        FailureKind.INVALID_INPUT, "logit_bias or a penalty turned the logits into NaN or infinity; use milder values."
+    ),
     sampler_types.NOTHING_ALLOWED: Failure(
         FailureKind.NO_TOKEN_ALLOWED,
         "Every token is ruled out; loosen logit_bias, min_tokens, structured_output or logits_processor.",
@@ -86,9 +89,10 @@ def as_array(rows: list[SamplingMetadata]) -> np.ndarray:
 
 def needs_logits_processing(request: Request) -> bool:
     params = request.sampling_params
-    has_penalty = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+    if (processing := request.decoding.logits_processing) is None:
+        return bool(params.logits_processor)
     is_below_min_tokens = len(request.generated_tokens) < params.min_tokens
-    return bool(has_penalty or params.logit_bias or params.logits_processor or is_below_min_tokens)
+    return bool(processing.has_penalty or params.logit_bias or params.logits_processor or is_below_min_tokens)
 
 
 @torch.no_grad()  # a processor may run a model of its own

@@ -25,9 +25,42 @@ SAMPLING_METADATA = np.dtype(
     ]
 )
 
+# How a GPU edits an entry's logits before it samples, from the state of a sequence slot.
+LOGITS_EDIT = np.dtype(
+    [
+        ("presence_penalty", np.float64),
+        ("frequency_penalty", np.float64),
+        ("repetition_penalty", np.float64),
+        ("slot", np.int32),  # NONE for no edit
+        ("has_bias", np.int32),
+        ("has_penalty", np.int32),
+        ("first_stop", np.int32),  # before this position, no stop token may be sampled
+        ("feed", np.int32),  # first count this token of the previous step's output, unless NONE
+        ("unused", np.int32),
+    ]
+)
+NO_EDIT = (0.0, 0.0, 1.0, NONE, 0, 0, 0, NONE, 0)
+
+
+class SlotState(NamedTuple):
+    """What the edits need of a sequence that has taken a slot. The arrays are int64 tokens, or None if not needed."""
+
+    slot: int
+    prompt: np.ndarray | None
+    stop_tokens: np.ndarray | None
+    bias: tuple[np.ndarray, np.ndarray] | None  # tokens and float32 values
+
+
+class LogitsEdits(NamedTuple):
+    entries: np.ndarray  # a LOGITS_EDIT for each entry of the sampling metadata
+    new_slots: list[SlotState]
+    new_tokens: list[tuple[int, int]]  # generated tokens that the device has yet to count, each after its slot
+
+
 # In place of a token.
 NOT_FINITE = -1
 NOTHING_ALLOWED = -2
+EDITS_NOT_FINITE = -3
 
 
 class SamplerOutput(NamedTuple):

@@ -435,6 +435,7 @@ class Scheduler(compat.Scheduler):
         sequence.num_computed = 0
         sequence.num_published = 0
         sequence.num_sent_blocks = 0
+        sequence.num_counted = None
         if self._running.pop(sequence.request.request_id, None) is not None:
             self._free_slots.append(sequence.slot)
         self.active_request_pool.pop(sequence.request.request_id, None)

@@ -26,6 +26,7 @@ class Sequence:
     # While it runs it has a sequence slot, under which a GPU keeps its state from step to step.
     slot: int = -1
     num_sent_blocks: int = 0  # this many first `blocks` are in that slot's block table
+    num_counted: int | None = None  # generated tokens that the slot's penalties know; None before its first edit
 
     # Forks wait, without blocks, until their parent has computed the tokens that they share with it.
     # They are the other samples of a prompt, or the members of a shared-prefix group, which form a tree.

@@ -12,6 +12,7 @@ from megaroll.engines.scheduling.scheduler import Scheduler, Step
 from megaroll.engines.scheduling.sequence import ScheduledChunk
 from megaroll.engines.step.model_input import SampleSlot, StepPlan, send_new_blocks
 from megaroll.models.stages.batch import Batch, as_numpy
+from megaroll.ops.sampler_types import NONE, LogitsEdits
 
 
 class Lookahead:
@@ -102,6 +103,20 @@ def _advance(plan: StepPlan, ahead: StepPlan, feed: np.ndarray) -> None:
     metadata["position"] += 1
     ahead.model_input.batch = batch
     ahead.model_input.sampling_metadata = metadata
+    if (edits := plan.model_input.edits) is not None:
+        ahead.model_input.edits = _next_edits(edits.entries.take(feed), feed, ahead)
+
+
+def _next_edits(entries: np.ndarray, feed: np.ndarray, ahead: StepPlan) -> LogitsEdits | None:
+    """The device counts the token that it is sampling by itself."""
+    has_penalty = entries["has_penalty"] != 0
+    entries["feed"] = np.where(has_penalty, feed, NONE)
+    for index in np.flatnonzero(has_penalty).tolist():
+        sequence = ahead.step.chunks[index].sequence
+        sequence.num_counted = len(sequence.request.generated_tokens) + 1
+    is_early = ahead.model_input.sampling_metadata["position"] < entries["first_stop"]
+    entries["slot"][~(has_penalty | is_early | (entries["has_bias"] != 0))] = NONE
+    return LogitsEdits(entries, [], []) if entries["slot"].max() >= 0 else None
 
 
 def _as_array(values: np.ndarray) -> "array[int]":

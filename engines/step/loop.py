@@ -54,7 +54,7 @@ class StepLoop:
 
     def _plan(self) -> StepPlan | None:
         with self.scheduler.lock:
-            plan = self._plan_class(self.scheduler.schedule(self._ranks.num_stages), self.runner.stage.resident)
+            plan = self._plan_class(self.scheduler.schedule(self._ranks.num_stages), self.runner.resident)
         if not self.any_in_ep_group(bool(plan.step.chunks))[0]:
             return None
         self._in_flight.append(plan)

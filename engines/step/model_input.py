@@ -15,7 +15,7 @@ from megaroll.models.lora.slots import AdapterWeights
 from megaroll.models.stages.batch import Batch
 from megaroll.models.stages.stage import Resident
 from megaroll.ops.adapters import NO_SLOT
-from megaroll.ops.sampler_types import NONE
+from megaroll.ops.sampler_types import LOGITS_EDIT, NO_EDIT, NONE, LogitsEdits
 
 
 @dataclass(kw_only=True)
@@ -25,6 +25,7 @@ class ModelInput:
     batch: Batch
     sampling_metadata: np.ndarray  # an entry for each token to sample or score; the output has the same order
     needs_processing: list[int]  # the entries that the leader samples itself, after processing their logits
+    edits: LogitsEdits | None  # the processing that the device does, in a step where it can do all of it
     masks: np.ndarray | None  # of the tokens that a grammar allows
     multimodal: MultimodalInput | None
     adapters: dict[int, AdapterWeights]  # by slot; the leader sends only those yet to be loaded
@@ -70,11 +71,13 @@ class StepPlan:
                 self._add_scores(chunk, offset)
             if chunk.sequence.generates and chunk.end == len(chunk.sequence.tokens):
                 self._add_sample_slots(chunk, offset)
+        edits = self._edits() if self._needs_processing and self._device_can_process() else None
         wants_routes = any(chunk.sequence.request.routed_experts is not None for chunk in self.step.chunks)
         self.model_input = ModelInput(
             batch=self._batch,
             sampling_metadata=sampling.as_array(self._entries),
-            needs_processing=self._needs_processing,
+            needs_processing=self._needs_processing if edits is None else [],
+            edits=edits,
             masks=_stacked(self._masks) if self._masks else None,
             multimodal=self._multimodal or None,
             adapters=self._adapters,
@@ -110,6 +113,36 @@ class StepPlan:
         elif batch.slots:
             batch.slots.fromlist([NO_SLOT] * len(positions))
         return num_earlier - start
+
+    def _device_can_process(self) -> bool:
+        if len(self._entries) > self.resident.max_edited_entries:
+            return False
+        for sequence, _, _, draft in self.step.chunks:
+            request = sequence.request
+            adapter = request.decoding.adapter
+            if request.sampling_params.logits_processor or (adapter is not None and adapter.changes_tables):
+                return False
+            if draft and sampling.needs_logits_processing(request):
+                return False
+        return True
+
+    def _edits(self) -> LogitsEdits:
+        records: list[tuple[int | float, ...]] = [NO_EDIT] * len(self._entries)
+        new_slots = []
+        new_tokens = []
+        for sequence, entry, _ in self.sample_slots:
+            owner = sequence.parent or sequence  # a fork has no slot yet, and its parent's has the same state
+            request = owner.request
+            processing = request.decoding.logits_processing
+            if processing is None or not sampling.needs_logits_processing(request):
+                continue
+            records[entry] = processing.edit(owner.slot, len(request.prompt_tokens))
+            if owner.num_counted is None:
+                new_slots.append(processing.slot_state(owner.slot, request.prompt_tokens))
+            if processing.has_penalty:
+                new_tokens += [(owner.slot, token) for token in request.generated_tokens[owner.num_counted :]]
+            owner.num_counted = len(request.generated_tokens)
+        return LogitsEdits(np.array(records, LOGITS_EDIT), new_slots, new_tokens)
 
     def _add_scores(self, chunk: ScheduledChunk, offset: int) -> None:
         outputs = self._batch.outputs

@@ -13,11 +13,7 @@ from megaroll.engines.step import routed_experts
 from megaroll.engines.step.model_input import SampleSlot, Scoring, StepPlan
 from megaroll.engines.step.runner import Runner
 from megaroll.engines.step.sampler import ModelOutput
-from megaroll.ops.sampler_types import NOT_FINITE, SamplerOutput
-
-_OVERFLOW = Failure(
-    FailureKind.INVALID_INPUT, "logit_bias or a penalty turned the logits into NaN or infinity; use milder values."
-)
+from megaroll.ops.sampler_types import EDITS_NOT_FINITE, NOT_FINITE, SamplerOutput
 
 
 class OutputProcessor:
@@ -102,7 +98,7 @@ class OutputProcessor:
         for row in np.flatnonzero(sampled.tokens == NOT_FINITE).tolist():
             sequence = sample_slots[row].sequence
             if sequence.request.sampling_params.logits_processor is None and logits[row].max().isfinite():
-                self._scheduler.finish(sequence, "error", _OVERFLOW)  # the model's own logits were sound
+                self._scheduler.finish(sequence, "error", sampling.FAILURES[EDITS_NOT_FINITE])
 
     def _emit(self, sample_slots: list[SampleSlot], depth: int, sampler_output: SamplerOutput) -> list[SampleSlot]:
         """Give each sequence one token. Returns those where it equals the draft token, which makes the next row valid.

@@ -42,8 +42,10 @@ class Runner:
             max_sequences=options.max_batch_size or defaults.batch_size,
             max_length=sizing.max_length(options, model, num_blocks * options.block_size),
             max_tokens=max_tokens,
+            max_logits_rows=defaults.logits_rows,
         )
         self.stage = new_stage(model, stage_options)
+        self.resident = self.stage.resident
         self._stages = [self.stage]  # a modality may add one, which then sleeps and wakes with it
         self.encoder_cache = EncoderCache(model)
         self.adapters = AdapterSlots(model, options.max_loras, options.max_lora_rank, max_tokens)
@@ -55,6 +57,10 @@ class Runner:
 
     def warm_up(self) -> None:
         """All ranks must call."""
+        ranks = self.model.ranks
+        # A trainer's layout may leave the last stage no layers, and so a plainer kind of stage than the leader's.
+        limit = min(ranks.exchange(ranks.replica, self.resident.max_edited_entries))
+        self.resident = self.resident._replace(max_edited_entries=limit)
         with self._own_modes():
             self.stage.warm_up()
 

@@ -41,6 +41,9 @@ class Sampler:
 
     def sample(self, hidden: Tensor, model_input: ModelInput) -> PendingOutput:
         """All ranks of the last stage must call, and all get the same."""
+        if (edits := model_input.edits) is not None:
+            metadata = model_input.sampling_metadata
+            return PendingOutput(self._stage.edit_and_sample(hidden, metadata, edits, model_input.masks), {})
         slots = output_slots(model_input.batch) if model_input.batch.slots else None
         if slots is not None and not self._adapters.changes_logits(slots):
             slots = None

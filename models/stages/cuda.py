@@ -22,11 +22,14 @@ from megaroll.models.stages.block_tables import BlockTables
 from megaroll.models.stages.cuda_graphs import GRAPH_TOKENS, DeviceBatch, GraphKey, Graphs, pack, padded_size
 from megaroll.models.stages.stage import Resident, Stage, StageOptions
 from megaroll.models.state import StageCache
-from megaroll.ops.cuda import runtime, work_lists
+from megaroll.ops.cuda import runtime, sampling, work_lists
 from megaroll.ops.cuda.cache import PagedCache
+from megaroll.ops.cuda.edits import LogitsEditor
 from megaroll.ops.cuda.sampling import PendingSamplerOutput
 from megaroll.ops.interface import AttentionMetadata
-from megaroll.ops.sampler_types import SAMPLING_METADATA
+from megaroll.ops.sampler_types import EDITS_NOT_FINITE, SAMPLING_METADATA, LogitsEdits
+
+MIN_SHARDED_ROWS = 16  # for fewer, one gather of the logits is less work than the sampler's three small ones
 
 
 class CudaStage(Stage):
@@ -36,7 +39,8 @@ class CudaStage(Stage):
         super().__init__(model, options)
         # Both tables have their final size from the start, since replacing one would cost us the graphs.
         self.cos_sin.reserve(max(0, options.max_length - 1))
-        self.resident = Resident(cdiv(options.max_length, options.block_size))
+        self.resident = Resident(cdiv(options.max_length, options.block_size), options.max_logits_rows)
+        self._editor = LogitsEditor(self.vocab_size, options.max_sequences, model.device)
         num_entries = options.max_sequences * self.resident.table_width or options.num_blocks
         self._tables = BlockTables(num_entries, options.num_blocks, model.device)
         self._executor = (CudaExecutor if options.deterministic else VendorExecutor)(model.decoder.layers, GRAPH_TOKENS)
@@ -84,9 +88,31 @@ class CudaStage(Stage):
 
     def sample(self, hidden: Tensor, metadata: np.ndarray, masks: np.ndarray | None = None) -> PendingSamplerOutput:
         """Does not wait. Every rank samples the same tokens, and so can `feed` them to its next step."""
+        tp = self.model.pg_collection.tp
+        is_plain = masks is None and not self.banned_tokens and sampling.works_on_shards(metadata)
+        if collectives.size_of(tp) > 1 and len(hidden) >= MIN_SHARDED_ROWS and is_plain:
+            shards = sampling.Shards(collectives.rank_in(tp), lambda x: torch.stack(collectives.gather(x, tp)))
+            return self._sample(self._executor.logits(hidden, self.model.output_layer), metadata, shards=shards)
+        return self._sample(self.logits(hidden), metadata, masks=masks)
+
+    def edit_and_sample(
+        self, hidden: Tensor, metadata: np.ndarray, edits: LogitsEdits, masks: np.ndarray | None
+    ) -> PendingSamplerOutput:
         logits = self.logits(hidden)
-        metadata, edited = self._without_banned_tokens(logits[:, : self.vocab_size], metadata, None)
-        pending = PendingSamplerOutput(logits, metadata, self.vocab_size, self.softmax_size, edited, masks)
+        metadata, edited = self._editor.edit(logits, metadata, edits, self._sampled_tokens, bool(self.banned_tokens))
+        return self._sample(logits, metadata, edited, masks)
+
+    def _sample(
+        self,
+        logits: Tensor,
+        metadata: np.ndarray,
+        edited: Tensor | None = None,
+        masks: np.ndarray | None = None,
+        shards: sampling.Shards | None = None,
+    ) -> PendingSamplerOutput:
+        metadata, edited = self._without_banned_tokens(logits[:, : self.vocab_size], metadata, edited)
+        sizes = self.vocab_size, self.softmax_size
+        pending = PendingSamplerOutput(logits, metadata, *sizes, edited, masks, shards, EDITS_NOT_FINITE)
         self._sampled_tokens = pending.tokens
         return pending
 
@@ -101,6 +127,7 @@ class CudaStage(Stage):
     def release_cache(self) -> None:
         """The graphs stay: they find the cache through a table of addresses."""
         self.cache.release()
+        self._editor.release()
 
     def wake(self) -> None:
         super().wake()

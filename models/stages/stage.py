@@ -14,7 +14,7 @@ from megaroll.models.lora import active
 from megaroll.models.stages.batch import Batch
 from megaroll.models.state import StageCache
 from megaroll.ops.interface import AttentionMetadata
-from megaroll.ops.sampler_types import SamplerFuture, SamplerOutput
+from megaroll.ops.sampler_types import LogitsEdits, SamplerFuture, SamplerOutput
 
 
 class StageOptions(NamedTuple):
@@ -26,12 +26,14 @@ class StageOptions(NamedTuple):
     max_sequences: int = 0
     max_length: int = 0
     max_tokens: int = 0
+    max_logits_rows: int = 0
 
 
 class Resident(NamedTuple):
     """What a stage keeps on its device for each sequence slot, so that a step need bring only the changes."""
 
     table_width: int = 0  # of a slot's block table; with 0, each step brings whole tables
+    max_edited_entries: int = 0  # of a step whose biases, penalties and `min_tokens` the stage applies itself
 
 
 class Stage:
@@ -89,6 +91,12 @@ class Stage:
     def sample(self, hidden: Tensor, metadata: np.ndarray, masks: np.ndarray | None = None) -> SamplerFuture:
         """Sample from all the rows that `forward` has just returned. All ranks of the stage must call."""
         return self.sample_logits(self.logits(hidden), metadata, masks=masks)
+
+    def edit_and_sample(
+        self, hidden: Tensor, metadata: np.ndarray, edits: LogitsEdits, masks: np.ndarray | None
+    ) -> SamplerFuture:
+        """Like `sample`, for a stage whose `resident` allows it."""
+        raise NotImplementedError
 
     def sample_logits(
         self,

@@ -1,8 +1,15 @@
-"""Log-softmax and seeded sampling, a program for each entry, with no sort of the vocabulary.
+"""Log-softmax and seeded sampling, with no sort of the vocabulary.
 
 Tokens rank by logit, and equal logits by id, so a filter is its last token: the edge. Probability masses are integers,
-so that no sum depends on its order.
+so no sum depends on its order, nor on how the vocabulary is split among programs or ranks.
+
+Two passes, with a program for each span of the vocabulary, find the spans' peaks and masses. A program for each entry
+then picks a span and walks through it. For top-k, top-p and min-p, a third pass first gathers the few tokens that could
+be within the filter, and the search for its edge reads only those.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +23,9 @@ from megaroll.ops import sampler_types as records
 from megaroll.ops.cuda import runtime
 from megaroll.ops.sampler_types import SAMPLING_METADATA, SamplerOutput
 
+SPAN = 4096  # tokens
+LANES = 128  # the largest top_k for which candidates are gathered
+MAX_CANDIDATES = 16384  # with more, the search reads the whole row
 _ONE = constexpr(float(1 << 40))  # the mass of the likeliest token
 _LOWEST = constexpr(float(np.finfo(np.float32).min))
 _ANY_ID = constexpr(2**31 - 1)
@@ -30,6 +40,22 @@ _ROW, _EDITED_ROW, _SAMPLE, _POSITION = (_FIELDS[name] for name in ("row", "edit
 _TOP_K, _MODE, _TARGET, _NUM_TOP = (_FIELDS[name] for name in ("top_k", "mode", "target", "num_top"))
 
 
+class Shards(NamedTuple):
+    """Of logits that are this rank's equal part of the vocabulary."""
+
+    rank: int
+    gather: Callable[[Tensor], Tensor]  # every rank's tensor, stacked
+
+
+def works_on_shards(metadata: np.ndarray) -> bool:
+    return not (_has_filter(metadata) or metadata["num_top"].any())
+
+
+def _has_filter(metadata: np.ndarray) -> bool:
+    filters = (metadata["top_k"] > 0) | (metadata["top_p"] < 1) | (metadata["min_p"] > 0)
+    return bool((filters & (metadata["temperature"] > 0) & (metadata["target"] < 0)).any())
+
+
 class PendingSamplerOutput:
     """Sampling under way. `tokens` is on the device, where the next step can use them before the host has seen them."""
 
@@ -41,26 +67,18 @@ class PendingSamplerOutput:
         softmax_size: int,
         edited: Tensor | None = None,
         masks: np.ndarray | None = None,
+        shards: Shards | None = None,
+        edits_failure: int = records.NOT_FINITE,
     ) -> None:
+        """`edits_failure` takes the place of a token whose edited logits are not finite, though its own are."""
         logits = logits.float() if logits.stride(1) == 1 else logits.float().contiguous()
         edited = logits if edited is None else edited.float().contiguous()
-        width = 1 + int(metadata["num_top"].max(initial=0))
-        # [entry, the token and then the likeliest tokens, (id, bits of the log-probability)]
-        results = torch.empty(len(metadata), width, 2, dtype=torch.int32, device=logits.device)
         if edited is logits:
             metadata = metadata.copy()
             metadata["edited_row"] = records.NONE
         if masks is not None and metadata["mask_row"].max(initial=-1) >= 0:
             metadata, edited = _masked(logits, edited, metadata, vocab_size, masks)
-        words = runtime.upload(np.ascontiguousarray(metadata).view(np.int32), logits.device)
-        block = min(8192, power_of_two(softmax_size))
-        runtime.launch(
-            _sample,
-            (len(metadata),),
-            *(logits, edited, words, results, logits.stride(0), vocab_size, softmax_size, width),
-            BLOCK=block,
-            num_warps=max(4, block // 512),
-        )
+        results = _launch(logits, edited, metadata, vocab_size, softmax_size, shards, edits_failure)
         self.tokens = results[:, 0, 0]
         self._download = runtime.Download(results)
 
@@ -80,6 +98,57 @@ def sample(
     masks: np.ndarray | None = None,
 ) -> SamplerOutput:
     return PendingSamplerOutput(logits, metadata, vocab_size, softmax_size, edited, masks).wait()
+
+
+def _launch(
+    logits: Tensor,
+    edited: Tensor,
+    metadata: np.ndarray,
+    vocab_size: int,
+    softmax_size: int,
+    shards: Shards | None,
+    edits_failure: int,
+) -> Tensor:
+    """int32 [entry, the token and then the likeliest tokens, (id, bits of the log-probability)]."""
+    count = len(metadata)
+    columns = softmax_size if shards is None else logits.shape[1]
+    span = min(SPAN, power_of_two(columns))
+    num_spans = cdiv(columns, span)
+    rank = 0 if shards is None else shards.rank
+    sizes = [min(columns, max(0, size - rank * columns)) for size in (vocab_size, softmax_size)]
+    words = runtime.upload(np.ascontiguousarray(metadata).view(np.int32), logits.device)
+    rows = (logits, edited, words, logits.stride(0), *sizes)
+    grid = (count, num_spans)
+
+    capacity = MAX_CANDIDATES if num_spans > 1 and _has_filter(metadata) else 0
+    lanes = min(LANES, span)
+    lane_peaks = logits.new_empty(count * num_spans * lanes if capacity else 1)
+    peaks = logits.new_empty(num_spans, count, 2)  # of the logits to sample from, and of those to report
+    runtime.launch(_span_peaks, grid, *rows, peaks, lane_peaks, capacity, SPAN=span, LANES=lanes)
+    peaks = peaks if shards is None else shards.gather(peaks).flatten(0, 1)
+
+    spans = {"SPAN": span, "SPANS": power_of_two(len(peaks))}
+    floors = logits.new_empty(count)
+    sums = words.new_empty(num_spans, count, 3, dtype=torch.int64)  # those two masses, and the number of candidates
+    runtime.launch(_span_sums, grid, *rows, peaks, len(peaks), lane_peaks, capacity, floors, sums, LANES=lanes, **spans)
+    sums = sums if shards is None else shards.gather(sums).flatten(0, 1)
+
+    candidates = (logits.new_empty(max(1, count * capacity)), words.new_empty(max(1, count * capacity)), capacity)
+    if capacity:
+        runtime.launch(_gather_candidates, grid, *rows, floors, sums, *candidates, num_warps=16, **spans)
+
+    width = 1 + int(metadata["num_top"].max(initial=0))
+    results = words.new_empty(count, width, 2)
+    runtime.launch(
+        _sample,
+        (count,),
+        *(*rows, peaks, sums, len(peaks), *candidates, results, width, edits_failure),
+        *(rank * columns, rank * columns + logits.shape[1], rank * num_spans, num_spans),
+        num_warps=max(4, span // 256),
+        **spans,
+    )
+    # Only the rank that has an entry's token writes anything but zeros.
+    return results if shards is None else shards.gather(results).sum(0, dtype=torch.int32)
 
 
 def _masked(
@@ -136,13 +205,9 @@ def _within(x: tensor, ids: tensor, edge: tensor, edge_id: tensor) -> tensor:
 
 
 @triton.jit
-def _peak(row: tensor, size: tensor, BLOCK: constexpr) -> tensor:
+def _peak(x: tensor) -> tensor:
     """The largest logit, or infinity if any is NaN."""
-    peaks = tl.full((BLOCK,), float("-inf"), tl.float32)
-    for first in range(0, size, BLOCK):
-        x, _ = _read(row, first, size, BLOCK)
-        peaks = tl.maximum(peaks, tl.where(x == x, x, float("inf")))
-    return tl.max(peaks, 0)
+    return tl.max(tl.where(x == x, x, float("inf")), 0)
 
 
 @triton.jit
@@ -237,24 +302,196 @@ def _quantile_target(entry: tensor, mass: tensor) -> tensor:
 
 
 @triton.jit
+def _scales(entry: tensor) -> tuple[tensor, tensor]:
+    """The inverse temperatures for sampling and for reporting."""
+    temperature = _float64(entry, _TEMPERATURE)
+    scale = tl.minimum(1 / tl.where(temperature > 0, temperature, 1.0), 1e30).to(tl.float32)
+    scale = tl.maximum(scale, 1e-30)
+    return scale, tl.where(tl.load(entry + _MODE) == _RAW, 1.0, scale)
+
+
+@triton.jit
+def _ranks_tokens(entry: tensor, vocab_size: tensor) -> tensor:
+    top_k = tl.load(entry + _TOP_K)
+    return (top_k > 0) & (top_k < vocab_size)
+
+
+@triton.jit
+def _filters(entry: tensor, vocab_size: tensor) -> tensor:
+    has_filter = _ranks_tokens(entry, vocab_size) | (_float64(entry, _TOP_P) < 1) | (_float64(entry, _MIN_P) > 0)
+    return has_filter & (_float64(entry, _TEMPERATURE) > 0) & (tl.load(entry + _TARGET) < 0)
+
+
+@triton.jit
+def _read_span(
+    logits: tensor,
+    edited: tensor,
+    entry: tensor,
+    stride: tensor,
+    vocab_size: tensor,
+    softmax_size: tensor,
+    SPAN: constexpr,
+) -> tuple[tensor, tensor]:
+    """This program's span of the logits to sample from, and of those to report."""
+    first = tl.program_id(1) * SPAN
+    raw, ids = _read(logits + tl.load(entry + _ROW).to(tl.int64) * stride, first, softmax_size, SPAN)
+    x = tl.where(ids < vocab_size, raw, float("-inf"))
+    edited_row = tl.load(entry + _EDITED_ROW)
+    if edited_row >= 0:
+        x, ids = _read(edited + edited_row.to(tl.int64) * vocab_size, first, vocab_size, SPAN)
+    return x, raw
+
+
+@triton.jit
+def _place(span: tensor) -> tensor:
+    """Of this program's entry, in a table [span, entry]."""
+    return span * tl.num_programs(0) + tl.program_id(0)
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def _span_peaks(
+    logits: tensor,
+    edited: tensor,
+    metadata: tensor,
+    stride: tensor,
+    vocab_size: tensor,
+    softmax_size: tensor,
+    peaks: tensor,
+    lane_peaks: tensor,
+    capacity: tensor,
+    SPAN: constexpr,
+    LANES: constexpr,
+) -> None:
+    entry = metadata + tl.program_id(0) * _WORDS
+    x, raw = _read_span(logits, edited, entry, stride, vocab_size, softmax_size, SPAN)
+    out = peaks + 2 * _place(tl.program_id(1))
+    tl.store(out, _peak(x))
+    tl.store(out + 1, _peak(raw))
+    if capacity > 0:
+        first = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * LANES
+        tl.store(lane_peaks + first + tl.arange(0, LANES), tl.max(tl.reshape(x, (SPAN // LANES, LANES)), 0))
+
+
+@triton.jit
+def _floor(
+    entry: tensor, lane_peaks: tensor, vocab_size: tensor, peak: tensor, SPANS: constexpr, LANES: constexpr
+) -> tensor:
+    """A logit below which no token is within the entry's filter, or moves its edge."""
+    scale, _ = _scales(entry)
+    top_p = _float64(entry, _TOP_P)
+    floor = tl.full((), _LOWEST, tl.float32)
+    if _ranks_tokens(entry, vocab_size):
+        if tl.load(entry + _TOP_K) <= LANES:  # each lane has a token that reaches the lowest of the lanes' peaks
+            spans = tl.arange(0, SPANS)[:, None]
+            places = (tl.program_id(0) * tl.num_programs(1) + spans) * LANES + tl.arange(0, LANES)[None, :]
+            floor = tl.min(tl.max(tl.load(lane_peaks + places, spans < tl.num_programs(1), float("-inf")), 0), 0)
+    elif top_p < 1:  # all tokens below it together have less than 1 - top_p of the peak's own mass
+        floor = peak + (tl.log((1 - top_p) / vocab_size).to(tl.float32) - 0.1) / scale
+    else:
+        floor = _min_p_floor(entry, peak, scale)
+    return tl.maximum(floor, _LOWEST)
+
+
+@triton.jit
+def _min_p_floor(entry: tensor, peak: tensor, scale: tensor) -> tensor:
+    return peak + tl.log(_float64(entry, _MIN_P)).to(tl.float32) / scale
+
+
+@triton.jit(do_not_specialize=["num_spans", "capacity"])
+def _span_sums(
+    logits: tensor,
+    edited: tensor,
+    metadata: tensor,
+    stride: tensor,
+    vocab_size: tensor,
+    softmax_size: tensor,
+    peaks: tensor,
+    num_spans: tensor,
+    lane_peaks: tensor,
+    capacity: tensor,
+    floors: tensor,
+    sums: tensor,
+    SPAN: constexpr,
+    SPANS: constexpr,
+    LANES: constexpr,
+) -> None:
+    entry = metadata + tl.program_id(0) * _WORDS
+    x, raw = _read_span(logits, edited, entry, stride, vocab_size, softmax_size, SPAN)
+    spans = tl.arange(0, SPANS)
+    ours = peaks + 2 * _place(spans)
+    peak = tl.max(tl.load(ours, spans < num_spans, float("-inf")), 0)
+    raw_peak = tl.max(tl.load(ours + 1, spans < num_spans, float("-inf")), 0)
+    scale, raw_scale = _scales(entry)
+    raw_mass = tl.sum(_masses(raw, raw_peak, raw_scale), 0)
+    mass = raw_mass
+    if (tl.load(entry + _EDITED_ROW) >= 0) | (vocab_size != softmax_size) | (peak != raw_peak) | (scale != raw_scale):
+        mass = tl.sum(_masses(x, peak, scale), 0)
+    out = sums + 3 * _place(tl.program_id(1))
+    tl.store(out, mass)
+    tl.store(out + 1, raw_mass)
+    if capacity > 0:
+        floor = tl.full((), float("inf"), tl.float32)
+        if _filters(entry, vocab_size):
+            floor = _floor(entry, lane_peaks, vocab_size, peak, SPANS, LANES)
+        tl.store(out + 2, tl.sum((x >= floor).to(tl.int32), 0))
+        tl.store(floors + tl.program_id(0), floor, tl.program_id(1) == 0)
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def _gather_candidates(
+    logits: tensor,
+    edited: tensor,
+    metadata: tensor,
+    stride: tensor,
+    vocab_size: tensor,
+    softmax_size: tensor,
+    floors: tensor,
+    sums: tensor,
+    candidates: tensor,
+    candidate_ids: tensor,
+    capacity: tensor,
+    SPAN: constexpr,
+    SPANS: constexpr,
+) -> None:
+    """They stay in the order of their ids."""
+    span = tl.program_id(1)
+    spans = tl.arange(0, SPANS)
+    counts = tl.load(sums + 3 * _place(spans) + 2, spans < tl.num_programs(1), 0)
+    if (tl.load(sums + 3 * _place(span) + 2) > 0) & (tl.sum(counts, 0) <= capacity):
+        entry = metadata + tl.program_id(0) * _WORDS
+        x, _ = _read_span(logits, edited, entry, stride, vocab_size, softmax_size, SPAN)
+        kept = x >= tl.load(floors + tl.program_id(0))
+        first = tl.program_id(0).to(tl.int64) * capacity + tl.sum(tl.where(spans < span, counts, 0), 0)
+        places = first + tl.cumsum(kept.to(tl.int32), 0) - 1
+        tl.store(candidates + places, x, kept)
+        tl.store(candidate_ids + places, span * SPAN + tl.arange(0, SPAN), kept)
+
+
+@triton.jit
 def _choose(
-    entry: tensor, row: tensor, size: tensor, peak: tensor, scale: tensor, BLOCK: constexpr
+    entry: tensor,
+    row: tensor,
+    size: tensor,
+    by_rank: tensor,
+    peak: tensor,
+    scale: tensor,
+    mass: tensor,
+    BLOCK: constexpr,
 ) -> tuple[tensor, tensor, tensor, tensor]:
-    """A token, and the edge and mass of the tokens that it was sampled from."""
+    """A token, and the edge and mass of the tokens that it was sampled from. `mass` is that of the whole vocabulary."""
     top_k, top_p, min_p = tl.load(entry + _TOP_K), _float64(entry, _TOP_P), _float64(entry, _MIN_P)
     edge, edge_id = tl.full((), _LOWEST, tl.float32), tl.full((), _ANY_ID, tl.int32)
-    by_rank = (top_k > 0) & (top_k < size)
     if by_rank:
         count = top_k.to(tl.int64) * _masses(peak, peak, scale)
         edge, edge_id = _edge_at(row, size, peak, tl.zeros((), tl.float32), edge, count, BLOCK)
-    mass = _mass(row, size, peak, scale, edge, edge_id, BLOCK)
+        mass = _mass(row, size, peak, scale, edge, edge_id, BLOCK)
     if top_p < 1:
         nucleus = tl.ceil(top_p * mass.to(tl.float64)).to(tl.int64)
         # Logits 30 below the peak have no mass.
         low = tl.maximum(edge, peak - 30 / scale)
         edge, edge_id = _edge_at(row, size, peak, scale, low, tl.minimum(tl.maximum(nucleus, 1), mass), BLOCK)
     if min_p > 0:
-        floor = peak + tl.log(min_p).to(tl.float32) / scale
+        floor = _min_p_floor(entry, peak, scale)
         edge, edge_id = tl.maximum(edge, floor), tl.where(floor > edge, _ANY_ID, edge_id)
     if (top_p < 1) | (min_p > 0):
         mass = _mass(row, size, peak, scale, edge, edge_id, BLOCK)
@@ -271,60 +508,107 @@ def _log_prob(logit: tensor, peak: tensor, scale: tensor, mass: tensor) -> tenso
     return (gap - tl.log(mass.to(tl.float64) * (1 / _ONE))).to(tl.float32).to(tl.int32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["width"])
+@triton.jit(
+    do_not_specialize=[
+        "num_spans",
+        "capacity",
+        "width",
+        "edits_failure",
+        "first_id",
+        "end_id",
+        "first_span",
+        "num_own_spans",
+    ]
+)
 def _sample(
     logits: tensor,
     edited: tensor,
     metadata: tensor,
-    results: tensor,
     stride: tensor,
     vocab_size: tensor,
     softmax_size: tensor,
+    peaks: tensor,
+    sums: tensor,
+    num_spans: tensor,
+    candidates: tensor,
+    candidate_ids: tensor,
+    capacity: tensor,
+    results: tensor,
     width: tensor,
-    BLOCK: constexpr,
+    edits_failure: tensor,
+    first_id: tensor,
+    end_id: tensor,
+    first_span: tensor,
+    num_own_spans: tensor,
+    SPAN: constexpr,
+    SPANS: constexpr,
 ) -> None:
+    """`token` counts from `first_id`, the start of this rank's shard. It is 0 if another rank has the token."""
     entry, result = metadata + tl.program_id(0) * _WORDS, results + tl.program_id(0) * 2 * width
     raw_row = logits + tl.load(entry + _ROW).to(tl.int64) * stride
-    token, mode, edited_row = tl.load(entry + _TARGET), tl.load(entry + _MODE), tl.load(entry + _EDITED_ROW)
-    temperature = _float64(entry, _TEMPERATURE)
-    scale = tl.minimum(1 / tl.where(temperature > 0, temperature, 1.0), 1e30).to(tl.float32)
-    scale = tl.maximum(scale, 1e-30)
+    target, edited_row = tl.load(entry + _TARGET), tl.load(entry + _EDITED_ROW)
+    scale, raw_scale = _scales(entry)
+    spans = tl.arange(0, SPANS)
+    places, real = _place(spans), spans < num_spans
+    span_peaks = tl.load(peaks + 2 * places, real, float("-inf"))
+    span_masses = tl.load(sums + 3 * places, real, 0)
+    raw_peak = tl.max(tl.load(peaks + 2 * places + 1, real, float("-inf")), 0)
     lowest, any_id = tl.full((), _LOWEST, tl.float32), tl.full((), _ANY_ID, tl.int32)
-    row, edge, edge_id, peak, mass = raw_row, lowest, any_id, lowest, tl.zeros((), tl.int64)
+    row, edge, edge_id, peak, mass = raw_row, lowest, any_id, tl.max(span_peaks, 0), tl.sum(span_masses, 0)
 
-    as_sampled = (token < 0) & (mode == _SAMPLED)
-    if token < 0:
+    is_ours = (target < 0) | ((target >= first_id) & (target < end_id))
+    token = tl.where(is_ours, target - first_id, 0)
+    if target < 0:
         if edited_row >= 0:
             row = edited + edited_row.to(tl.int64) * vocab_size
-        peak = _peak(row, vocab_size, BLOCK)
         if tl.abs(peak) == float("inf"):
-            token = tl.where(peak < 0, _NOTHING_ALLOWED, _NOT_FINITE)
-        elif temperature == 0:
-            mass = _masses(peak, peak, scale)
-            token = _walk(row, vocab_size, peak, scale, peak, peak, any_id, mass, BLOCK)
-            edge, edge_id = peak, token
+            token = tl.where(tl.abs(raw_peak) == float("inf"), _NOT_FINITE, edits_failure)
+            token = tl.where(peak < 0, _NOTHING_ALLOWED, token)
+        elif _filters(entry, vocab_size):
+            count = tl.sum(tl.load(sums + 3 * places + 2, real, 0), 0).to(tl.int32)  # unset with no capacity
+            is_gathered = (capacity > 0) & (count <= capacity)
+            first = tl.program_id(0).to(tl.int64) * capacity
+            searched = row
+            if is_gathered:
+                searched = candidates + first
+            size = tl.where(is_gathered, count, vocab_size)
+            by_rank = _ranks_tokens(entry, vocab_size)
+            token, edge, edge_id, mass = _choose(entry, searched, size, by_rank, peak, scale, mass, SPAN)
+            if is_gathered:
+                token = tl.load(candidate_ids + first + token, token >= 0, _NOT_FINITE)
+                edge_id = tl.load(candidate_ids + first + edge_id, edge_id < count, _ANY_ID)
         else:
-            token, edge, edge_id, mass = _choose(entry, row, vocab_size, peak, scale, BLOCK)
+            is_greedy = _float64(entry, _TEMPERATURE) == 0
+            if is_greedy:
+                span = tl.min(tl.where(span_peaks == peak, spans, _ANY_ID), 0)
+                mass = _masses(peak, peak, scale)
+                edge, rest = peak, mass
+            else:
+                rest = _quantile_target(entry, mass)
+                span = tl.min(tl.where(tl.cumsum(span_masses, 0) >= rest, spans, _ANY_ID), 0)
+                rest -= tl.sum(tl.where(spans < span, span_masses, 0), 0)
+            is_ours = (span >= first_span) & (span - first_span < num_own_spans)
+            token = tl.zeros((), tl.int32)
+            if is_ours:
+                start = (span - first_span) * SPAN
+                token = _walk(row + start, vocab_size - start, peak, scale, peak, edge, any_id, rest, SPAN)
+                token = tl.where(token < 0, _NOT_FINITE, start + token)
+            edge_id = tl.where(is_greedy, token, any_id)
 
-    if (token >= 0) & ~as_sampled:
-        # Mostly the softmax to report is the one that was sampled from, or at least has its peak.
-        same_logits = (mass > 0) & (edited_row < 0) & (softmax_size == vocab_size)
-        same_softmax = same_logits & (edge == lowest) & ((mode != _RAW) | (scale == 1))
-        row, scale, edge, edge_id = raw_row, tl.where(mode == _RAW, 1.0, scale), lowest, any_id
-        if ~same_logits:
-            peak = _peak(row, softmax_size, BLOCK)
-        if tl.abs(peak) == float("inf"):
-            token = tl.full((), _NOT_FINITE, tl.int32)
-        elif ~same_softmax:
-            mass = _mass(row, softmax_size, peak, scale, edge, edge_id, BLOCK)
-    tl.store(result, token)
-    tl.store(result + 1, _log_prob(tl.load(row + token, token >= 0, float("nan")), peak, scale, mass))
+    if (token >= 0) & ((target >= 0) | (tl.load(entry + _MODE) != _SAMPLED)):
+        row, edge, edge_id, peak, scale = raw_row, lowest, any_id, raw_peak, raw_scale
+        mass = tl.sum(tl.load(sums + 3 * places + 1, real, 0), 0)
+        token = tl.where(tl.abs(peak) == float("inf"), _NOT_FINITE, token)
+    is_ours = tl.where(token < 0, first_id == 0, is_ours)
+    log_prob = _log_prob(tl.load(row + token, is_ours & (token >= 0), float("nan")), peak, scale, mass)
+    tl.store(result, tl.where(is_ours, first_id + token, 0))
+    tl.store(result + 1, tl.where(is_ours, log_prob, 0))
 
     logit, top = tl.full((), float("inf"), tl.float32), any_id
     wanted = tl.where(token >= 0, tl.load(entry + _NUM_TOP), 0)
     for rank in range(1, width):
         if rank <= wanted:
-            logit, top = _next_best(row, vocab_size, logit, top, BLOCK)
+            logit, top = _next_best(row, vocab_size, logit, top, SPAN)
         shown = (rank <= wanted) & _within(logit, top, edge, edge_id)
         tl.store(result + 2 * rank, tl.where(shown, top, -1))
         tl.store(result + 2 * rank + 1, tl.where(shown, _log_prob(logit, peak, scale, mass), 0))

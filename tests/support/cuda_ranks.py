@@ -61,8 +61,10 @@ def rehearsed(_, function):
 
 
 def main(rank, world, jobs, folder):
+    from megaroll.models.stages import cuda
     from megaroll.ops.cuda.runtime import Recorder
 
+    cuda.MIN_SHARDED_ROWS = 2
     os.environ["LOCAL_RANK"] = str(rank)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world)
     captures, record = [], rehearsed if INTERPRETING else Recorder.record

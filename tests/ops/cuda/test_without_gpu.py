@@ -29,6 +29,7 @@ from megaroll.ops.cuda import (
     attention,
     cache,
     checksums,
+    edits,
     experts,
     products,
     rowwise,
@@ -93,6 +94,14 @@ def launch_attention(size, dtype):
     attention.attend_stored(queries, stored, 1, metadata, Softmax(0.1, length=577), {})  # as in a tower
 
 
+def launch_sampling():
+    logits, metadata = blank(1, 128256, dtype=torch.float32), np.zeros(1, sampler_types.SAMPLING_METADATA)
+    metadata["temperature"], metadata["target"] = 1, sampler_types.NONE
+    changes = sampler_types.LogitsEdits(np.zeros(1, sampler_types.LOGITS_EDIT), [], [])
+    metadata, edited = edits.LogitsEditor(128256, 1, META).edit(logits, metadata, changes, None, False)
+    sampling.PendingSamplerOutput(logits, metadata, 128256, 128256, edited, np.zeros((1, 4008), np.uint32))
+
+
 @pytest.mark.parametrize(("capability", "instruction"), [(80, r"mma\.sync\.aligned\.m16n8k16"), (90, r"wgmma\S+k16")])
 @pytest.mark.heavy
 def test_every_kernel_compiles_within_shared_memory(capability, instruction):
@@ -111,14 +120,7 @@ def test_every_kernel_compiles_within_shared_memory(capability, instruction):
         rowwise.activate(blank(3, 512), Activation("gelu", True, 3.0))
         row, norm = blank(1, 4096), Norm(blank(4096), blank(4096), 1e-5, True)
         rowwise.add_and_normalize(blank(8, 1, 4096, dtype=torch.float32), row[0], row, row, norm, row)
-        sampling.PendingSamplerOutput(
-            blank(1, 128256, dtype=torch.float32),
-            np.zeros(1, sampler_types.SAMPLING_METADATA),
-            128256,
-            128256,
-            None,
-            np.zeros((1, 4008), np.uint32),
-        )
+        launch_sampling()
         checksums.ChecksumTable([blank(4096, 4096)]).launch(checksums.PIECE_WORDS)
         (summing,) = (kernel for kernel in compiled.values() if kernel.name == "_checksum")
         assert not re.search(r"ld\.global\S*\.[bu]16", summing.asm["ptx"]), "loads should be wide"
@@ -149,8 +151,10 @@ def test_a_step_stays_on_the_device_and_waits_once(tiny, family, deterministic, 
     monkeypatch.setattr(runtime.Download, "wait", lambda it: events.append("wait") or np.ones(it._host.shape, np.int32))
     engine = megaroll.load(tiny(family), dtype="bfloat16", deterministic=deterministic, kv_cache_tokens=4096)
     prompts = [[index] * 200 for index in range(3)]  # too many tokens for a graph, and then few enough
+    edited = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "logit_bias": {3: 1.0}, "min_tokens": 2}
+    params = [megaroll.SamplingParams(n=2, max_tokens=4, **fields) for fields in ({}, {"top_p": 0.9}, edited)]
     with engine, compiling_for(90, compile=False), OneDevice():
-        results = engine.generate(prompts, sampling_params=megaroll.SamplingParams(n=2, max_tokens=4))
+        results = engine.generate(prompts, sampling_params=params)
     assert [result.error for result in results] == [None] * 6
     assert events == ["launch", "wait", "launch", "launch", "wait", "launch", "wait", "wait"]
 
