@@ -5,6 +5,8 @@ import os
 import resource
 from pathlib import Path
 
+from megaroll.base import affinity
+
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -18,8 +20,10 @@ def local_ranks() -> int:
 
 def usable_cores() -> int:
     """Physical cores that we may run on, within the container's quota."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores = len({_read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus})
+    return within_quota(len(affinity.cores_of(affinity.allowed_cpus())))
+
+
+def within_quota(cores: int) -> int:
     quota = _read(_CGROUP / "cpu.max").split() or [
         _read(_CGROUP / "cpu/cpu.cfs_quota_us"),
         _read(_CGROUP / "cpu/cpu.cfs_period_us"),

@@ -107,6 +107,19 @@ CombineExperts = _struct(
     (_int, "topk width"),
     _out,
 )
+Link = _struct("Link", (_pointer, "memory"), (_int, "rank size slot_floats spin_nanoseconds meetings"))
+AllReduce = _struct("AllReduce", (_pointer, "rows link x bias residual"), (_int, "width"), _out)
+AllGather = _struct("AllGather", (_pointer, "rows link x"), (_int, "width"), _out)
+RowCopy = _struct("RowCopy", (_int, "rank from to count"))
+AllToAll = _struct("AllToAll", (_pointer, "rows link own_rows x select copies"), (_int, "num_copies width"), _out)
+PlanDispatch = _struct(
+    "PlanDispatch",
+    (_pointer, "rows link tokens starts"),
+    (_int, "num_experts"),
+    (_pointer, "local_starts counts inputs outputs"),
+)
+AddExpertBiases = _struct("AddExpertBiases", (_pointer, "rows starts biases row_weights"), (_int, "width"), _out)
+Position = _struct("Position", (_int, "op phase"))
 MatrixProduct = _struct(
     "MatrixProduct", (_pointer, "a b c"), (_int, "rows columns depth a_row a_step b_step c_row accumulate")
 )
@@ -129,4 +142,5 @@ SoftmaxGradient = _struct("SoftmaxGradient", (_pointer, "rows logits terms"), *_
 _IN_ORDER = [Pack, Embed, Linear, Normalize, Activate, Gather, Store, Attend, Sample, Shrink, Expand, Add, Scale]
 _IN_ORDER += [Route, GroupByExpert, ExpertLinear, CombineExperts]
 _IN_ORDER += [MatrixProducts, AttentionGradient, NormGradient, SwigluGradient, SoftmaxStatistics, SoftmaxGradient]
+_IN_ORDER += [AllReduce, AllGather, AllToAll, PlanDispatch, AddExpertBiases]
 KINDS = {struct: kind for kind, struct in enumerate(_IN_ORDER)}

@@ -37,10 +37,18 @@ def _library() -> ctypes.CDLL:
         raise MegarollError("The native kernels are not built; run `pip install .` with a C++ compiler installed.")
     library = ctypes.CDLL(spec.origin)
     library.megaroll_instruction_set.restype = ctypes.c_void_p
-    library.megaroll_run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
-    library.megaroll_run.restype = ctypes.c_bool
     if any(library.megaroll_size_of(ctypes.c_int64(kind)) != ctypes.sizeof(op) for op, kind in abi.KINDS.items()):
         raise MegarollError("The native kernels were built from other sources; install megaroll again.")
+    address = ctypes.c_void_p
+    number = ctypes.c_int64
+    for function, argtypes, restype in (
+        (library.megaroll_resume, [address, address, number, ctypes.c_int, address], ctypes.c_bool),
+        (library.megaroll_await_others, [address], number),
+        (library.megaroll_raise_to, [address, number], None),
+        (library.megaroll_wait_for, [address, number, number], ctypes.c_bool),
+    ):
+        function.argtypes = argtypes
+        function.restype = restype
     # GNU OpenMP's threads do not survive a fork, and a child would wait for them for ever, in our kernels or in
     # torch's. Ending the forking thread's idle ones first lets each process start its own when it next needs them.
     if (end_idle_threads := getattr(library, "omp_pause_resource_all", None)) is not None:
@@ -86,6 +94,24 @@ def using_threads(count: int) -> Iterator[None]:
         _threads.reset(token)
 
 
-def run(kernels: InstructionSet, ops: Any, count: int) -> None:
-    if not _library().megaroll_run(kernels.handle, ops, count, _threads.get() or torch.get_num_threads()):
+def run(kernels: InstructionSet, ops: Any, count: int, position: Any = None) -> None:
+    """From an `abi.Position`, which it moves to `count`, or else to a collective that still waits for another rank."""
+    position = abi.Position() if position is None else position
+    threads = _threads.get() or torch.get_num_threads()
+    if not _library().megaroll_resume(kernels.handle, ops, count, threads, ctypes.addressof(position)):
         raise MemoryError("The kernels could not get scratch memory; lower max_batch_tokens or free some memory.")
+
+
+# The next three are those of csrc/signals.h. Their waits give up after a tenth of a second.
+
+
+def await_others(link: Any) -> int:
+    return _library().megaroll_await_others(ctypes.addressof(link))
+
+
+def raise_to(signal: int, count: int) -> None:
+    _library().megaroll_raise_to(signal, count)
+
+
+def wait_for(signal: int, count: int, spin_nanoseconds: int) -> bool:
+    return _library().megaroll_wait_for(signal, count, spin_nanoseconds)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,17 @@ class Program:
         self._words: list[int] = []
         self._ops: Any = None
         self._kept: list[object] = []
+        self._waits: dict[int, Callable[[], None]] = {}  # by the index of a collective
 
     def run(self) -> None:
         if self._ops is None:
             self._ops = (ctypes.c_int64 * len(self._words))(*self._words)
-        native.run(self._instruction_set, self._ops, len(self._words) // 2)
+        count = len(self._words) // 2
+        position = abi.Position()
+        native.run(self._instruction_set, self._ops, count, position)
+        while position.op < count:
+            self._waits[position.op]()
+            native.run(self._instruction_set, self._ops, count, position)
 
     def embed(self, rows: Rows, table: PackedMatrix, ids: Tensor, first_id: int, out: Tensor) -> None:
         self.append(abi.Embed, rows, self.matrix(table), self.ints(ids), first_id, self.floats(out, table.inputs))
@@ -191,6 +198,11 @@ class Program:
         self._kept += [rows, op]
         self._words += [abi.KINDS[struct], ctypes.addressof(op)]
         self._ops = None
+
+    def append_collective(self, wait: Callable[[], None], struct: Any, rows: Rows, *fields: Any) -> None:
+        """If another rank is late for it, the run goes on once `wait` has returned."""
+        self._waits[len(self._words) // 2] = wait
+        self.append(struct, rows, *fields)
 
     def _address(self, tensor: Tensor | None, dtype: torch.dtype) -> int | None:
         if tensor is None:

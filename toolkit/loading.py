@@ -11,6 +11,7 @@ from megaroll.base.options import EngineOptions, Layout, Precision
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.codec import load_codec
 from megaroll.checkpoints.source import Source
+from megaroll.engines import sizing
 from megaroll.engines.core import EngineCore
 from megaroll.engines.text import TextEngine
 from megaroll.engines.weights.sources import open_together
@@ -58,6 +59,8 @@ def load(
         checkpoint, tokenizer = open_for(
             layout, ranks, source, iteration, chosen.config_overrides, tokenizer, options.get("max_length")
         )
+        # Before the weights load, since memory lies on the NUMA node that first touches it.
+        ranks.pin(sizing.num_threads(chosen) if place.type == "cpu" else None)
         model = build_model(checkpoint, layout, ranks, place, stored, precision=chosen.precision)
         engine = new_engine(model, tokenizer, options)
     except BaseException:

@@ -9,7 +9,8 @@ from megaroll.engines.step.routed_experts import Routes
 from megaroll.engines.step.sampler import ModelOutput
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.parallel import collectives
-from megaroll.models.parallel.ranks import MODEL_INPUT, MODEL_OUTPUT, ROUTES
+from megaroll.models.parallel.mailbox import Mailbox
+from megaroll.models.parallel.ranks import HIDDEN, MODEL_INPUT, MODEL_OUTPUT, ROUTES
 
 
 class Transport:
@@ -29,13 +30,26 @@ class Transport:
         return self._ranks.receive(self._ranks.leader, MODEL_INPUT)
 
     def send_hidden(self, hidden: Tensor) -> None:
+        mailbox = self._mailbox(self._ranks.me, self._neighbour(+1))
+        if mailbox is not None and mailbox.put(_bytes_of(hidden.contiguous())):
+            return
         # A copy, since the stage's next step overwrites its result, perhaps before this one has left.
         self._ranks.send_tensor(hidden.clone(), self._neighbour(+1), self._model.pg_collection.pp)
 
     def receive_hidden(self, num_tokens: int) -> Tensor:
         model = self._model
         hidden = torch.empty(num_tokens, model.config.hidden_size, dtype=model.activation_dtype, device=model.device)
-        dist.recv(hidden, self._neighbour(-1), model.pg_collection.pp)
+
+        def copy(message: memoryview) -> None:
+            _bytes_of(hidden)[:] = message
+
+        def receive() -> None:
+            dist.recv(hidden, self._neighbour(-1), model.pg_collection.pp)
+
+        if (mailbox := self._mailbox(self._neighbour(-1), self._ranks.me)) is None:
+            receive()
+        else:
+            mailbox.get(copy, receive)
         return hidden
 
     def send_routes(self, routes: Routes) -> None:
@@ -51,6 +65,14 @@ class Transport:
     def receive_output(self) -> ModelOutput:
         return self._ranks.receive(self._ranks.sampler, MODEL_OUTPUT)
 
+    def _mailbox(self, sender: int, receiver: int) -> Mailbox | None:
+        is_on_cpu = self._model.device.type == "cpu"
+        return self._ranks.shared_memory.mailboxes.get((sender, receiver, HIDDEN)) if is_on_cpu else None
+
     def _neighbour(self, direction: int) -> int:
         group = self._model.pg_collection.pp
         return dist.get_global_rank(group, collectives.rank_in(group) + direction)
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data

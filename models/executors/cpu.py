@@ -1,7 +1,7 @@
 """The CPU's fast path: layers recorded once as native programs, which then serve steps of every size.
 
 Calling Megatron's modules costs more Python time in a decode step than reading the weights takes. A recording
-returns to Python only for collectives, expert parallelism and `call`.
+returns to Python only for `call`, and for collectives whose ranks share no memory.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -21,8 +21,9 @@ from megaroll.models.layers.mlp import activation_of
 from megaroll.models.layers.norm import Norm
 from megaroll.models.lora.active import Adapted
 from megaroll.models.parallel import collectives
+from megaroll.models.parallel.host import SharedMemory
 from megaroll.models.state import State
-from megaroll.ops.experts import Routing
+from megaroll.ops.experts import Dispatch, Routing, SortedRows
 from megaroll.ops.interface import Activation
 from megaroll.ops.program import Program, Rows
 from megaroll.ops.storage import PagedCache
@@ -60,12 +61,14 @@ class CpuExecutor:
         batch: PagedBatch,
         outputs: OutputRows | None = None,
         adapters: Mapping[torch.nn.Module, Adapted] | None = None,
+        shared_memory: SharedMemory | None = None,
     ) -> None:
         self.num_tokens = Rows()
         self._max_tokens = max_tokens
         self._batch = batch
         self._outputs = outputs
         self._adapters = adapters or {}
+        self._link_for = (shared_memory or SharedMemory()).link_for
         self._buffers = BufferPool(max_tokens)
         # Apart from the others, since adapters leave the ranks that they lack unwritten.
         self._low_rank_buffers = BufferPool(max_tokens)
@@ -96,6 +99,18 @@ class CpuExecutor:
 
         self._open_program = None
         self._steps.append(step)
+
+    def record_all_reduce(self, rows: Rows, partial: Tensor, group: collectives.Group) -> None:
+        """In place."""
+
+        def all_reduce(some: Tensor) -> None:
+            if len(some):
+                some.copy_(collectives.add_across(some, group))
+
+        if (link := self._link_for(group)) is not None:
+            link.all_reduce(self.program, rows, partial, partial)
+        elif collectives.size_of(group) > 1:
+            self.record_python(rows, all_reduce, partial)
 
     def new_input(self, width: int) -> Buffer:
         return self._buffers.new(self.num_tokens, width)
@@ -182,17 +197,25 @@ class CpuExecutor:
     def experts(self, x: CpuValue, layer: torch.nn.Module) -> Buffer:
         assert isinstance(layer, ExpertLayer)
         x = self._ready(x)
-        if collectives.size_of(layer.ep_group) > 1:  # the rows travel between the ranks
+        link = self._link_for(layer.ep_group)
+        if link is None and collectives.size_of(layer.ep_group) > 1:
             return self.call(lambda rows: layer(rows)[0], x, x.width)
         routing = self._record_routing(x, layer)
-        outputs = self._record_routed_experts(x, layer, routing)
+        topk = routing.settings.topk
+        biases = _stacked([expert.linear_fc2.bias for expert in layer.experts.local_experts])
+        outputs = self._buffers.new(x.rows, topk * x.width)  # a token accounts for `topk` sorted rows
+        if link is None:
+            self._record_local_experts(x.tensor, layer, routing.sorted_rows, outputs)
+            self.record_all_reduce(x.rows, outputs.tensor, layer.expert_tp_group)
+        else:
+            self._record_remote_experts(x, layer, Dispatch(link, routing), biases, outputs)
+            biases = None
         shared_output = gate_weight = None
         if (mlp := layer.shared_experts) is not None:
             activated = self.column_linear(x, mlp.linear_fc1, activation_of(mlp))
             shared = self._record_product(activated, mlp.linear_fc2, None, with_bias=False)
             shared_output = shared.tensor
             gate_weight = mlp.gate_weight
-        biases = _stacked([expert.linear_fc2.bias for expert in layer.experts.local_experts])
         out = self._buffers.new(x.rows, x.width)
         routing.combine(self.program, outputs.tensor, biases, shared_output, x.tensor, gate_weight, out.tensor)
         return out
@@ -222,21 +245,31 @@ class CpuExecutor:
         self._routings.append((layer, routing))
         return routing
 
-    def _record_routed_experts(self, x: Buffer, layer: ExpertLayer, routing: Routing) -> Buffer:
-        """Their outputs, sorted by expert. A token accounts for `topk` sorted rows of a buffer."""
+    def _record_local_experts(self, x: Tensor, layer: ExpertLayer, work: SortedRows, out: Buffer) -> None:
+        """This rank's partial sums of the sorted rows' outputs. A row of `out` holds several."""
         experts = layer.experts.local_experts
-        first = [expert.linear_fc1 for expert in experts]
-        second = [expert.linear_fc2 for expert in experts]
-        activated = self._buffers.new(x.rows, routing.settings.topk * second[0].matrix.inputs)
-        outputs = self._buffers.new(x.rows, routing.settings.topk * x.width)
-        biases = _stacked([linear.bias for linear in first])
-        activation = activation_of(experts[0])
-        routing.expand(self.program, x.tensor, [each.matrix for each in first], biases, activation, activated.tensor)
-        routing.reduce(
-            self.program, activated.tensor, [each.matrix for each in second], second[0].leaves, outputs.tensor
-        )
-        self._record_all_reduce(outputs, layer.expert_tp_group)
-        return outputs
+        first = [expert.linear_fc1.matrix for expert in experts]
+        second = [expert.linear_fc2.matrix for expert in experts]
+        width = x.shape[1]
+        inner = second[0].inputs
+        activated = self._buffers.new(out.rows, out.width // width * inner)
+        sorted_activated = activated.tensor.view(-1, inner)
+        biases = _stacked([expert.linear_fc1.bias for expert in experts])
+        work.expand(self.program, x, first, biases, activation_of(experts[0]), sorted_activated)
+        work.reduce(self.program, sorted_activated, second, experts[0].linear_fc2.leaves, out.tensor.view(-1, width))
+
+    def _record_remote_experts(
+        self, x: Buffer, layer: ExpertLayer, dispatch: Dispatch, biases: Tensor | None, out: Buffer
+    ) -> None:
+        """The outputs of our sorted rows, with their biases. All rows of all ranks may go to this rank's experts."""
+        work = dispatch.received
+        room = collectives.size_of(layer.ep_group) * out.width
+        inputs, outputs = (self._buffers.new(work.rows, room) for _ in range(2))
+        sorted_inputs, sorted_outputs = (each.tensor.view(-1, x.width) for each in (inputs, outputs))
+        dispatch.send(self.program, x.tensor, sorted_inputs)
+        self._record_local_experts(sorted_inputs, layer, work, outputs)
+        self.record_all_reduce(work.rows, sorted_outputs, layer.expert_tp_group)
+        dispatch.send_back(self.program, sorted_outputs, biases, out.tensor.view(-1, x.width))
 
     def _record_product(self, x: Buffer, linear: RowLinear, residual: Buffer | None, with_bias: bool = True) -> Buffer:
         """`residual + linear(x)`, written over the residual."""
@@ -250,7 +283,10 @@ class CpuExecutor:
             return out
         partial = self._buffers.new(rows, matrix.outputs)
         self.program.linear(rows, x.tensor, matrix, partial.tensor, leaves=linear.leaves)
-        self._record_all_reduce(partial, linear.tp_group)
+        if linear not in self._adapters and (link := self._link_for(linear.tp_group)) is not None:
+            link.all_reduce(self.program, rows, partial.tensor, out.tensor, bias, added)
+            return out
+        self.record_all_reduce(rows, partial.tensor, linear.tp_group)
         self._record_adapters(x, linear, partial)
         self.program.add(rows, partial.tensor, bias, added, out.tensor)
         return out
@@ -262,16 +298,8 @@ class CpuExecutor:
         groups = adapted.tokens if x.rows is self.num_tokens else adapted.outputs
         shrunk = self._low_rank_buffers.new(x.rows, adapted.bank.width)
         self.program.shrink(x.tensor, adapted.bank, groups, shrunk.tensor, adapted.leaves)
-        self._record_all_reduce(shrunk, adapted.group)
+        self.record_all_reduce(x.rows, shrunk.tensor, adapted.group)
         self.program.expand(shrunk.tensor, adapted.bank, groups, out.tensor)
-
-    def _record_all_reduce(self, partial: Buffer, group: collectives.Group) -> None:
-        def all_reduce(rows: Tensor) -> None:
-            if len(rows):
-                rows.copy_(collectives.add_across(rows, group))
-
-        if collectives.size_of(group) > 1:
-            self.record_python(partial.rows, all_reduce, partial.tensor)
 
     def _same_rows(self, first: Buffer, second: Buffer) -> tuple[Buffer, Buffer]:
         if first.rows is second.rows:

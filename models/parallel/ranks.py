@@ -1,6 +1,7 @@
 """Who is who among the ranks, and the small messages between them."""
 
 import contextlib
+import functools
 import os
 import pickle
 from collections import defaultdict, deque
@@ -12,9 +13,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from megaroll.base import affinity
 from megaroll.base.errors import MegarollError, RankError, one_line
 from megaroll.base.options import EngineOptions
 from megaroll.models.parallel.heartbeat import PATIENCE, Heartbeat, Stall, disconnect
+from megaroll.models.parallel.host import SharedMemory, share_of_cpus
+from megaroll.models.parallel.mailbox import Route
 
 T = TypeVar("T")
 
@@ -24,6 +28,10 @@ MODEL_OUTPUT = 2
 ROUTES = 3
 SERVER = 4
 _EXCHANGE = 5
+HIDDEN = 6
+# The longest that go through shared memory. Beside the work that a longer one stands for, gloo costs little.
+_MESSAGE_BYTES = 256 << 10
+_HIDDEN_BYTES = 2 << 20
 _MIN_JOIN_SECONDS = 120  # ranks have no heartbeat before they have joined, and their imports take unequal times
 
 
@@ -68,6 +76,9 @@ class Ranks:
         self.heartbeat = Heartbeat(self.me, timeout_seconds)
         # For the model's collectives. It is longer than the heartbeat's timeout, whose error says more.
         self.group_timeout = max(dist.default_pg_timeout, timedelta(seconds=2 * timeout_seconds))
+        self.shared_memory = SharedMemory()
+        self._beats = beats
+        self._pinning = contextlib.ExitStack()
         self._control: dist.ProcessGroup | None = None
         self._owned: list[dist.ProcessGroup] = []
         self._used: list[dist.ProcessGroup] = []
@@ -116,6 +127,15 @@ class Ranks:
         self.leader = next(rank for rank in self.leaders if rank in self.replica)
         self.sampler = table[self.leader]["pp"][-1]
         self.num_stages = len(ours["pp"])
+        if self._beats:  # the others serve a training pass, whose collectives are torch's
+            self._share_memory(ours)
+
+    def pin(self, num_threads: int | None) -> None:
+        """Until `close`, keep this process to its share of the host's cores. All ranks must call; None stays free."""
+        if self._control is None:
+            return
+        if cpus := share_of_cpus(functools.partial(self.exchange, self.world), self.me, num_threads):
+            self._pinning.enter_context(affinity.pinned(cpus))
 
     def bulk_route(self, device: torch.device) -> tuple[dist.ProcessGroup | None, torch.device]:
         """The group of all ranks, and the device, by which tensors on `device` travel fastest. All ranks must call."""
@@ -126,8 +146,14 @@ class Ranks:
 
     def send(self, value: object, ranks: Sequence[int], tag: int) -> None:
         """Start sending, and return at once."""
-        payload = torch.frombuffer(bytearray(pickle.dumps(value, pickle.HIGHEST_PROTOCOL)), dtype=torch.uint8)
-        for rank in ranks:
+        message = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        with self.fatal():
+            mailboxes = {rank: self.shared_memory.mailboxes.get((self.me, rank, tag)) for rank in ranks}
+            by_gloo = [rank for rank, mailbox in mailboxes.items() if mailbox is None or not mailbox.put(message)]
+        if not by_gloo:
+            return
+        payload = torch.frombuffer(bytearray(message), dtype=torch.uint8)
+        for rank in by_gloo:
             for tensor in (torch.tensor([len(payload)], device="cpu"), payload):
                 self.send_tensor(tensor, rank, self._control, tag)
 
@@ -140,6 +166,12 @@ class Ranks:
                 unsent.popleft().wait()
 
     def receive(self, rank: int, tag: int) -> Any:
+        with self.fatal():
+            if (mailbox := self.shared_memory.mailboxes.get((rank, self.me, tag))) is not None:
+                return mailbox.get(pickle.loads, lambda: self._receive_by_gloo(rank, tag))
+        return self._receive_by_gloo(rank, tag)
+
+    def _receive_by_gloo(self, rank: int, tag: int) -> Any:
         with self.fatal():
             size = torch.empty(1, dtype=torch.int64, device="cpu")
             dist.recv(size, rank, self._control, tag)
@@ -215,6 +247,9 @@ class Ranks:
 
     def close(self) -> None:
         self.heartbeat.stop()
+        self.shared_memory.leave()
+        self.shared_memory = SharedMemory()
+        self._pinning.close()
         self._unsent.clear()
         while self._owned and dist.is_initialized():
             with contextlib.suppress(ValueError):  # the whole world was destroyed and made anew meanwhile
@@ -230,6 +265,19 @@ class Ranks:
         if beats:
             self.heartbeat.start(self._owned[1], self._on_timeout)
 
+    def _share_memory(self, groups: dict[str, list[int]]) -> None:
+        me = self.me
+        ends = [(self.leader, me, MODEL_INPUT), (self.sampler, self.leader, MODEL_OUTPUT)]
+        for root in (self.world[0], self.ep_group[0], self.leader):
+            ends += [(root, me, _EXCHANGE), (me, root, _EXCHANGE)]
+        num_slots = self.num_stages + 2  # no more than one message a stage is ever unread
+        routes = [Route(*each, num_slots, _MESSAGE_BYTES) for each in ends]
+        later_stages = groups["pp"][groups["pp"].index(me) + 1 :]
+        routes += [Route(me, rank, HIDDEN, num_slots, _HIDDEN_BYTES) for rank in later_stages[:1]]
+        linked = [tuple(groups[name]) for name in ("tp", "ep", "expt_tp")]
+        exchange = functools.partial(self.exchange, self.world)
+        self.shared_memory = SharedMemory.connect(exchange, me, linked, routes, self.group_timeout)
+
     def _on_timeout(self, stall: Stall) -> None:
         """In the heartbeat's thread. Between our calls the process groups are left alone: a trainer may be using them.
 
@@ -243,6 +291,7 @@ class Ranks:
         if self.broken:
             return
         self.broken = True
+        self.shared_memory.leave()
         for group in self._used:
             if dist.get_backend(group) == "nccl":
                 group.abort()

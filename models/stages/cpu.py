@@ -14,8 +14,8 @@ from megaroll.models.lora import active
 from megaroll.models.parallel import collectives
 from megaroll.models.stages.batch import Batch
 from megaroll.models.stages.stage import Stage, StageOptions
-from megaroll.ops import memory
-from megaroll.ops.head import RecordedHead
+from megaroll.ops.exchange import Link
+from megaroll.ops.head import MAX_ENTRIES, Logits, RecordedHead
 from megaroll.ops.interface import AttentionMetadata, CosSin
 from megaroll.ops.program import Program, Rows
 from megaroll.ops.sampler_types import SamplerFuture
@@ -26,39 +26,64 @@ class CpuStage(Stage):
         super().__init__(model, options)
         self._recordings: dict[bool, _Recording] = {}  # by whether the step has adapters
         self._had_adapters = False  # the last step
-        self._shards_vocabulary = collectives.size_of(model.pg_collection.tp) > 1
-        self._logits = torch.empty(0)
+        link_for = model.ranks.shared_memory.link_for
+        groups = model.pg_collection
+        self._tp_link = link_for(groups.tp)
+        self._has_native_head = self._tp_link is not None or collectives.size_of(groups.tp) == 1
+        self._logits: Logits | None = None  # kept between steps: fresh memory costs a page fault every 1,024 logits
+        has_experts = any(layer.is_moe_layer for layer in model.decoder.layers)
+        ep_link = link_for(groups.ep) if has_experts else None
+        self._token_counts = None if ep_link is None else _TokenCounts(ep_link)
+
+    def serve_experts(self) -> None:
+        if self._token_counts is None:
+            return super().serve_experts()
+        self.cos_sin.reserve(0)  # this may be our first step, and a recording needs the tables
+        self._run(Batch(), None)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        if self._shards_vocabulary:
+        if not self._has_native_head:
             return super().logits(hidden)
-        matrix = self.model.output_layer.matrix
-        if len(self._logits) < len(hidden):  # kept between steps: fresh memory costs a page fault every 1,024 logits
-            self._logits = memory.zeros(2 * len(hidden) * matrix.outputs, torch.float32).view(-1, matrix.outputs)
-        program = Program(matrix.instruction_set)
-        program.linear(Rows(len(hidden)), hidden, matrix, self._logits)
-        program.run()
-        return self._logits[: len(hidden)]
+        if self._logits is None or len(self._logits.tensor) < len(hidden):
+            self._logits = Logits(self.model.output_layer.matrix, self._tp_link, max(2 * len(hidden), MAX_ENTRIES))
+        self._logits.record(Rows(len(hidden)), hidden).run()
+        return self._logits.tensor[: len(hidden)]
 
     def sample(self, hidden: Tensor, metadata: np.ndarray, masks: np.ndarray | None = None) -> SamplerFuture:
-        if self._shards_vocabulary or self.banned_tokens or masks is not None or not RecordedHead.takes(metadata):
+        if not self._has_native_head or self.banned_tokens or masks is not None or not RecordedHead.takes(metadata):
             return super().sample(hidden, metadata, masks)
         return self._recordings[self._had_adapters].head.sample(metadata)
 
-    def sleep(self) -> None:
-        super().sleep()
-        self._logits = torch.empty(0)
-
     def _forget_recordings(self) -> None:
         self._recordings.clear()
+        self._logits = None
 
     def _run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         self._had_adapters = bool(active.in_use().layers)
         recording = self._recordings.get(self._had_adapters)
-        if recording is None or not recording.fits(batch):
-            recording = _Recording(self, 1 << len(batch.tokens).bit_length(), 4096 + 4 * len(batch.tables))
+        # Our experts need room for the tokens of the other replicas too.
+        num_tokens = len(batch.tokens) if self._token_counts is None else self._token_counts.most(len(batch.tokens))
+        if recording is None or not recording.fits(num_tokens, len(batch.tables)):
+            recording = _Recording(self, 1 << num_tokens.bit_length(), 4096 + 4 * len(batch.tables))
             self._recordings[self._had_adapters] = recording
         return recording.run(batch, hidden)
+
+
+class _TokenCounts:
+    def __init__(self, link: Link) -> None:
+        # The link moves their bits, whatever their type.
+        self._ours = np.zeros((1, 1), np.int32)
+        self._all = np.zeros((1, link.size), np.int32)
+        self._program = Program()
+        link.all_gather(
+            self._program, Rows(1), *(torch.from_numpy(x.view(np.float32)) for x in (self._ours, self._all))
+        )
+
+    def most(self, num_tokens: int) -> int:
+        """Of any rank's step. All ranks of the link must call."""
+        self._ours[0, 0] = num_tokens
+        self._program.run()
+        return max(self._all[0].tolist())
 
 
 class _Recording:
@@ -86,7 +111,8 @@ class _Recording:
         }
         last_state = model.states[-1] if model.states else None
         output_rows = OutputRows(self._num_outputs, outputs, last_state) if model.post_process else None
-        ex = CpuExecutor(max_tokens, PagedBatch(stage.cache, metadata, cos_sin), output_rows, active.in_use().layers)
+        paged = PagedBatch(stage.cache, metadata, cos_sin)
+        ex = CpuExecutor(max_tokens, paged, output_rows, active.in_use().layers, model.ranks.shared_memory)
         self._executor = ex
 
         hidden = ex.new_input(model.config.hidden_size)
@@ -97,8 +123,8 @@ class _Recording:
             ex.program.gather(ex.num_tokens, table.flatten(1), position_ids, cos_sin[rope].rows.flatten(1))
         self._result = ex.record_layers(hidden, model.decoder.layers, model.final_norm)
 
-    def fits(self, batch: Batch) -> bool:
-        has_room = len(batch.tokens) <= self._max_tokens and len(batch.tables) <= self._max_tables
+    def fits(self, num_tokens: int, num_tables: int) -> bool:
+        has_room = num_tokens <= self._max_tokens and num_tables <= self._max_tables
         return has_room and self._num_adapted_layers == len(active.in_use().layers)
 
     def run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
@@ -115,13 +141,17 @@ class _Recording:
 
     @functools.cached_property
     def head(self) -> RecordedHead:
-        return RecordedHead(self._num_outputs, self._result, self._model.output_layer.matrix, *self._sampler_sizes)
+        model = self._model
+        link = model.ranks.shared_memory.link_for(model.pg_collection.tp)
+        logits = Logits(model.output_layer.matrix, link, MAX_ENTRIES)
+        return RecordedHead(self._num_outputs, self._result, logits, *self._sampler_sizes)
 
     def _record_embedding(self, tokens: Tensor, position_ids: Tensor) -> None:
         model = self._model
         table = model.embedding.word_embeddings
-        if not model.architecture.learned_positions and collectives.size_of(table.tp_group) == 1:
-            self._executor.program.embed(self._num_to_embed, table.matrix, tokens, 0, self._input)
+        if not model.architecture.learned_positions:
+            self._executor.program.embed(self._num_to_embed, table.matrix, tokens, table.vocab_start_index, self._input)
+            self._executor.record_all_reduce(self._num_to_embed, self._input, table.tp_group)
             return
 
         def embed(out: Tensor, tokens: Tensor, position_ids: Tensor) -> None:

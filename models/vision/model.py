@@ -47,7 +47,8 @@ class VisionLanguageModel(LanguageModel):
         tiles_per_pass = max(1, _GPU_ROWS // self.vision.num_positions) if uses_triton(self.device) else 1
         runner = None
         if self._has_matrices:
-            runner = new_tower_runner(tower, min(tiles_per_pass, len(sources)), self.device, self.activation_dtype)
+            max_tiles = min(tiles_per_pass, len(sources))
+            runner = new_tower_runner(tower, max_tiles, self.device, self.activation_dtype, self.ranks.shared_memory)
         embeddings: list[Tensor] = []
         for first in range(0, len(sources), tiles_per_pass):
             pixels = torch.stack(list(sources[first : first + tiles_per_pass])).to(self.device, self.activation_dtype)

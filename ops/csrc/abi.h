@@ -15,7 +15,8 @@ enum SamplingFailure : int32_t { kNotFinite = -1, kNothingAllowed = -2 };
 enum Kind : i64 {
   kPack, kEmbed, kLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample, kShrink, kExpand, kAdd, kScale,
   kRoute, kGroupByExpert, kExpertLinear, kCombineExperts,
-  kMatrixProducts, kAttentionGradient, kNormGradient, kSwigluGradient, kSoftmaxStatistics, kSoftmaxGradient
+  kMatrixProducts, kAttentionGradient, kNormGradient, kSwigluGradient, kSoftmaxStatistics, kSoftmaxGradient,
+  kAllReduce, kAllGather, kAllToAll, kPlanDispatch, kAddExpertBiases
 };
 
 // The cache keeps this many consecutive slots together, whatever the scheduler's block size.
@@ -235,6 +236,69 @@ struct CombineExperts {  // out = the sum of (output + bias * weight) in expert 
   const float *weights, *biases, *shared, *x, *gate_weight;
   i64 topk, width;
   float* out;
+};
+
+struct Link {  // one rank's view of a group of ranks on one host; see signals.h
+  char* memory;  // for each rank: a Signal, and two slots
+  i64 rank, size, slot_floats, spin_nanoseconds, meetings;
+};
+
+struct AllReduce {  // out = residual + (the sum of the ranks' x + bias)
+  const i64* rows;
+  Link* link;
+  const float *x, *bias, *residual;
+  i64 width;
+  float* out;
+};
+
+struct AllGather {  // a row of `out` is the ranks' rows of `x`, end to end
+  const i64* rows;
+  Link* link;
+  const float* x;
+  i64 width;  // of `x`
+  float* out;
+};
+
+struct RowCopy {
+  i64 rank, from, to, count;
+};
+
+struct AllToAll {  // each rank offers `own_rows` rows, and copies some of each rank's; `rows` is the most on any rank
+  const i64* rows;
+  Link* link;
+  const i64* own_rows;
+  const float* x;
+  const int32_t* select;  // the row of `x` for each offered row
+  const RowCopy* copies;
+  i64 num_copies, width;
+  float* out;
+};
+
+struct DispatchCounts {  // of sorted rows
+  i64 sent, most_sent, received, most_received;
+};
+
+struct PlanDispatch {  // how sorted rows travel to their experts' ranks and back; `rows` is always 1
+  const i64* rows;
+  Link* link;
+  const i64* tokens;
+  const int32_t* starts;  // of GroupByExpert
+  i64 num_experts;
+  int32_t* local_starts;  // likewise, of the rows that we receive
+  DispatchCounts* counts;
+  RowCopy *inputs, *outputs;  // `num_experts` of each
+};
+
+struct AddExpertBiases {  // out += bias * row_weight, on `rows` sorted rows
+  const i64* rows;
+  const int32_t* starts;
+  const float *biases, *row_weights;
+  i64 width;
+  float* out;
+};
+
+struct Position {  // in a program; only a collective has phases
+  i64 op, phase;
 };
 
 // The rest serve training (gradients.h).

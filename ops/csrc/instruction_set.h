@@ -1,6 +1,7 @@
 // What each instruction set's source file gives to the module.
 #pragma once
 #include "attention_plan.h"
+#include "signals.h"
 #include "team.h"
 
 struct InstructionSet {

@@ -15,6 +15,7 @@
 #include "adapters.h"
 #include "experts.h"
 #include "gradients.h"
+#include "exchange.h"
 
 template <class Arguments>
 void run_as(const Op& op, Worker& worker) {
@@ -47,6 +48,11 @@ void execute(const Op& op, Worker& worker) {
     case kSwigluGradient: return run_as<SwigluGradient>(op, worker);
     case kSoftmaxStatistics: return run_as<SoftmaxStatistics>(op, worker);
     case kSoftmaxGradient: return run_as<SoftmaxGradient>(op, worker);
+    case kAllReduce: return run_as<AllReduce>(op, worker);
+    case kAllGather: return run_as<AllGather>(op, worker);
+    case kAllToAll: return run_as<AllToAll>(op, worker);
+    case kPlanDispatch: return run_as<PlanDispatch>(op, worker);
+    case kAddExpertBiases: return run_as<AddExpertBiases>(op, worker);
   }
 }
 

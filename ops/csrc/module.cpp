@@ -33,9 +33,11 @@ int megaroll_dot_products() {
 }
 
 // Run the operations in order, in one parallel region. OpenMP's threads are the ones that torch uses.
-// Returns false if scratch memory ran out.
-bool megaroll_run(const InstructionSet* kernels, const Op* ops, i64 count, int threads) {
+// Returns false if scratch memory ran out. It starts at `position`, and leaves there how far it came: to `count`,
+// unless a collective is still waiting for another rank.
+bool megaroll_resume(const InstructionSet* kernels, const Op* ops, i64 count, int threads, Position* position) {
   Team team(threads);
+  const Position start = *position;
 #pragma omp parallel num_threads(threads)
   {
 #ifdef _OPENMP
@@ -47,18 +49,32 @@ bool megaroll_run(const InstructionSet* kernels, const Op* ops, i64 count, int t
     std::fenv_t hosts;
     std::fegetenv(&hosts);
     std::fesetenv(FE_DFL_ENV);
-    for (i64 i = 0; i < count; ++i) {
+    for (i64 i = start.op; i < count; ++i) {
+      worker.begin({i, i == start.op ? start.phase : 0});
       try {
         kernels->execute(ops[i], worker);
       } catch (const std::bad_alloc&) {
         team.out_of_memory = true;
+        worker.stop(0);  // or other ranks would get unfinished sums
       }
       if (i + 1 < count) worker.finish_operation();
+      if (worker.stopped()) break;
     }
     std::fesetenv(&hosts);
   }
+  *position = {std::min<i64>(team.stop_op, count), team.stop_phase};
   return !team.out_of_memory;
 }
+
+// For a program with no collectives.
+bool megaroll_run(const InstructionSet* kernels, const Op* ops, i64 count, int threads) {
+  Position start{};
+  return megaroll_resume(kernels, ops, count, threads, &start);
+}
+
+i64 megaroll_await_others(const Link* link) { return await_others(*link); }
+void megaroll_raise_to(Signal* signal, i64 count) { raise_to(*signal, count); }
+bool megaroll_wait_for(Signal* signal, i64 count, i64 spin_nanoseconds) { return wait_for(*signal, count, spin_nanoseconds); }
 
 // Lets Python check that its mirror of abi.h is the one that this library was built from.
 i64 megaroll_size_of(i64 kind) {
@@ -67,7 +83,9 @@ i64 megaroll_size_of(i64 kind) {
                            sizeof(Expand), sizeof(Add), sizeof(Scale), sizeof(Route), sizeof(GroupByExpert),
                            sizeof(ExpertLinear), sizeof(CombineExperts),
                            sizeof(MatrixProducts), sizeof(AttentionGradient), sizeof(NormGradient),
-                           sizeof(SwigluGradient), sizeof(SoftmaxStatistics), sizeof(SoftmaxGradient)};
+                           sizeof(SwigluGradient), sizeof(SoftmaxStatistics), sizeof(SoftmaxGradient),
+                           sizeof(AllReduce), sizeof(AllGather), sizeof(AllToAll), sizeof(PlanDispatch),
+                           sizeof(AddExpertBiases)};
   return kind < i64(std::size(sizes)) ? sizes[kind] : 0;
 }
 }

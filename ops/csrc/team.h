@@ -33,6 +33,14 @@ inline i64 l2_cache_bytes() {
   return 512 << 10;
 }
 
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 struct Range {
   i64 begin, end;
   i64 size() const { return end - begin; }
@@ -51,6 +59,7 @@ struct Team {
   Counter arrivals;
   std::vector<Counter> taken;  // two for each thread: operations alternate, so one can be reset while the other is used
   std::atomic<bool> out_of_memory{false};
+  std::atomic<i64> stop_op{std::numeric_limits<i64>::max()}, stop_phase{0};
 };
 
 class Worker {
@@ -79,11 +88,19 @@ class Worker {
     team_.arrivals.value.fetch_add(1, std::memory_order_acq_rel);
     for (int spins = 0; team_.arrivals.value.load(std::memory_order_acquire) < finished_ * count; ++spins) {
       if (spins > 4096) std::this_thread::yield();
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#endif
+      relax();
     }
   }
+
+  void begin(Position position) { position_ = position; }
+  i64 first_phase() const { return position_.phase; }
+
+  // End the program after this operation, which can be resumed at `phase`. The others see it after the next barrier.
+  void stop(i64 phase) {
+    team_.stop_phase = phase;
+    team_.stop_op = position_.op;
+  }
+  bool stopped() const { return team_.stop_op.load(std::memory_order_relaxed) <= position_.op; }
 
   // Aligned memory that this thread keeps between calls. Valid until the next request.
   static float* scratch(i64 floats) {
@@ -105,6 +122,7 @@ class Worker {
   std::atomic<i64>& counter(int thread, i64 operation) { return team_.taken[2 * thread + operation % 2].value; }
 
   Team& team_;
+  Position position_{};
   i64 finished_ = 0;
   int emptied_ = 0;
 };

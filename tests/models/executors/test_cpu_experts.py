@@ -1,9 +1,11 @@
 """The native experts have the bits of `ExpertLayer.forward`, which the checkpoints' tests hold to Megatron's."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
+from support import forked, shared_memory_ranks
 from support.new_blocks import build, engine_of, with_random_tensors
 from support.results import bits
 
@@ -66,6 +68,25 @@ def test_random_routers_and_experts(tiny, monkeypatch, seed):
         native = results(model, prompts, num_threads=rng.choice([1, 2, 3]))
     monkeypatch.setattr(factory, "has_fast_path", lambda _: False)
     assert native == results(model, prompts) and native[2] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("tp", "ep", "seeds"),
+    [(1, 2, 4), pytest.param(2, 2, 4, marks=pytest.mark.heavy), pytest.param(1, 3, 4, marks=pytest.mark.heavy)],
+)
+def test_random_experts_on_several_ranks(tiny, tmp_path, tp, ep, seeds):
+    jobs = {}
+    expected = {}
+    for seed in range(seeds):
+        changes = random_changes(random.Random(seed + 10 * ep)) | {"add_bias_linear": seed % 2 == 1}
+        experts = changes["experts"]
+        sizes = {"num_experts": ep * experts.num_experts, "ffn_hidden_size": tp * experts.ffn_hidden_size}
+        unshared = {"shared_ffn_hidden_size": None, "shared_gate": False} if changes["add_bias_linear"] else {}
+        changes["experts"] = replace(experts, **sizes, **unshared)
+        job = shared_memory_ranks.random_experts, tiny(), seed, changes
+        jobs[seed] = tp * ep, *job, {"tensor_parallel": tp, "expert_parallel": ep}
+        expected[seed] = [job[0](*job[1:], {})] * (tp * ep)
+    assert forked.run(tmp_path, jobs) == expected
 
 
 @pytest.mark.parametrize("scoring", [{}, {"pre_softmax": True}, {"score_function": "sigmoid"}])
