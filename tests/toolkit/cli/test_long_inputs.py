@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support import forked, small_window
 from support.command import parse_rows, run_here
 
 import megaroll
@@ -54,3 +55,18 @@ def test_few_prompts_are_in_flight_and_the_samples_are_those_of_one_call(capfd, 
     (tmp_path / "out.jsonl").write_bytes(whole[: len(whole) // 3])
     assert run_here(capfd, *command).returncode == 0
     assert (tmp_path / "out.jsonl").read_bytes() == whole
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("layout", ["--dp", "--pp", "--ep"])
+def test_ranks_take_prompts_in_step(capfd, tiny, tmp_path, layout):
+    lines = [json.dumps("Story " * (number % 9) * (100 if number % 20 == 1 else 1)) for number in range(60)]
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))  # some are empty, and some too long
+    command = ["generate", tiny("mixtral"), "--input", tmp_path / "in.jsonl", "--n", 2, "--max-tokens", 4]
+    command += ["--stop", "e", "--max-batch-size", 4, "--output", tmp_path / "out.jsonl", "--resume"]
+    assert run_here(capfd, *command).returncode == 0
+    expected = (tmp_path / "out.jsonl").read_bytes()
+    (tmp_path / "out.jsonl").write_bytes(expected[: len(expected) // 10])
+    done = forked.run_ranks(2, small_window.__file__, *command, layout, 2)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "out.jsonl").read_bytes() == expected

@@ -88,6 +88,16 @@ def test_sglang_trims_what_stopped_a_sample_unless_told_not_to(server, keeps):
     assert server.post("/generate", {"text": "a", "sampling_params": sampling | repeated})["text"] == "xx" * keeps
 
 
+def test_a_stop_string_that_is_a_special_token_stops_on_every_route(server):
+    sampling = {"logit_bias": {"1": 99}, "stop": "<|start|>"}
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 4}
+    for path, body in (("/v1/completions", {"prompt": "a"}), ("/v1/chat/completions", chat)):
+        assert server.post(path, body | sampling)["choices"][0]["finish_reason"] == "stop"
+        assert list(server.events(path, body | sampling))[-1]["choices"][0]["finish_reason"] == "stop"
+    answer = server.post("/generate", {"text": "a", "sampling_params": sampling})
+    assert answer["output_ids"] == [1] and answer["meta_info"]["finish_reason"]["type"] == "stop"
+
+
 def test_megatron(server, engine):
     expected = generate(engine, PROMPTS, seed=1, max_tokens=9, temperature=0.7, prompt_logprobs=True)
     body = {"prompts": PROMPTS, "temperature": 0.7, "top_k": 0, "top_p": 0, "logprobs": True, "random_seed": 1}
