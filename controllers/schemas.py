@@ -3,10 +3,13 @@
 The check also runs in strict mode, since a grammar sees only the spelling: to it, "a" and "\\u0061" are different keys.
 """
 
+import copy
 import functools
 import itertools
 import json
+import time
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jsonschema
@@ -20,6 +23,7 @@ from megaroll.base.errors import InvalidInputError
 from megaroll.controllers import grammars
 
 _PATTERN_SECONDS = 1.0  # the timeout of a regex match, which may backtrack
+_CHECK_SECONDS = 10.0  # of CPU time for a whole text, since references that fan out can take exponential time
 _NEWEST = jsonschema.Draft202012Validator
 _DRAFTS = {
     "draft-04": jsonschema.Draft4Validator,
@@ -28,14 +32,21 @@ _DRAFTS = {
     "2019-09": jsonschema.Draft201909Validator,
 }
 
+_deadline: ContextVar[float] = ContextVar("deadline")  # of this thread's check
+
 
 class Translation(NamedTuple):
     grammar: str
     validator: Any
+    has_untimed_patterns: bool  # jsonschema's unevaluatedProperties matches those of patternProperties itself
 
     def fault(self, text: str) -> str | None:
+        _deadline.set(time.thread_time() + _CHECK_SECONDS)
         try:
-            error = jsonschema.exceptions.best_match(self.validator.iter_errors(json.loads(text)))
+            validator = self.validator
+            if self.has_untimed_patterns:
+                validator = _rebuilt(validator, _with_keys_for_patterns(validator.schema, text))
+            error = jsonschema.exceptions.best_match(validator.iter_errors(json.loads(text)))
         except Exception as failure:
             return f"The output cannot be checked against the schema ({failure!r:.120}); simplify the schema."
         if error is None:
@@ -67,7 +78,9 @@ def as_text(schema: Any) -> str:
 def translate(text: str, strict: bool) -> Translation:
     try:
         validator = _validator(json.loads(text), strict)
-        return Translation(_grammar(json.loads(text), strict), validator)
+        keywords = {keyword for part, _ in _parts(validator.schema) for keyword in part}
+        has_untimed_patterns = keywords >= {"unevaluatedProperties", "patternProperties"}
+        return Translation(_grammar(json.loads(text), strict), validator, has_untimed_patterns)
     except RecursionError:
         raise InvalidInputError("The JSON schema is nested too deeply; flatten it with $ref.") from None
 
@@ -91,21 +104,54 @@ def _validator(schema: dict[str, Any], strict: bool) -> Any:
             regex.compile(part.get("pattern", ""))
         except regex.error as error:
             raise InvalidInputError(f"The schema's pattern {part['pattern']!r:.80} is invalid ({error}).") from None
-    schema.pop("$schema", None)  # a reference to the root would otherwise switch back to the default validator
-    timed_keywords = {
+    for part, _ in list(_parts(schema)):
+        part.pop("$schema", None)  # it would switch back to jsonschema's own validator, which has no timeouts
+    keywords = draft.VALIDATORS | {
         "pattern": _pattern,
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
     }
-    return jsonschema.validators.extend(draft, timed_keywords)(
+    return jsonschema.validators.extend(draft, {name: _timed(keyword) for name, keyword in keywords.items()})(
         schema,
         registry=referencing.Registry(),  # unlike the default one, it retrieves nothing
         format_checker=None if strict else _NEWEST.FORMAT_CHECKER,
     )
 
 
+def _rebuilt(validator: Any, schema: dict[str, Any]) -> Any:
+    """Unlike with `evolve`, references then lead into `schema`."""
+    return type(validator)(schema, registry=referencing.Registry(), format_checker=validator.format_checker)
+
+
+def _with_keys_for_patterns(schema: dict[str, Any], text: str) -> dict[str, Any]:
+    """A schema with the same verdict on `text`, which lists the keys that its patternProperties match there."""
+    keys: dict[str, Any] = {}
+    json.loads(text, object_pairs_hook=keys.update)
+    schema = copy.deepcopy(schema)
+    for part, _ in list(_parts(schema)):
+        for pattern, inner in part.pop("patternProperties", {}).items():
+            matched = [key for key in keys if _matches(pattern, key)]
+            part["properties"] = {key: {} for key in matched} | part.get("properties", {})
+            part.setdefault("allOf", []).append({"properties": dict.fromkeys(matched, inner)})
+    return schema
+
+
+def _timed(keyword: Callable[..., Any]) -> Callable[..., Any]:
+    def check(*arguments: Any) -> Any:
+        _check_deadline()
+        return keyword(*arguments)
+
+    return check
+
+
+def _check_deadline() -> None:
+    if time.thread_time() > _deadline.get():
+        raise TimeoutError(f"the check timed out after {_CHECK_SECONDS:g} s")
+
+
 def _matches(pattern: str, text: str) -> bool:
     """jsonschema's own keywords use `re`, which has no timeout and holds the GIL while it backtracks."""
+    _check_deadline()
     return regex.search(pattern, text, timeout=_PATTERN_SECONDS) is not None
 
 

@@ -1,6 +1,7 @@
 """Each row of docs/limits.md, at its value and just past it. The server, router and speech tests try their own."""
 
 import dataclasses
+import itertools
 import json
 import struct
 import time
@@ -34,7 +35,7 @@ from megaroll.cli import eval_inputs
 from megaroll.cli.eval import SweepFlags, TaskFlags
 from megaroll.cli.flags import ModelFlags
 from megaroll.cli.request_flags import RequestFlags
-from megaroll.controllers import pictures
+from megaroll.controllers import pictures, schemas
 from megaroll.controllers.speech import reading
 from megaroll.evaluation import changes, matching
 from megaroll.rows import read_rows
@@ -200,6 +201,15 @@ def test_patterns_that_backtrack(tiny):
     saved("adapter/adapter_config.json", json.dumps(config))
     gives_up("Seconds to check a finished text against one pattern of a schema", check_schema)
     gives_up("Seconds to match one pattern of an adapter's config", check_adapter)
+
+
+def test_references_that_fan_out(monkeypatch):
+    levels = {f"{level}": {"allOf": [{"$ref": f"#/$defs/{level + 1}"}] * 2} for level in range(40)}
+    schema = JsonSchema({"type": "null", "if": {"$ref": "#/$defs/0"}, "$defs": levels | {"40": {}}}, strict=False)
+    clock = itertools.count(step=0.01)
+    monkeypatch.setattr(schemas, "time", types.SimpleNamespace(thread_time=lambda: next(clock)))
+    with limit("CPU seconds to check a finished text against a whole schema") as seconds:
+        assert "timed out" in schema.fault("null") and seconds < next(clock) < seconds + 1
 
 
 def test_a_long_number():

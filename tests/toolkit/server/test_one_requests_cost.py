@@ -1,12 +1,14 @@
 """One request must not stop the threads that serve the others."""
 
 import asyncio
+import itertools
 import json
 import queue
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import pydantic_core
 import pytest
 
@@ -59,13 +61,32 @@ def test_a_large_answer_is_encoded_in_small_pieces_to_the_same_bytes():
     assert max(map(len, large_json._pieces(answer, False))) < 40_000
 
 
-@pytest.mark.parametrize("more", [{}, {"additionalProperties": False}])
+@pytest.mark.parametrize("more", [{}, {"additionalProperties": False}, {"unevaluatedProperties": False}])
 def test_a_pattern_for_keys_has_a_timeout_too(monkeypatch, more):
     monkeypatch.setattr(schemas, "_PATTERN_SECONDS", 0.01)
     schema = JsonSchema({"type": "object", **more, "patternProperties": {BACKTRACKS: {"type": "null"}}}, strict=False)
     assert "timed out" in schema.fault(json.dumps({BAIT: 1}))
     assert schema.fault('{"aa": null}') is None and "type" in schema.fault('{"aa": 1}')
     assert (schema.fault('{"b": 1}') is None) == (not more)
+
+
+def test_so_does_a_pattern_in_a_bundled_schema(monkeypatch):
+    monkeypatch.setattr(schemas, "_PATTERN_SECONDS", 0.01)
+    bundled = {"$schema": "https://json-schema.org/draft/2020-12/schema", "type": "string", "pattern": BACKTRACKS}
+    assert "timed out" in JsonSchema({"type": "array", "items": bundled}, strict=False).fault(json.dumps([BAIT]))
+
+
+def test_unevaluated_keys_get_the_verdicts_of_jsonschema():
+    inner = {"patternProperties": {"^[ax]": {}}, "unevaluatedProperties": False}
+    node = {"properties": {"x-n": {"minimum": 1}, "in": inner}, "patternProperties": {"^x-": {"type": "integer"}}}
+    either = [{"patternProperties": {"^a": {"type": "null"}}, "required": ["a"]}, {}]
+    schema = {"$ref": "#/$defs/node", "anyOf": either, "unevaluatedProperties": False, "$defs": {"node": node}}
+    members = [("x-n", 0), ("x-n", 1), ("x-n", "1"), ("x-y", 2), ("a", None), ("ab", None), ("ab", 1), ("b", 1)]
+    values = [dict(pair) for pair in itertools.combinations(members, 2)]
+    values += [{"in": value, "x-y": 1} for value in values]
+    expected = list(map(jsonschema.Draft202012Validator(schema).is_valid, values))
+    ours = JsonSchema(schema, strict=False)
+    assert [ours.fault(json.dumps(value)) is None for value in values] == expected and len(set(expected)) == 2
 
 
 def test_a_slow_schema_check_holds_up_neither_the_steps_nor_other_checks(engine, monkeypatch):
