@@ -1,6 +1,7 @@
-// Log-softmax and seeded sampling in a few passes over a row, with no sort of the vocabulary.
+// Log-softmax and seeded sampling in a few passes over a row, with no comparison sort of the vocabulary.
 
 constexpr i64 kSoftmaxLeaf = 512;  // token ids that are summed together
+constexpr i64 kHeapShare = 64;  // a heap finds the likeliest tokens if they are at most one in this many
 
 // Philox4x32-10 (Salmon et al., 2011), as a uniform number in [0, 1).
 inline double uniform(uint64_t seed, uint32_t sample, uint32_t position) {
@@ -20,6 +21,23 @@ struct Candidate {
   uint64_t mass() const { return weight * 0x1p38f; }
 };
 using Candidates = std::vector<Candidate>;
+
+// Likeliest first, in linear time. It is stable, so candidates that come by id end in the order of `<`.
+inline void radix_sort(Candidates& candidates) {
+  Candidates sorted(candidates.size());
+  for (int shift = 0; shift < 32; shift += 8) {
+    const auto digit = [shift](const Candidate& candidate) {
+      uint32_t bits = 0;  // for both zeros
+      if (candidate.logit != 0) std::memcpy(&bits, &candidate.logit, sizeof bits);
+      return (bits >> 31 ? bits : bits ^ 0x7FFFFFFFu) >> shift & 255;
+    };
+    size_t starts[257] = {};
+    for (const Candidate& candidate : candidates) ++starts[digit(candidate) + 1];
+    for (int i = 1; i < 256; ++i) starts[i] += starts[i - 1];
+    for (const Candidate& candidate : candidates) sorted[starts[digit(candidate)]++] = candidate;
+    candidates.swap(sorted);
+  }
+}
 
 class Softmax {
  public:
@@ -41,21 +59,10 @@ class Softmax {
   float log_prob(i64 token, double of_sum) const { return (double(logits_[token]) - peak) * scale_ - log(of_sum); }
 
   // The `count` likeliest of the first `size` tokens, likeliest first, without those that are masked.
-  void best(i64 count, i64 size, Candidates& heap) const {
-    heap.clear();
-    float floor = count == 1 && size == size_ ? peak : std::numeric_limits<float>::lowest();
-    for (i64 first = 0; first < size; first += kLanes) {
-      if (!any_at_least(load_some(logits_ + first, size - first, -kInfinity), splat(floor))) continue;
-      for (i64 token = first; token < std::min(size, first + kLanes); ++token) {
-        if (!(logits_[token] >= floor)) continue;
-        heap.push_back({logits_[token], 0, int32_t(token)});
-        std::push_heap(heap.begin(), heap.end());
-        if (i64(heap.size()) > count) std::pop_heap(heap.begin(), heap.end()), heap.pop_back();
-        if (i64(heap.size()) == count) floor = std::nextafter(heap.front().logit, kInfinity);
-      }
-    }
-    std::sort_heap(heap.begin(), heap.end());
-    for (Candidate& candidate : heap) candidate.weight = weights(splat(candidate.logit))[0];
+  void best(i64 count, i64 size, Candidates& found) const {
+    found.clear();
+    count > 1 && count * kHeapShare > size ? best_by_sorting(count, size, found) : best_by_heap(count, size, found);
+    for (Candidate& candidate : found) candidate.weight = weights(splat(candidate.logit))[0];
   }
 
   // The tokens whose weight, relative to the likeliest's, is at least `floor`, by id.
@@ -95,6 +102,28 @@ class Softmax {
   double sum = 0;
 
  private:
+  void best_by_heap(i64 count, i64 size, Candidates& heap) const {
+    float floor = count == 1 && size == size_ ? peak : std::numeric_limits<float>::lowest();
+    for (i64 first = 0; first < size; first += kLanes) {
+      if (!any_at_least(load_some(logits_ + first, size - first, -kInfinity), splat(floor))) continue;
+      for (i64 token = first; token < std::min(size, first + kLanes); ++token) {
+        if (!(logits_[token] >= floor)) continue;
+        heap.push_back({logits_[token], 0, int32_t(token)});
+        std::push_heap(heap.begin(), heap.end());
+        if (i64(heap.size()) > count) std::pop_heap(heap.begin(), heap.end()), heap.pop_back();
+        if (i64(heap.size()) == count) floor = std::nextafter(heap.front().logit, kInfinity);
+      }
+    }
+    std::sort_heap(heap.begin(), heap.end());
+  }
+
+  void best_by_sorting(i64 count, i64 size, Candidates& found) const {
+    for (i64 token = 0; token < size; ++token)
+      if (logits_[token] > -kInfinity) found.push_back({logits_[token], 0, int32_t(token)});
+    radix_sort(found);
+    if (i64(found.size()) > count) found.resize(count);
+  }
+
   INLINE Vec weights(Vec logits) const { return exp((logits - splat(peak)) * splat(scale_)); }
 
   const float* logits_ = nullptr;

@@ -117,3 +117,12 @@ def test_greedy_takes_the_lowest_id_of_a_tie():
         logits, tied = torch.zeros(1, size), rng.sample(range(size), 3)
         logits[0, tied] = 1
         assert cpu.sample(logits, draws_over_seeds(1, temperature=0), size, size).tokens[0] == min(tied)
+
+
+@pytest.mark.parametrize("count", [9, 500, 3000])  # from a heap, by sorting, and more than are allowed
+def test_the_likeliest_tokens_rank_by_logit_and_then_by_id(count):
+    logits = (torch.randn(1, 3000, generator=torch.Generator().manual_seed(0)) * 4).round() / 3  # with both zeros
+    logits[0, ::7] = -torch.inf
+    expected = logits[0].argsort(descending=True, stable=True)[: min(count, int(logits.isfinite().sum()))].tolist()
+    found = cpu.sample(logits, draws_over_seeds(1, num_top=count), 3000, 3000).top_tokens[0].tolist()
+    assert found == expected + [-1] * (count - len(expected))
