@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from megaroll.base.errors import Failure, FailureKind, InvalidInputError
@@ -45,6 +46,11 @@ class Step:
     block_copies: list[tuple[int, int]] = field(default_factory=list)
     num_tokens: int = 0
     preempted: bool = False
+    decodes: list[Sequence] = field(default_factory=list)  # in place of chunks, if it was launched ahead
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return self.decodes or [chunk.sequence for chunk in self.chunks]
 
 
 class Scheduler(compat.Scheduler):
@@ -137,13 +143,15 @@ class Scheduler(compat.Scheduler):
         """
         step = Step()
         max_chunks = cdiv(min(len(self._sequences), self.max_batch_size), num_stages)
-        running = sorted(self._running.values(), key=self._waiting.rank)
+        running = sorted(self._running.values(), key=attrgetter("rank"))
 
         def has_room() -> bool:
             return len(step.chunks) < max_chunks and step.num_tokens < self.limits.max_batch_tokens
 
         for sequence in running:
-            if sequence.blocks and not sequence.in_flight and has_room() and self._make_room(sequence, running, step):
+            if not sequence.blocks or sequence.in_flight or not has_room():
+                continue
+            if sequence.num_computed < sequence.writable_until or self._make_room(sequence, running, step):
                 self.take(sequence, step)
         while self.waiting_request_pool and not step.preempted and has_room() and (admitted := self._admit()):
             self.take(admitted, step)
@@ -173,19 +181,16 @@ class Scheduler(compat.Scheduler):
             sequence.blocks.append(self.pool.allocate())
         return True
 
-    def take_decodes(self, chunks: list[ScheduledChunk]) -> Step:
-        """The step of those one-token chunks, planned ahead, whose sequences have neither ended nor been preempted."""
+    def take_decodes(self, sequences: list[Sequence]) -> Step:
+        """The step that was launched ahead for the sequences' newest tokens, less those that no longer run."""
         block_size = self.limits.block_size
-        taken = []
-        for chunk in chunks:
-            sequence, start, end, _ = chunk
-            if sequence.num_computed == start and len(sequence.tokens) == end:
-                sequence.num_computed = end
-                sequence.in_flight = True
-                taken.append(chunk)
-                if end % block_size == 0:
-                    self._publish(sequence)
-        return Step(taken, num_tokens=len(taken))
+        taken = [sequence for sequence in sequences if sequence.blocks]
+        for sequence in taken:
+            sequence.num_computed += 1
+            sequence.in_flight = True
+            if sequence.num_computed % block_size == 0:
+                self._publish(sequence)
+        return Step(num_tokens=len(taken), decodes=taken)
 
     def unfinished_step(self) -> Step:
         """After planning has raised, with no other step in flight: the sequences that it had taken by then."""
@@ -201,6 +206,7 @@ class Scheduler(compat.Scheduler):
         block_size = self.limits.block_size
         forks = parent.forks
         parent.forks = []
+        parent.writable_until = 0
         for fork in forks:
             fork.parent = None
             if fork.generates:
@@ -217,8 +223,7 @@ class Scheduler(compat.Scheduler):
 
     def update_from_output(self, step: Step) -> None:
         """Called after a step's tokens are committed. Its sequences can now be scheduled again, or aborted."""
-        for chunk in step.chunks:
-            sequence = chunk.sequence
+        for sequence in step.sequences:
             sequence.in_flight = False
             if self._drafter is not None:
                 self._drafter.learn(sequence)
@@ -302,7 +307,10 @@ class Scheduler(compat.Scheduler):
     def take(self, sequence: Sequence, step: Step) -> None:
         """Add to `step` as many of a running sequence's next tokens as fit."""
         start = sequence.num_computed
-        end = sequence.num_computed = min(len(sequence.tokens), start + self.limits.max_batch_tokens - step.num_tokens)
+        end = len(sequence.tokens)
+        if end > start + 1:
+            end = min(end, start + self.limits.max_batch_tokens - step.num_tokens)
+        sequence.num_computed = end
         sequence.in_flight = True
         step.chunks.append(ScheduledChunk(sequence, start, end, []))
         step.num_tokens += end - start
@@ -341,6 +349,7 @@ class Scheduler(compat.Scheduler):
                 return False
         # A fork may be the last holder of a published block of its parent's, which it is about to overwrite.
         self.pool.withdraw(blocks[index])
+        sequence.writable_until = (index + 1) * self.limits.block_size
         return True
 
     def _next_to_admit(self) -> tuple[Sequence, list[int], int] | None:
@@ -351,7 +360,7 @@ class Scheduler(compat.Scheduler):
         cached = self._cached_blocks(sequence)
         num_missing = cdiv(len(sequence.tokens), self.limits.block_size) - len(cached)
         if running:
-            num_slots = sum(other.num_slots for other in (*running, sequence))
+            num_slots = len(running) + sequence.num_slots + sum([each.num_slots - 1 for each in running if each.forks])
             num_idle = sum(self.pool.holders[block] == 0 for block in cached)
             # The watermark is one free block per sequence slot, so that the next step need not preempt at once.
             if num_slots > self.max_batch_size or num_idle + num_missing + num_slots > self.pool.num_available:
@@ -415,6 +424,7 @@ class Scheduler(compat.Scheduler):
         sequence.num_computed = num_computed
         sequence.num_published = num_computed // self.limits.block_size
         sequence.was_admitted = True
+        sequence.rank = self._waiting.rank(sequence)
         sequence.slot = self._free_slots.pop() if self._free_slots else len(self._running)
         request_id = sequence.request.request_id
         self._running[request_id] = sequence
@@ -434,6 +444,7 @@ class Scheduler(compat.Scheduler):
         sequence.blocks = []
         sequence.num_computed = 0
         sequence.num_published = 0
+        sequence.writable_until = 0
         sequence.num_sent_blocks = 0
         sequence.num_counted = None
         if self._running.pop(sequence.request.request_id, None) is not None:

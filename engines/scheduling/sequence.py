@@ -19,6 +19,8 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full blocks
     num_published: int = 0
+    writable_until: int = 0  # its next positions before this one lie in a block that it alone holds
+    rank: tuple[int, int] = (0, 0)  # the waiting queue's, while it runs
     was_admitted: bool = False
     in_flight: bool = False
     abort_after_step: bool = False
@@ -27,6 +29,7 @@ class Sequence:
     slot: int = -1
     num_sent_blocks: int = 0  # this many first `blocks` are in that slot's block table
     num_counted: int | None = None  # generated tokens that the slot's penalties know; None before its first edit
+    sampling_record: bytes = b""  # its sampling metadata, once it decodes with nothing else to send
 
     # Forks wait, without blocks, until their parent has computed the tokens that they share with it.
     # They are the other samples of a prompt, or the members of a shared-prefix group, which form a tree.

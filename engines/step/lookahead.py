@@ -4,12 +4,13 @@ That step takes its input tokens on the device. The scheduler is told of it one 
 that went on as assumed. For any other sequence the step wrote a KV slot that nobody reads, and its output is ignored.
 """
 
+import itertools
 from array import array
 
 import numpy as np
 
 from megaroll.engines.scheduling.scheduler import Scheduler, Step
-from megaroll.engines.scheduling.sequence import ScheduledChunk
+from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
 from megaroll.engines.step.model_input import SampleSlot, StepPlan, send_new_blocks
 from megaroll.models.stages.batch import Batch, as_numpy
 from megaroll.ops.sampler_types import NONE, LogitsEdits
@@ -21,53 +22,52 @@ class Lookahead:
     def __init__(self, scheduler: Scheduler, max_sequences: int) -> None:
         self._scheduler = scheduler
         self._max_sequences = max_sequences  # for more, sampling has to wait for the host
+        self._last_positions = np.empty(0)  # for each entry of the newest step
 
     def plan_after(self, plan: StepPlan) -> StepPlan | None:
         """The step after `plan`, if it only decodes, and is the one that the scheduler would choose."""
-        if not self._samples_all_on_device(plan):
+        if not (plan.step.decodes or self._samples_all_on_device(plan)):
             return None
         scheduler = self._scheduler
-        block_size = scheduler.limits.block_size
-        no_draft: list[int] = []
-        chunks = []
-        feed = []
-        growing = []
-        for (sequence, _, end, draft), slot in zip(plan.step.chunks, plan.sample_slots, strict=True):
-            if draft or end != len(sequence.tokens):
-                return None
-            request = sequence.request
-            if len(request.generated_tokens) + 1 < request.decoding.max_tokens:
-                chunks.append(ScheduledChunk(sequence, end, end + 1, no_draft))
-                feed.append(slot.first_entry)
-                if end // block_size == sequence.num_sent_blocks:
-                    growing.append(sequence)
-        if not chunks or scheduler.would_draft(len(chunks)):
+        slots = plan.sample_slots
+        metadata = plan.model_input.sampling_metadata
+        feed = np.arange(len(slots), dtype=np.int32)
+        if len(slots) < len(metadata):  # some ended while it ran ahead
+            feed = np.array([slot.first_entry for slot in slots], np.int32)
+        if not plan.step.decodes:
+            self._last_positions = np.array([_last_position(slot.sequence) for slot in slots])
+        goes_on = metadata["position"][feed] < self._last_positions[feed]
+        if not goes_on.all():
+            if scheduler.waiting_request_pool:
+                return None  # another sequence may take the place of one that is about to end
+            slots = list(itertools.compress(slots, goes_on.tolist()))
+            feed = feed[goes_on]
+        if not slots or scheduler.would_draft(len(slots)):
             return None
-        if scheduler.waiting_request_pool and len(chunks) < len(plan.step.chunks):
-            return None  # a sequence is about to end, and another may take its place
+        starts_block = metadata["position"][feed] % scheduler.limits.block_size == 0
+        growing = [slots[index].sequence for index in np.flatnonzero(starts_block).tolist()]
         if not scheduler.reserve_next_blocks(growing) or scheduler.would_admit():
             return None
 
         ahead = StepPlan(Step(), plan.resident)
-        ahead.step = Step(chunks)
-        if feed[-1] == len(feed) - 1:
-            ahead.sample_slots = plan.sample_slots[: len(feed)]
-        else:
-            ahead.sample_slots = [SampleSlot(chunk.sequence, entry, no_draft) for entry, chunk in enumerate(chunks)]
-        _advance(plan, ahead, np.array(feed, np.int32))
+        if feed[-1] >= len(feed):
+            slots = [SampleSlot(sequence, entry, draft) for entry, (sequence, _, draft) in enumerate(slots)]
+        ahead.sample_slots = slots
+        self._last_positions = self._last_positions[feed]
+        _advance(plan, ahead, feed)
         for sequence in growing:
             send_new_blocks(sequence, ahead.model_input.batch, plan.resident.table_width)
         return ahead
 
     def adopt(self, ahead: StepPlan) -> bool:
         """Make `ahead` the scheduler's next step. Returns whether any of it is still wanted."""
-        ahead.step = self._scheduler.take_decodes(ahead.step.chunks)
-        if len(ahead.step.chunks) < len(ahead.sample_slots):
+        ahead.step = self._scheduler.take_decodes([slot[0] for slot in ahead.sample_slots])
+        if len(ahead.step.decodes) < len(ahead.sample_slots):
             ahead.sample_slots = [slot for slot in ahead.sample_slots if slot.sequence.in_flight]
-        return bool(ahead.step.chunks)
+        return bool(ahead.step.decodes)
 
     def _samples_all_on_device(self, plan: StepPlan) -> bool:
-        """Whether `plan` has an entry for each running sequence, and no next step needs its token on the host."""
+        """Whether `plan` has one entry for each running sequence, and no next step needs its token on the host."""
         chunks = plan.step.chunks
         model_input = plan.model_input
         if model_input.needs_processing or model_input.multimodal or plan.scorings:
@@ -76,8 +76,17 @@ class Lookahead:
             return False
         if model_input.batch.slots and any(map(_needs_token_on_host, chunks)):
             return False
-        all_sample = len(chunks) == len(plan.sample_slots) == len(self._scheduler.active_request_pool)
-        return all_sample and len(chunks) <= self._max_sequences
+        # Forks have entries but no row of their own, and draft tokens have rows but no slot.
+        counts = len(plan.sample_slots), len(model_input.batch.outputs), len(model_input.sampling_metadata)
+        return {len(chunks), *counts} == {len(self._scheduler.active_request_pool)} and len(
+            chunks
+        ) <= self._max_sequences
+
+
+def _last_position(sequence: Sequence) -> int:
+    """Of the last token that it may sample."""
+    request = sequence.request
+    return len(request.prompt_tokens) + request.decoding.max_tokens - 1
 
 
 def _advance(plan: StepPlan, ahead: StepPlan, feed: np.ndarray) -> None:
@@ -112,7 +121,7 @@ def _next_edits(entries: np.ndarray, feed: np.ndarray, ahead: StepPlan) -> Logit
     has_penalty = entries["has_penalty"] != 0
     entries["feed"] = np.where(has_penalty, feed, NONE)
     for index in np.flatnonzero(has_penalty).tolist():
-        sequence = ahead.step.chunks[index].sequence
+        sequence = ahead.sample_slots[index].sequence
         sequence.num_counted = len(sequence.request.generated_tokens) + 1
     is_early = ahead.model_input.sampling_metadata["position"] < entries["first_stop"]
     entries["slot"][~(has_penalty | is_early | (entries["has_bias"] != 0))] = NONE

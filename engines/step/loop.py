@@ -109,7 +109,7 @@ class StepLoop:
                     raise error
             if isinstance(error, Exception):
                 logger.error("A step failed, and its requests with it.", exc_info=error)
-            for sequence in forks + [chunk.sequence for chunk in step.chunks]:
+            for sequence in forks + step.sequences:
                 if isinstance(error, Exception):
                     failure = Failure(FailureKind.INTERNAL, f"The step failed with {error!r}.")
                     scheduler.finish(sequence, "error", failure)

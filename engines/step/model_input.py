@@ -12,7 +12,7 @@ from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
 from megaroll.engines.step import multimodal
 from megaroll.engines.step.multimodal import MultimodalInput
 from megaroll.models.lora.slots import AdapterWeights
-from megaroll.models.stages.batch import Batch
+from megaroll.models.stages.batch import Batch, as_numpy
 from megaroll.models.stages.stage import Resident
 from megaroll.ops.adapters import NO_SLOT
 from megaroll.ops.sampler_types import LOGITS_EDIT, NO_EDIT, NONE, LogitsEdits
@@ -65,17 +65,19 @@ class StepPlan:
         self._multimodal = MultimodalInput()
         self._masks: list[np.ndarray] = []
         self._adapters: dict[int, AdapterWeights] = {}
-        for chunk in self.step.chunks:
+        records = self._add_plain_decodes() if self.resident.table_width and type(self) is StepPlan else []
+        others = self.step.chunks[len(records) :]
+        for chunk in others:
             offset = self._add_tokens(chunk)
             if chunk.sequence.to_score:
                 self._add_scores(chunk, offset)
             if chunk.sequence.generates and chunk.end == len(chunk.sequence.tokens):
                 self._add_sample_slots(chunk, offset)
         edits = self._edits() if self._needs_processing and self._device_can_process() else None
-        wants_routes = any(chunk.sequence.request.routed_experts is not None for chunk in self.step.chunks)
+        wants_routes = any(chunk.sequence.request.routed_experts is not None for chunk in others)
         self.model_input = ModelInput(
             batch=self._batch,
-            sampling_metadata=sampling.as_array(self._entries),
+            sampling_metadata=self._metadata(records),
             needs_processing=self._needs_processing if edits is None else [],
             edits=edits,
             masks=_stacked(self._masks) if self._masks else None,
@@ -83,6 +85,54 @@ class StepPlan:
             adapters=self._adapters,
             wants_routes=wants_routes,
         )
+
+    def _add_plain_decodes(self) -> list[bytes]:
+        """The step's first chunks, for as long as each only decodes one token. Returns their sampling records.
+
+        It does what `_add_tokens` and `_add_sample_slots` would, in a fraction of the time. A GPU waits for it.
+        """
+        batch = self._batch
+        width = self.resident.table_width
+        records: list[bytes] = []
+        tokens = []
+        positions = []
+        table_starts = []
+        for sequence, start, end, draft in self.step.chunks:
+            if draft or not start + 1 == end == len(sequence.tokens):
+                break
+            if (
+                sequence.forks
+                or sequence.to_score
+                or not (record := sequence.sampling_record or _keep_record(sequence))
+            ):
+                break
+            if sequence.num_sent_blocks < len(sequence.blocks):
+                send_new_blocks(sequence, batch, width)
+            request = sequence.request
+            if request.decoding.logits_processing is not None and sampling.needs_logits_processing(request):
+                self._needs_processing.append(len(records))
+            self.sample_slots.append(SampleSlot(sequence, len(records), draft))
+            records.append(record)
+            tokens.append(sequence.tokens[start])
+            positions.append(start)
+            table_starts.append(sequence.slot * width)
+        batch.tokens.fromlist(tokens)
+        batch.positions.fromlist(positions)
+        batch.position_ids.fromlist(positions)
+        batch.table_starts.fromlist(table_starts)
+        batch.outputs.fromlist(list(range(len(records))))
+        batch.length = max(positions, default=-1) + 1
+        self._entries += [()] * len(records)  # they only count
+        return records
+
+    def _metadata(self, records: list[bytes]) -> np.ndarray:
+        others = sampling.as_array(self._entries[len(records) :])
+        if not records:
+            return others
+        metadata = np.frombuffer(bytearray().join([*records, others.tobytes()]), others.dtype)
+        metadata["row"][: len(records)] = np.arange(len(records))
+        metadata["position"][: len(records)] = as_numpy(self._batch.positions)[: len(records)] + 1
+        return metadata
 
     def _add_tokens(self, chunk: ScheduledChunk) -> int:
         """Returns what to add to one of the chunk's positions to get its index in the batch."""
@@ -176,6 +226,16 @@ class StepPlan:
             if sampling.needs_logits_processing(request):
                 self._needs_processing += range(first_entry, first_entry + count)
         outputs.extend(range(chunk.end - 1 + offset, chunk.end - 1 + offset + count))
+
+
+def _keep_record(sequence: Sequence) -> bytes:
+    """Its sampling metadata for any row and position, or nothing if a step has to send more than that for it."""
+    request = sequence.request
+    decoding = request.decoding
+    extras = decoding.adapter, decoding.guide, request.sampling_params.logits_processor, request.routed_experts
+    if sequence.generates and not decoding.placeholders and all(each is None for each in extras):
+        sequence.sampling_record = sampling.as_array([sampling.metadata_to_sample(request, 0, 0)]).tobytes()
+    return sequence.sampling_record
 
 
 def send_new_blocks(sequence: Sequence, batch: Batch, table_width: int) -> None:

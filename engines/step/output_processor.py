@@ -29,7 +29,7 @@ class OutputProcessor:
             self._routes = routed_experts.by_entry(output.routes, plan.model_input)
         for scoring in plan.scorings:
             self._take_scores(scoring, output.sampler_output)
-        for slot in plan.sample_slots:
+        for slot in () if plan.step.decodes else plan.sample_slots:
             if slot.sequence.forks:
                 self._scheduler.fork(slot.sequence)
         # Draft tokens are verified one depth at a time, so that logits are processed only for tokens that are emitted.

@@ -6,7 +6,7 @@ import pytest
 from support.results import bits, mixed_requests, random_prompt
 from support.running_ahead import AheadStage
 
-from megaroll import SamplingParams
+from megaroll import Regex, SamplingParams
 from megaroll.engines.step import runner
 
 
@@ -41,6 +41,15 @@ def test_it_changes_no_bit_and_leaks_no_block(new_engine, run, options):
     assert found == bits(new_engine().generate(prompts, sampling_params=params))
     assert sum(bool(batch.feed) for batch in batches) > len(batches) / 2
     assert engine.scheduler.num_preemptions or "kv_cache_tokens" not in options
+
+
+@pytest.mark.parametrize("speculation", [False, True])
+def test_steps_that_need_the_host_mix_with_those_that_do_not(new_engine, run, speculation):
+    prompts, params = mixed_requests(19)
+    params[7] = SamplingParams(seed=1, max_tokens=9, structured_output=Regex("[a-f]+"))
+    params[9] = SamplingParams(seed=1, max_tokens=5, logits_processor=lambda _, logits: logits.neg_())
+    found, _, _ = run(prompts, params, max_batch_size=12, max_batch_tokens=40, speculation=speculation)
+    assert found == bits(new_engine().generate(prompts, sampling_params=params))
 
 
 def test_prompts_that_fill_a_step_exactly_do_not_starve_the_batch(run):
