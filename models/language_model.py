@@ -1,5 +1,6 @@
 """Megatron's GPTModel, built over our parts."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from megaroll.base.rounding import round_up
 from megaroll.models import compat, state
 from megaroll.models.architecture import Architecture
 from megaroll.models.executors.autograd import AutogradExecutor
-from megaroll.models.layers.core_attention import AttentionBackend, CoreAttention
+from megaroll.models.layers.core_attention import CoreAttention
 from megaroll.models.layers.decoder_layer import DecoderLayer, decoder_stack, states_of
 from megaroll.models.layers.linear import ColumnLinear, Embedding
 from megaroll.models.layers.norm import Norm
@@ -21,6 +22,7 @@ from megaroll.models.layers.spec import decoder_spec
 from megaroll.models.parallel import collectives, mappings
 from megaroll.models.parallel.ranks import Ranks
 from megaroll.models.training import sequences
+from megaroll.models.training.recomputation import recomputed
 from megaroll.ops.backends import kernels_for
 
 
@@ -139,9 +141,8 @@ class LanguageModel(compat.GPTModel):
         """The embeddings [length, hidden] for each source that a request brings. Here, they are the sources."""
         return [source.to(self.device, self.activation_dtype) for source in sources]
 
-    def run_layers(self, hidden: Tensor, backend: AttentionBackend) -> Tensor:
+    def run_layers(self, hidden: Tensor, executor: AutogradExecutor, recompute: bool = False) -> Tensor:
         """This rank's layers on [tokens, hidden size], with the final norm on the last stage. Differentiable."""
-        executor = AutogradExecutor(backend)
         hidden = hidden[:, None]  # Megatron's [length, batch, hidden size], as hooks on the modules expect
         layers = self.decoder.layers
         stages = self.pg_collection.pp
@@ -149,7 +150,8 @@ class LanguageModel(compat.GPTModel):
             if chunk:
                 hidden = mappings.receive(mappings.send_on(hidden, stages), hidden.shape, hidden.dtype, stages)
             for layer in layers[start:end]:
-                hidden, _ = layer(hidden, executor=executor)
+                run = functools.partial(_run_layer, layer, executor)
+                hidden = recomputed(run, hidden, layer.parameters()) if recompute else run(hidden)
         return decoder_stack(executor, [], hidden, self.final_norm)[:, 0]
 
     def serve_experts(self) -> None:
@@ -160,5 +162,13 @@ class LanguageModel(compat.GPTModel):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Over the whole vocabulary, so that a softmax never depends on how it is sharded."""
+        return mappings.gather_from_region(self.logits_shard(hidden), self.pg_collection.tp, -1)
+
+    def logits_shard(self, hidden: Tensor) -> Tensor:
+        """Over this rank's part of the vocabulary."""
         tied = self.embedding.word_embeddings.weight if self.output_layer.weight is None else None
-        return mappings.gather_from_region(self.output_layer(hidden, tied)[0], self.pg_collection.tp, -1)
+        return self.output_layer(hidden, tied)[0]
+
+
+def _run_layer(layer: DecoderLayer, executor: AutogradExecutor, hidden: Tensor) -> Tensor:
+    return layer(hidden, executor=executor)[0]

@@ -24,6 +24,9 @@ from megaroll.models.layers.block import Block, Shapes, linear_shapes, under
 from megaroll.models.layers.linear import HasMatrix
 from megaroll.models.layers.mlp import LINEARS, MLP, mlp_shapes, with_our_activation
 from megaroll.models.parallel import collectives, mappings
+from megaroll.models.training import autograd, grouped_experts
+from megaroll.models.training.recomputation import is_recomputing
+from megaroll.models.training.routing import Routing
 from megaroll.ops.experts import RouterSettings
 
 # From rows sorted by expert, their weights and each expert's count, to this rank's float32 part of their outputs.
@@ -62,27 +65,37 @@ class ExactRouter(HasMatrix, Router):
             scaling_factor=config.moe_router_topk_scaling_factor or 1.0,
         )
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, routing: Routing | None = None) -> tuple[Tensor, Tensor]:
         """Each token's experts in ascending order, and their weights: both [tokens, k]."""
-        experts, weights = self.routing(self.multiply(x, self.bias, wide=True))
-        if self.expert_bias is not None and self.training and torch.is_grad_enabled():
+        logits = self.multiply(x, self.bias, wide=True)
+        experts, weights = self.routing(logits, routing)
+        if routing is not None:
+            routing.observe(logits)
+        is_counted = not is_recomputing() and not (routing is not None and routing.is_filler)
+        if self.expert_bias is not None and self.training and torch.is_grad_enabled() and is_counted:
             self.local_tokens_per_expert += _count(experts, self.config.num_moe_experts)
         return experts, weights
 
-    def routing(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def routing(self, logits: Tensor, routing: Routing | None = None) -> tuple[Tensor, Tensor]:
+        """Replayed experts get their weights from these `logits` too, so the router still learns."""
         config = self.config
+
+        def choose(scores: Tensor) -> Tensor:
+            chosen = self._choose(scores.detach())
+            return chosen if routing is None else routing.replay(self.layer_number, chosen)
+
         if config.moe_router_score_function == "sigmoid":
             scores = _sigmoid(logits)
-            experts = self._choose(scores if self.expert_bias is None else scores + self.expert_bias)
+            experts = choose(scores if self.expert_bias is None else scores + self.expert_bias)
             weights = scores.gather(1, experts)
             if config.moe_router_topk > 1:
                 weights = weights / (_row_sums(weights) + 1e-20)
         elif config.moe_router_pre_softmax:
             scores = _softmax(logits)
-            experts = self._choose(scores)
+            experts = choose(scores)
             weights = scores.gather(1, experts)
         else:
-            experts = self._choose(logits)
+            experts = choose(logits)
             weights = _softmax(logits.gather(1, experts))
         return experts, weights * (config.moe_router_topk_scaling_factor or 1.0)
 
@@ -159,6 +172,7 @@ class ExpertLayer(MoELayer, Block):
         # Where experts are sharded less finely than attention, several ranks bring them the same tokens.
         self.copies = collectives.size_of(self.tp_group) // shards
         self.router = ExactRouter(config, pg_collection)
+        self.router.set_layer_number(layer_number)
         self.experts = SequentialMLP(self.num_local_experts, config, LINEARS, pg_collection=pg_collection)
         if self.use_shared_expert:
             gate = config.moe_shared_expert_gate
@@ -167,22 +181,23 @@ class ExpertLayer(MoELayer, Block):
     def emit(self, ex: Executor[Value], x: Value) -> Value:
         return ex.experts(x, self)
 
-    def forward(self, hidden_states: Tensor, partials: Partials | None = None, **_: Any) -> tuple[Tensor, None]:
+    def forward(
+        self, hidden_states: Tensor, partials: Partials | None = None, routing: Routing | None = None, **_: Any
+    ) -> tuple[Tensor, None]:
         """With expert parallelism, every rank of the EP group must call, even with no tokens of its own."""
         hidden_states = mappings.gather_from_region(hidden_states, self.token_group, 0)
         x = hidden_states.flatten(0, -2)
-        experts, weights = self.router(x)
+        experts, weights = self.router(x) if routing is None else self.router(x, routing)
         if self.routes is not None:
             self.routes.append(experts)
         order = experts.flatten().argsort(stable=True)
+        inverse = order.argsort()
         counts = _count(experts, self.config.num_moe_experts)
-        topk = experts.shape[1]
         run = self._run_local if collectives.size_of(self.ep_group) == 1 else self._run_everywhere
-        # No index repeats, so that the gradients of a token's copies are added in a fixed order too.
-        inputs = x[:, None].expand(-1, topk, -1)[order // topk, order % topk], weights.flatten()[order]
+        inputs = autograd.spread(x, order, inverse, experts.shape[1]), _permuted(weights.flatten(), order, inverse)
         rows, scales = (mappings.scale_grad(part, self.copies) for part in inputs)
-        outputs = mappings.scale_grad(run(rows, scales, counts, partials or self._one_by_one), 1 / self.copies)
-        out, *later = outputs[order.argsort()].unflatten(0, experts.shape).unbind(1)
+        outputs = mappings.scale_grad(run(rows, scales, counts, partials or self._own_partials), 1 / self.copies)
+        out, *later = _permuted(outputs, inverse, order).unflatten(0, experts.shape).unbind(1)
         for output in later:
             out = out + output
         if self.shared_experts is not None:
@@ -201,9 +216,12 @@ class ExpertLayer(MoELayer, Block):
             out = (out + biases.repeat_interleave(counts, 0, output_size=len(rows)) * weights[:, None]).to(out.dtype)
         return out
 
-    def _one_by_one(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    def _own_partials(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        experts = list(self.experts.local_experts)
+        if grouped_experts.can_group(experts):
+            return grouped_experts.partials(experts, rows, weights, counts)
         sizes = counts.tolist()
-        work = zip(self.experts.local_experts, rows.split(sizes), weights.split(sizes), strict=True)
+        work = zip(experts, rows.split(sizes), weights.split(sizes), strict=True)
         idle_too = torch.is_grad_enabled()  # data-parallel ranks must all have a gradient for every expert
         return torch.cat([expert(x, per_token_scale=scale)[0] for expert, x, scale in work if len(x) or idle_too])
 
@@ -218,8 +236,14 @@ class ExpertLayer(MoELayer, Block):
         rows, weights = (mappings.exchange_rows(part, sent, received, group) for part in (rows, weights))
         experts = torch.arange(local, device=rows.device).repeat(len(ones)).repeat_interleave(arriving.flatten())
         order = experts.argsort(stable=True)
-        outputs = self._run_local(rows[order], weights[order], arriving.sum(0), partials)
-        return mappings.exchange_rows(outputs[order.argsort()], received, sent, group)
+        inverse = order.argsort()
+        rows, weights = (_permuted(part, order, inverse) for part in (rows, weights))
+        outputs = self._run_local(rows, weights, arriving.sum(0), partials)
+        return mappings.exchange_rows(_permuted(outputs, inverse, order), received, sent, group)
+
+
+def _permuted(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    return autograd.spread(x, order, inverse, 1)
 
 
 def _count(experts: Tensor, num_experts: int) -> Tensor:

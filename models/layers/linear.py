@@ -44,13 +44,13 @@ class HasMatrix(torch.nn.Module):
         if self.matrix is not None:
             return kernels.linear(x, self.matrix, bias, leaves, wide)
         weight = self.weight if tied is None else tied
-        matrix = live_matrices.matrix_of(weight, self.gated, operands=self.operands)
-        main_grad = self._fused_grad(weight)
+        matrix = self.live_matrix(weight)
+        main_grad = autograd.main_grad_of(weight, self.gradient_accumulation_fusion)
         return autograd.linear(weight, bias, x, lambda x: kernels.linear(x, matrix, bias, leaves, wide), main_grad)
 
-    def _fused_grad(self, weight: Tensor) -> Tensor | None:
-        """Once a fused backward of Megatron's has reached a weight, its wrapper drops `grad` for that step."""
-        return getattr(weight, "main_grad", None) if self.gradient_accumulation_fusion else None
+    def live_matrix(self, weight: Tensor) -> Any:
+        """In training: the kernels' form of `weight`, as it is now."""
+        return live_matrices.matrix_of(weight, self.gated, operands=self.operands)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -109,7 +109,7 @@ class Embedding(HasMatrix, VocabParallelEmbedding):
             rows = kernels_for(ids.device).embed(self.matrix, ids, self.vocab_start_index)
         else:
             table = live_matrices.matrix_of(self.weight, False, operands=self.operands)
-            main_grad = self._fused_grad(self.weight)
+            main_grad = autograd.main_grad_of(self.weight, self.gradient_accumulation_fusion)
             rows = autograd.embed(self.weight, table, ids, self.vocab_start_index, self.tied, main_grad)
         rows = mappings.reduce_from_region(rows, self.tp_group)
         if (edit := active.in_use().embedding) is not None:

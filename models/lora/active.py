@@ -55,6 +55,10 @@ def using(adapters: InUse) -> Iterator[None]:
         _in_use.reset(token)
 
 
+def is_adapted(linear: torch.nn.Module) -> bool:
+    return vars(linear).get(TRAINED) is not None or linear in in_use().layers
+
+
 def adapt(linear: torch.nn.Module, x: Tensor, out: Tensor) -> Tensor:
     """`out`, which `linear` made of `x`, with what the adapters in use add."""
     if (factors := vars(linear).get(TRAINED)) is not None:

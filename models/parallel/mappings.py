@@ -38,6 +38,27 @@ def scatter_to_region(x: Tensor, group: Group, dim: int) -> Tensor:
     return _mapped(x, group, lambda x: _own_part(x, group, dim), lambda grad: _joined(grad, group, dim))
 
 
+def scatter_tokens(x: Tensor, group: Group) -> Tensor:
+    """This rank's share of the rows, for sequence parallelism. Zeros after the last make the shares equal."""
+    return scatter_to_region(_padded(x, group), group, 0)
+
+
+def gather_tokens(x: Tensor, group: Group, length: int) -> Tensor:
+    """All `length` rows, from the ranks' shares."""
+    return _trimmed(gather_from_region(x, group, 0), length)
+
+
+def gather_tokens_to_region(x: Tensor, group: Group, length: int) -> Tensor:
+    """`copy_to_region(gather_tokens(x))`, whose backward is one reduce-scatter."""
+    whole = _mapped(x, group, lambda x: _joined(x, group, 0), lambda grad: _own_total(grad, group))
+    return _trimmed(whole, length)
+
+
+def reduce_scatter_tokens(partial: Tensor, group: Group) -> Tensor:
+    """`scatter_tokens(reduce_from_region(partial))`, with the same bits and half the traffic."""
+    return _mapped(_padded(partial, group), group, lambda x: _own_total(x, group), lambda grad: _joined(grad, group, 0))
+
+
 def exchange_rows(rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
     """`collectives.exchange_rows`."""
     return _mapped(
@@ -97,6 +118,20 @@ def _total(x: Tensor, group: Group) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total
+
+
+def _own_total(x: Tensor, group: Group) -> Tensor:
+    ones = [1] * collectives.size_of(group)
+    return collectives.tree_sum(collectives.exchange_rows(x.unflatten(0, (len(ones), -1)), ones, ones, group).unbind())
+
+
+def _padded(x: Tensor, group: Group) -> Tensor:
+    missing = -len(x) % collectives.size_of(group)
+    return torch.cat([x, x.new_zeros(missing, *x.shape[1:])]) if missing else x
+
+
+def _trimmed(x: Tensor, length: int) -> Tensor:
+    return x if len(x) == length else x[:length]
 
 
 def _joined(x: Tensor, group: Group, dim: int) -> Tensor:

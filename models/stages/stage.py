@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megaroll.models.executors.autograd import AutogradExecutor
 from megaroll.models.executors.paged_batch import PagedBatch
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.layers.rope import CosSinCache
@@ -154,7 +155,7 @@ class Stage:
 
         metadata = AttentionMetadata(on_device(batch.positions), on_device(batch.table_starts), on_device(batch.tables))
         paged = PagedBatch(self.cache, metadata, self.cos_sin.gather(on_device(batch.position_ids)))
-        hidden = self.model.run_layers(self.embed(batch) if hidden is None else hidden, paged)
+        hidden = self.model.run_layers(self.embed(batch) if hidden is None else hidden, AutogradExecutor(paged))
         return hidden[on_device(batch.outputs)] if self.model.post_process else hidden
 
     def _without_banned_tokens(

@@ -1,4 +1,4 @@
-"""Attention over whole sequences, as training needs it: the paged kernel forward, and torch's attention backward."""
+"""Attention over whole sequences, as training needs it: the paged kernel forward, and a backward with no mask."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,19 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megaroll.base.errors import UnsupportedError
+from megaroll.base.rounding import cdiv
 from megaroll.models.layers.rope import RotaryEmbedding
 from megaroll.models.state import PagedKV
 from megaroll.models.training import autograd
-from megaroll.ops import reference
 from megaroll.ops.backends import kernels_for
 from megaroll.ops.interface import AttentionMetadata, CosSin, KVCache, Softmax
+from megaroll.ops.training import training_kernels_for
 
 _BLOCK_SIZE = 16
-_MOST_PADDING = 1.25  # sequences whose lengths differ by less share a rectangle
 
 _table = functools.lru_cache(4)(RotaryEmbedding.table)
 _of_this_forward: "ContextVar[dict[tuple[int, ...], WholeSequences] | None]" = ContextVar("sequences", default=None)
@@ -37,23 +36,16 @@ def shared_by_layers() -> Iterator[None]:
 
 
 class _Reordering(NamedTuple):
-    """Between the batch's rows and the padded rectangles."""
+    """Between the batch's rows and the tokens that the paged kernel gets."""
 
-    sources: Tensor  # the row of the batch at each place of the rectangles
-    firsts: Tensor  # the first place of each row
-
-    def around(self, attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def run(queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
-            heads = (x.index_select(0, self.sources) for x in (queries, keys, values))
-            return attend(*heads, sinks).index_select(0, self.firsts)
-
-        return run
+    sources: Tensor  # the row of each token
+    firsts: Tensor  # the first token of each row
 
 
 class WholeSequences:
     """An `AttentionBackend`: which rows of a batch make up each sequence. Sequences may share a common prefix's rows.
 
-    Attention lays them out side by side, in a few rectangles padded at the end, and gives each row back once.
+    As in an engine's prefix cache, they then share its whole blocks, and only the rest of it is attended again.
     `position_ids` are RoPE's position of each row, if that is not its index in its sequence.
     """
 
@@ -61,27 +53,35 @@ class WholeSequences:
         self, rows: Sequence[np.ndarray], device: torch.device, position_ids: np.ndarray | None = None
     ) -> None:
         self._device = device
-        self._shapes: list[list[int]] = []  # [sequences, length] of each rectangle
-        padded = []
-        for each in sorted(rows, key=len, reverse=True):
-            if not self._shapes or len(each) * _MOST_PADDING < self._shapes[-1][1]:
-                self._shapes.append([0, len(each)])
-            self._shapes[-1][0] += 1
-            padded.append(np.concatenate([each, np.full(self._shapes[-1][1] - len(each), -1)]))
-        sources = np.concatenate(padded)
+        self._sequences: list[np.ndarray] = []  # those with rows that no earlier one has
+        self._shared: list[int] = []
+        blocks = np.full(1 + max(each.max() for each in rows), -1)  # of each row, in the first sequence that has it
+        is_known = np.zeros(len(blocks), bool)
+        tables, runs, positions = [], [], []
+        self._num_blocks = 0
+        for each in rows:
+            if (shared := int(is_known[each].sum())) == len(each):
+                continue
+            is_known[each] = True
+            start = shared // _BLOCK_SIZE * _BLOCK_SIZE
+            own_blocks = self._num_blocks + np.arange(cdiv(len(each) - start, _BLOCK_SIZE))
+            self._num_blocks += len(own_blocks)
+            blocks[each[shared:]] = own_blocks.repeat(_BLOCK_SIZE)[shared - start : len(each) - start]
+            tables.append(np.concatenate([blocks[each[_BLOCK_SIZE - 1 : start : _BLOCK_SIZE]], own_blocks]))
+            runs.append(each[start:])
+            positions.append(np.arange(start, len(each)))
+            self._sequences.append(each)
+            self._shared.append(shared)
+
+        sources = np.concatenate(runs)
+        firsts = np.unique(sources, return_index=True)[1]
         self._reordering = None
         if not np.array_equal(sources, np.arange(len(sources))):
-            found, firsts = np.unique(sources, return_index=True)
-            indexes = (torch.tensor(x, device=device) for x in (sources.clip(0), firsts[found >= 0]))
-            self._reordering = _Reordering(*indexes)
-
-        lengths = np.array([len(each) for each in padded])
-        num_blocks = -(-lengths // _BLOCK_SIZE)
-        positions = np.concatenate([np.arange(length) for length in lengths])
-        table_starts = np.repeat(num_blocks.cumsum() - num_blocks, lengths)
-        fields = positions, table_starts, np.arange(num_blocks.sum())
+            self._reordering = _Reordering(*(torch.tensor(x, device=device) for x in (sources, firsts)))
+        table_starts = np.cumsum([0, *map(len, tables[:-1])]).repeat([len(run) for run in runs])
+        fields = np.concatenate(positions), table_starts, np.concatenate(tables)
         self._metadata = AttentionMetadata(*(torch.tensor(x, dtype=torch.int32, device=device) for x in fields))
-        self._position_ids = positions if position_ids is None else position_ids[sources.clip(0)]
+        self._position_ids = fields[0][firsts] if position_ids is None else position_ids
         self._cos_sin: dict[RotaryEmbedding, CosSin] = {}
         # By shape. One layer's worth serves all, as the backward pass does not read it.
         self._caches: dict[tuple[int, int], KVCache] = {}
@@ -126,13 +126,14 @@ class WholeSequences:
         softmax: Softmax,
     ) -> Tensor:
         cos_sin = None if rope is None else self._cos_sin_for(rope)
-        kernel: Callable[..., Tensor] = functools.partial(self._on_kernels, state, cos_sin, softmax)
-        # No method: autograd keeps this function, and would keep our cache with it.
-        plain: Callable[..., Tensor] = functools.partial(_in_torch, self._shapes, cos_sin, softmax)
-        if self._reordering is not None:
-            kernel = self._reordering.around(kernel)
-            plain = self._reordering.around(plain)
-        return autograd.recomputed(kernel, plain, queries, keys, values, softmax.sinks)
+        kernel = functools.partial(self._on_kernels, state, cos_sin, softmax)
+        if not autograd.tracked(queries, keys, values, softmax.sinks):
+            return kernel(queries, keys, values)
+        return _Attend.apply(queries, keys, values, softmax.sinks, kernel, cos_sin, softmax, self._plan)
+
+    @functools.cached_property
+    def _plan(self) -> Any:
+        return training_kernels_for(self._device).attention_plan(self._sequences, self._shared, self._device)
 
     def _cos_sin_for(self, rope: RotaryEmbedding) -> CosSin:
         if rope not in self._cos_sin:
@@ -148,48 +149,38 @@ class WholeSequences:
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        _sinks: Tensor | None,
     ) -> Tensor:
         kernels = kernels_for(queries.device)
         shape = state.num_groups, state.key_size
         if shape not in self._caches:
-            self._caches[shape] = kernels.kv_cache(
-                1, *shape, len(self._metadata.tables), _BLOCK_SIZE, state.dtype or keys.dtype
-            )
-        return kernels.attend(queries, keys, values, cos_sin, self._caches[shape], 0, self._metadata, softmax)
+            self._caches[shape] = kernels.kv_cache(1, *shape, self._num_blocks, _BLOCK_SIZE, state.dtype or keys.dtype)
+        if self._reordering is not None:
+            sources = self._reordering.sources
+            queries, keys, values = (x.index_select(0, sources) for x in (queries, keys, values))
+            cos_sin = None if cos_sin is None else cos_sin._replace(rows=cos_sin.rows.index_select(0, sources))
+        out = kernels.attend(queries, keys, values, cos_sin, self._caches[shape], 0, self._metadata, softmax)
+        return out if self._reordering is None else out.index_select(0, self._reordering.firsts)
 
 
-def _in_torch(
-    shapes: list[list[int]],
-    cos_sin: CosSin | None,
-    softmax: Softmax,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    sinks: Tensor | None,
-) -> Tensor:
-    queries, keys = (reference.rotate(x, cos_sin).to(x.dtype) for x in (queries, keys))
-    sizes = [count * length for count, length in shapes]
-    outs = []
-    for shape, *heads in zip(shapes, *(x.split(sizes) for x in (queries, keys, values)), strict=True):
-        query, key, value = (x.unflatten(0, shape).transpose(1, 2) for x in heads)
-        outs.append(_causal(query, key, value, softmax._replace(sinks=sinks)).transpose(1, 2).flatten(0, 1))
-    return torch.cat(outs)
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        sinks: Tensor | None,
+        kernel: Callable[..., Tensor],
+        cos_sin: CosSin | None,
+        softmax: Softmax,
+        plan: Any,
+    ) -> Tensor:
+        ctx.save_for_backward(queries, keys, values, sinks)
+        ctx.settings = cos_sin, softmax, plan
+        return kernel(queries, keys, values)
 
-
-def _causal(query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
-    """On [sequences, heads, length, size]."""
-    length = query.shape[2]
-    bias = None
-    window = min(softmax.window or length, length)
-    if window < length or softmax.sinks is not None:
-        seen = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
-        bias = query.new_zeros(length, length).masked_fill(~seen, -torch.inf)
-        if softmax.sinks is not None:  # one more position, with a score of its own and no value
-            key = F.pad(key, (0, 0, 0, 1))
-            value = F.pad(value, (0, 0, 0, 1))
-            sinks = softmax.sinks.to(query.dtype)[:, None, None].expand(-1, length, 1)
-            bias = torch.cat([bias.expand(len(sinks), -1, -1), sinks], dim=-1)
-    return F.scaled_dot_product_attention(
-        query, key, value, bias, is_causal=bias is None and not softmax.length, scale=softmax.scale, enable_gqa=True
-    )
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        queries, keys, values, _ = ctx.saved_tensors
+        grads = training_kernels_for(grad.device).attention_grads(grad, queries, keys, values, *ctx.settings)
+        return *grads, None, None, None, None

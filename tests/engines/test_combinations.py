@@ -91,6 +91,7 @@ def played(models, tmp_path_factory):
     for case in ALL:
         layout = dict(zip(("tensor_parallel", "pipeline_parallel", "expert_parallel"), case[2:], strict=True))
         jobs[case] = case[0], combinations.play_all, models[case[1]], layout, seeds_of(case)
+        jobs["training", case] = case[0], combinations.train_once, models[case[1]], layout, seeds_of(case)[-1]
     here = {case: [play(*arguments)] for case, (world, play, *arguments) in jobs.items() if world == 1}
     return here | forked.run(tmp_path_factory.mktemp("ranks"), {c: job for c, job in jobs.items() if c not in here})
 
@@ -172,6 +173,15 @@ def test_each_token_has_its_solo_bits(played, solo, models, case):
             except AssertionError as error:
                 error.add_note(f"seed {seed}: {outcome}")
                 raise
+
+
+@pytest.mark.parametrize("case", ALL, ids=lambda case: "{}-ranks-{}-tp{}-pp{}-ep{}".format(*case))
+def test_the_training_pass_has_the_solo_bits_whatever_its_options(played, solo, models, case):
+    asks, continuations, _, entropies, grad = combinations.train_once(models[case[1]], None, seeds_of(case)[-1])
+    scored = combinations.call(solo[case[1]][0].score, asks, continuations)
+    for found in played["training", case]:
+        assert found[2] == [result.generated_log_probs for result in scored] and found[3] == entropies
+    assert played["training", case][0][4] == pytest.approx(grad, abs=1e-4 * max(map(abs, grad)))
 
 
 @pytest.mark.parametrize("several_ranks", [False, True])

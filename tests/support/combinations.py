@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from support import threads
 from support.tiny_hf import VOCAB_SIZE
 from support.tiny_vlm import IMAGE_TOKEN, picture
@@ -72,6 +73,32 @@ def play_all(model, layout, seeds):
     with megaroll.load(model.folders[0], kv_cache_tokens=MAX_LENGTH, **layout, **dict(model.precision)) as loaded:
         sources = [model.folders, [rl.training_model(folder) for folder in model.folders]]
         return {seed: _Game(loaded, model, sources, seed).play() for seed in seeds}
+
+
+def train_once(model, layout, seed):
+    """A training pass with random options; with no `layout`, with none. Every replica has the same sequences."""
+    rng = random.Random(seed)
+    stem = [rng.randrange(VOCAB_SIZE) for _ in range(20)] + [IMAGE_TOKEN] * model.sees
+    words = [[rng.randrange(VOCAB_SIZE) for _ in range(rng.randint(1, 9))] for _ in range(8)]
+    asks = [Ask(stem[rng.choice([0, 0, 15]) :] + each, [0] * model.sees, None) for each in words[:4]]
+    options = {
+        "recompute": rng.random() < 0.7,
+        "sequence_parallel": rng.random() < 0.7,
+        "max_batch_tokens": rng.choice([1, 40, 60]),
+    }
+    trainer = rl.training_model(model.folders[0], **layout or {})
+    values, entropies = rl.log_probs(
+        trainer,
+        [ask.tokens for ask in asks],
+        words[4:],
+        images=[[picture(0)]] * len(asks) if model.sees else None,
+        return_entropy=True,
+        **options if layout else {},
+    )
+    torch.cat(values + entropies).sum().backward()
+    rl.finalize_grads(trainer)
+    grad = trainer.decoder.layers[0].input_layernorm.weight.grad.tolist() if trainer.pre_process else None
+    return asks, words[4:], [each.tolist() for each in values], [each.tolist() for each in entropies], grad
 
 
 class _Game:

@@ -1,9 +1,11 @@
 """Models, a batch and a training loop for the tests of `megaroll.rl`, in one process or on several ranks."""
 
+import contextlib
 import random
 
 import torch
 from support import stock_megatron
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from megaroll import SamplingParams, rl
 
@@ -79,6 +81,20 @@ def stock_gradients(model, **settings):
 
 def relative_error(found, expected):
     return ((found - expected).norm() / expected.norm().clamp(min=1e-3)).item()
+
+
+@contextlib.contextmanager
+def saved_bytes(model):
+    """The size of each storage that autograd keeps meanwhile, other than the weights'."""
+    weights, sizes = {StorageWeakRef(each.untyped_storage()) for each in model.parameters()}, {}
+
+    def note(tensor):
+        if (storage := StorageWeakRef(tensor.untyped_storage())) not in weights:
+            sizes[storage] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield sizes
 
 
 def train(model, engine, steps=20, update=lambda: None, own=0):

@@ -2,8 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,18 +10,28 @@ from torch import Tensor
 
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError, RankError
+from megaroll.base.rounding import cdiv
 from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.controllers import prompts as prompt_forms
-from megaroll.controllers.request import MultimodalPlaceholder
 from megaroll.engines.frontend import intake
+from megaroll.models.executors.autograd import AutogradExecutor, SequenceParallelExecutor
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.parallel import mappings
+from megaroll.models.parallel import collectives, mappings
+from megaroll.models.training import routing, scores
 from megaroll.models.training.sequences import WholeSequences
-from megaroll.ops import sampler_types
-from megaroll.ops.backends import kernels_for
+from megaroll.rl import microbatches
 from megaroll.rl.images import embed_with_images, with_images
+from megaroll.rl.microbatches import PrefixTree, Trajectory
 
 Pair = tuple[list[int], list[int]]
+
+
+class _Settings(NamedTuple):
+    scoring: scores.Scoring
+    aux_losses: bool
+    recompute: bool
+    sequence_parallel: bool
+    max_batch_tokens: int | None
 
 
 def log_probs(
@@ -33,66 +42,56 @@ def log_probs(
     temperature: float = 1.0,
     images: Any = None,
     vocab_size: int | None = None,
-) -> list[Tensor]:
+    return_entropy: bool = False,
+    return_aux_losses: bool = False,
+    routed_experts: Any = None,
+    recompute: bool = False,
+    max_batch_tokens: int | None = None,
+    sequence_parallel: bool | None = None,
+) -> Any:
     """For each continuation, its tokens' log-probabilities at `temperature`: float32, and differentiable.
 
     Both are token ids. Every rank of a replica passes the same, gets all values, and calls `backward()` on the
     same loss. Replicas that share experts call together. `images` are the prompts', as `generate` takes them.
+
+    The result is a list of tensors. It becomes a tuple, with a like list of entropies after it for `return_entropy`,
+    and then a dict of the routers' losses for `return_aux_losses`. `routed_experts` replays a rollout's routing.
+    The last three arguments save memory, and change no log-probability or entropy.
     """
     live = LiveModel(model)
     live.finish_gathers(as_forward=True)
     inference_model = live.differentiable()
+    experts = inference_model.architecture.experts
     with inference_model.ranks.together(inference_model.ranks.ep_group):
-        live.check_foreign_code(runs_own_modules=live.own is not None)
-        temperature = checks.positive("temperature", temperature)
+        if sequence_parallel is None:
+            sequence_parallel = bool(live.first.config.sequence_parallel)
         vocab_size = live.vocab_size(vocab_size)
+        settings = _Settings(
+            scores.Scoring(
+                checks.positive("temperature", temperature), vocab_size, checks.flag("return_entropy", return_entropy)
+            ),
+            checks.flag("return_aux_losses", return_aux_losses),
+            checks.flag("recompute", recompute),
+            checks.flag("sequence_parallel", sequence_parallel) and collectives.size_of(live.groups.tp) > 1,
+            None if max_batch_tokens is None else checks.integer("max_batch_tokens", max_batch_tokens, 1),
+        )
+        live.check_foreign_code(runs_own_modules=live.own is not None and not settings.sequence_parallel)
+        if return_aux_losses and experts is None:
+            raise InvalidInputError("This model has no experts, and so no auxiliary losses; leave that argument out.")
         prompts, placeholders = with_images(live.first, inference_model, prompts, images)
         pairs = [_checked(inference_model, *pair, vocab_size) for pair in intake.pairs(prompts, continuations)]
-    tree = _PrefixTree(pairs, placeholders)
-    keys = [(placeholder.start, placeholder.key) for each in placeholders for placeholder in each]
-    anyone_has_tokens = _agree(inference_model, (pairs, keys, temperature, vocab_size), bool(tree.tokens))
+        trajectories = [Trajectory(*pair, own) for pair, own in zip(pairs, placeholders, strict=True)]
+        if routed_experts is not None:
+            trajectories = microbatches.with_routes(trajectories, routed_experts, experts)
+    trees = microbatches.split(trajectories, settings.max_batch_tokens)
+    count = _agree(inference_model, trajectories, settings, len(trees))
     with torch.autocast(inference_model.device.type, enabled=False):
-        if tree.tokens:
-            values = _run(inference_model, tree, temperature, vocab_size)
-        else:
-            if anyone_has_tokens:
-                inference_model.serve_experts()
-            values = mappings.new_link(inference_model.device).expand(0)
-    return list(values.split([len(continuation) for _, continuation in pairs])) if pairs else []
-
-
-class _PrefixTree:
-    """The tokens to run, with each distinct prefix once: a token's bits depend on nothing else."""
-
-    def __init__(self, pairs: Sequence[Pair], placeholders: Sequence[list[MultimodalPlaceholder]]) -> None:
-        self.tokens: list[int] = []
-        self.position_ids: list[int] = []
-        self.sequences: list[np.ndarray] = []  # the rows of each that brought new ones
-        self.outputs: list[int] = []  # the row that predicts each of `targets`
-        self.targets = [token for _, continuation in pairs for token in continuation]
-        self.placeholders: list[tuple[int, MultimodalPlaceholder]] = []  # each with its first row
-        children: dict[tuple[int, object], int] = {}
-        for (prompt, continuation), own in (item for item in zip(pairs, placeholders, strict=True) if item[0][1]):
-            known = len(children)
-            row = -1
-            rows = []
-            position_delta = 0
-            starting = {placeholder.start: placeholder for placeholder in own}
-            for position, token in enumerate((prompt + continuation)[:-1]):
-                if placeholder := starting.get(position):
-                    position_delta += placeholder.position_delta
-                rows.append(
-                    row := children.setdefault(
-                        (row, (placeholder.key, position_delta) if placeholder else token), len(children)
-                    )
-                )
-                if row == len(self.tokens):
-                    self.placeholders += [(row, placeholder)] if placeholder else []
-                    self.tokens.append(token)
-                    self.position_ids.append(max(0, position - position_delta))
-            if len(children) > known:
-                self.sequences.append(np.array(rows))
-            self.outputs += rows[len(prompt) - 1 :]
+        values, losses = _run(inference_model, trees, count, settings)
+    lengths = [len(continuation) for _, continuation in pairs]
+    results: list[Any] = [list(row.split(lengths)) if pairs else [] for row in values]
+    if return_aux_losses:
+        results.append(dict(zip(routing.AUX_LOSSES, losses, strict=True)))
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def _checked(model: LanguageModel, prompt: Any, continuation: Any, vocab_size: int) -> Pair:
@@ -110,66 +109,96 @@ def _checked(model: LanguageModel, prompt: Any, continuation: Any, vocab_size: i
     return prompt, continuation
 
 
-def _agree(model: LanguageModel, arguments: object, has_tokens: bool) -> bool:
-    """Check that the ranks made calls that fit together. Returns whether any of them has tokens to run."""
+def _agree(model: LanguageModel, trajectories: list[Trajectory], settings: _Settings, count: int) -> int:
+    """Check that the ranks made calls that fit together. Returns the most microbatches that any of them has."""
     ranks = model.ranks
     if len(ranks.ep_group) == 1:
-        return has_tokens
-    call = (ranks.leader, hashlib.blake2b(repr(arguments).encode()).digest())
-    calls, working, training = map(
-        set, zip(*ranks.exchange(ranks.ep_group, (call, has_tokens, torch.is_grad_enabled())), strict=True)
-    )
+        return count
+    digest = hashlib.blake2b(repr(settings).encode())
+    for prompt, continuation, placeholders, routes in trajectories:
+        digest.update(repr((prompt, continuation, [(each.start, each.key) for each in placeholders])).encode())
+        digest.update(b"" if routes is None else routes.tobytes())
+    ours = (ranks.leader, digest.digest()), count, torch.is_grad_enabled(), settings.recompute
+    calls, counts, training, recomputing = map(set, zip(*ranks.exchange(ranks.ep_group, ours), strict=True))
     if len(calls) > len({leader for leader, _ in calls}) or len(training) > 1:
         raise RankError("The ranks of a replica made different calls to log_probs; pass the same on each.")
-    if len(working) > 1 and torch.is_grad_enabled():
+    if len(recomputing) > 1:
+        raise RankError("Replicas that share experts run backward together; pass the same `recompute` on each.")
+    if 0 in counts and len(counts) > 1 and torch.is_grad_enabled():
         raise RankError(
             "Replicas that share experts run backward together, but one has no tokens; give it a sequence of weight 0."
         )
-    return any(working)
+    return max(counts)
 
 
-def _run(model: LanguageModel, tree: _PrefixTree, temperature: float, vocab_size: int) -> Tensor:
+def _run(model: LanguageModel, trees: list[PrefixTree], count: int, settings: _Settings) -> tuple[Tensor, Tensor]:
+    """The scores [1 or 2, targets] and the auxiliary losses, in `count` microbatches.
+
+    A stage starts its next microbatch as soon as it has passed one on. Autograd takes the latest first on every
+    stage, so the backward passes overlap in the same way.
+    """
+    stages = model.pg_collection.pp
+    kinds = 1 + settings.scoring.entropy
+    losses = torch.zeros(len(routing.AUX_LOSSES), dtype=torch.float32, device=model.device)
+    if not trees:
+        for _ in range(count):
+            model.serve_experts()
+        link = mappings.new_link(model.device)
+        return link.expand(kinds, 0), losses * link
+    num_targets = sum(len(tree.targets) for tree in trees)
+    with model.ranks.fatal() if len(model.ranks.ep_group) > 1 else contextlib.nullcontext():
+        outputs = []
+        sums = []
+        for index in range(count):
+            is_filler = index >= len(trees)
+            tree = microbatches.filler() if is_filler else trees[index]
+            routes = _routing(model, tree, settings, is_filler)
+            outputs.append(_run_microbatch(model, tree, routes, settings))
+            if routes is not None and (found := routes.take_sums()) is not None:
+                sums.append(found)
+        ours = (
+            torch.cat(outputs, dim=1)[:, :num_targets].flatten() if model.post_process else torch.stack(outputs).sum()
+        )
+        values = mappings.from_last_stage(ours, kinds * num_targets, stages)
+        if settings.aux_losses:
+            if sums and model.architecture.experts is not None:
+                losses = routing.aux_losses(model.architecture.experts, sums)
+            # As parts of one tensor, so that a loss on either takes every stage through its whole backward pass.
+            joined = torch.cat([values, mappings.reduce_from_region(losses, stages)])
+            values, losses = joined.split([len(values), len(losses)])
+    return values.view(kinds, num_targets), losses
+
+
+def _routing(model: LanguageModel, tree: PrefixTree, settings: _Settings, is_filler: bool) -> routing.Routing | None:
+    experts = model.architecture.experts
+    if experts is None or not (tree.routes or settings.aux_losses or is_filler):
+        return None
+    replayed = np.concatenate(tree.routes) if tree.routes else None
+    counted = tree.sequences if settings.aux_losses and not is_filler else None
+    return routing.Routing(experts, model.device, replayed, counted, is_filler)
+
+
+def _run_microbatch(
+    model: LanguageModel, tree: PrefixTree, routes: routing.Routing | None, settings: _Settings
+) -> Tensor:
+    """Its scores on the last stage, and a link to the next stage on the others."""
     device = model.device
     stages = model.pg_collection.pp
+    length = len(tree.tokens)
     sequences = WholeSequences(tree.sequences, device, np.array(tree.position_ids))
-    with model.ranks.fatal() if len(model.ranks.ep_group) > 1 else contextlib.nullcontext():
-        if model.pre_process:
-            hidden = model.embed(*torch.tensor([tree.tokens, tree.position_ids], dtype=torch.int32, device=device))
-            hidden = embed_with_images(model, hidden, tree.placeholders)
-        else:
-            shape = (len(tree.tokens), model.config.hidden_size)
-            hidden = mappings.receive(mappings.new_link(device), shape, model.activation_dtype, stages)
-        hidden = model.run_layers(hidden, sequences)
-        if not model.post_process:
-            return mappings.from_last_stage(mappings.send_on(hidden, stages), len(tree.targets), stages)
-        scored = np.zeros(len(tree.targets), sampler_types.SAMPLING_METADATA)
-        outputs, scored["row"] = np.unique(tree.outputs, return_inverse=True)
-        scored["target"] = tree.targets
-        scored["temperature"] = temperature
-        scored["top_p"] = 1
-        scored["mode"] = sampler_types.LOGPROBS_MODES.index("scaled")
-        scored["edited_row"] = sampler_types.NONE
-        logits = model.logits(hidden.index_select(0, torch.from_numpy(outputs).to(device)))
-        return mappings.from_last_stage(_Scores.apply(logits, scored, vocab_size), len(tree.targets), stages)
-
-
-class _Scores(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, scored: np.ndarray, vocab_size: int) -> Tensor:
-        ctx.save_for_backward(logits)
-        ctx.scored = scored
-        ctx.vocab_size = vocab_size
-        output = kernels_for(logits.device).sample(logits, scored, vocab_size, vocab_size)
-        return torch.from_numpy(output.log_probs).to(logits.device)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (logits,) = ctx.saved_tensors
-        temperature = float(ctx.scored["temperature"][0])
-        rows, targets = (torch.tensor(ctx.scored[name].tolist(), device=grad.device) for name in ("row", "target"))
-        grad = grad / temperature
-        result = logits / temperature
-        result[:, ctx.vocab_size :] = -torch.inf
-        result.sub_(result.amax(1, keepdim=True)).exp_()
-        result *= -(grad.new_zeros(len(result)).index_add_(0, rows, grad) / result.sum(1))[:, None]
-        return result.index_put_((rows, targets), grad, accumulate=True), None, None
+    group = model.pg_collection.tp if settings.sequence_parallel and length > 1 else None
+    if group is None:
+        executor = AutogradExecutor(sequences, routes)
+    else:
+        executor = SequenceParallelExecutor(sequences, routes, group, length)
+    if model.pre_process:
+        hidden = model.embed(*torch.tensor([tree.tokens, tree.position_ids], dtype=torch.int32, device=device))
+        hidden = mappings.scatter_tokens(embed_with_images(model, hidden, tree.placeholders), group)
+    else:
+        shape = (cdiv(length, collectives.size_of(group)), model.config.hidden_size)
+        hidden = mappings.receive(mappings.new_link(device), shape, model.activation_dtype, stages)
+    hidden = model.run_layers(hidden, executor, settings.recompute)
+    if not model.post_process:
+        return mappings.send_on(hidden, stages)
+    hidden = mappings.gather_tokens(hidden, group, length)
+    return scores.score(model, hidden, tree.outputs, tree.targets, settings.scoring, settings.recompute)

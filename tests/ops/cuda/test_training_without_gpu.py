@@ -1,0 +1,129 @@
+"""The training pass on meta tensors, at real sizes: its memory, its launches, and that its kernels compile."""
+
+import dataclasses
+import re
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megaroll import loading, rl
+from megaroll.base.options import Layout
+from megaroll.checkpoints.source import open_checkpoint
+from megaroll.models.parallel.ranks import Ranks
+from megaroll.ops.interface import Softmax
+
+pytest.importorskip("triton")
+from support.triton_compiler import compiling_for
+
+from megaroll.ops.cuda import runtime
+from megaroll.ops.training import cuda
+
+pytestmark = [pytest.mark.triton, pytest.mark.heavy]
+META = torch.device("meta")
+LLAMA_8B = {
+    "num_layers": 32,
+    "hidden_size": 4096,
+    "ffn_hidden_size": 14336,
+    "num_attention_heads": 32,
+    "num_query_groups": 8,
+    "kv_channels": 128,
+    "vocab_size": 128256,
+    "padded_vocab_size": 128256,
+}
+
+
+class Ledger(TorchDispatchMode):
+    """The bytes of the new tensors that are alive, whoever holds them. Meta tensors refuse to be read by the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.bytes = self.peak = self.operations = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **kwargs or {})
+        given = {id(storage) for storage in _storages((args, kwargs))}
+        self.operations += not op.is_view
+        for storage in _storages(out):
+            if id(storage) not in given:
+                given.add(id(storage))
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return out
+
+    def _add(self, size):
+        self.bytes += size
+        self.peak = max(self.peak, self.bytes)
+
+
+def _storages(values):
+    tensors = (each for each in tree_leaves(values) if isinstance(each, torch.Tensor))
+    return [each.untyped_storage() for each in tensors if each.is_meta and not each.is_sparse]
+
+
+@pytest.fixture
+def model_of(tiny, monkeypatch):
+    autocast = torch.autocast
+    monkeypatch.setattr(torch, "autocast", lambda _, enabled: autocast("cpu", enabled=enabled))
+    monkeypatch.setattr(runtime.Download, "wait", lambda it: np.ones(it._host.shape, np.int32))
+
+    def build(family, num_experts=None, **sizes):
+        checkpoint = open_checkpoint(tiny(family))
+        if num_experts:
+            sizes["experts"] = dataclasses.replace(checkpoint.architecture.experts, num_experts=num_experts)
+        vars(checkpoint)["architecture"] = dataclasses.replace(checkpoint.architecture, **sizes)  # no tensor is read
+        model = loading.build_model(checkpoint, Layout(), Ranks(beats=False), META, torch.bfloat16, lambda *_: None)
+        model.embedding.requires_grad_(False)  # the shape of its sparse gradient depends on the tokens
+        for parameter in model.parameters():
+            parameter.main_grad = torch.empty_like(parameter, dtype=torch.float32)
+        return model
+
+    return build
+
+
+def test_an_8b_model_keeps_under_half_a_megabyte_a_token(model_of):
+    model, length = model_of("llama", **LLAMA_8B), 32768
+    with compiling_for(90, compile=False), Ledger() as ledger:
+        values, entropies = rl.log_probs(model, [[1]], [[2] * length], recompute=True, return_entropy=True)
+        kept = ledger.bytes
+        (values[0] + entropies[0]).sum().backward()
+    assert 32 * 4096 * 2 < kept / length < 0.5e6
+    assert ledger.peak < 20e9
+
+
+def test_more_experts_take_no_more_operations(model_of):
+    found = []
+    for num_experts in (4, 32):
+        model = model_of("qwen3_moe", num_experts)
+        with compiling_for(90, compile=False), pytest.MonkeyPatch.context() as patch:
+            launches = []
+            patch.setattr(runtime, "launch", lambda kernel, *_, to=launches, **__: to.append(kernel))
+            with Ledger() as ledger:
+                (values,) = rl.log_probs(model, [[1]], [[2] * 100])
+            values.sum().backward()
+        found.append((len(launches), ledger.operations))
+    (launches, operations), (more_launches, more_operations) = found
+    assert launches == more_launches and more_operations < operations + 32
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+def test_every_kernel_compiles_within_shared_memory(capability):
+    def blank(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    with compiling_for(capability) as compiled:
+        counts, logits = blank(8, dtype=torch.int64), blank(16, 128256, dtype=torch.float32)
+        cuda.grouped_input_grad(blank(512, 1536), [blank(1536, 2048)] * 8, counts)
+        totals = [blank(1536, 2048, dtype=torch.float32)] * 8
+        cuda.grouped_weight_grads(blank(512, 1536), blank(512, 2048), counts, totals)
+        cuda.swiglu_grad(blank(16, 768), blank(16, 1536))
+        cuda.softmax_grad(logits, blank(16, 4, dtype=torch.float32), 128256, 1.5)
+        cuda.softmax_statistics(logits, 128256, 1.5)
+        plan, queries, keys = cuda.attention_plan([np.arange(512)], [0], META), blank(512, 32, 128), blank(512, 8, 128)
+        cuda.attention_grads(queries, queries, keys, keys, None, Softmax(0.1, 100, blank(32)), plan)
+    sources = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
+    assert {kernel.name for kernel in compiled.values()} == set(re.findall(r"launch\(\s*(_\w+),", sources))
