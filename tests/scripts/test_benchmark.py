@@ -64,6 +64,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     # The real program takes seconds and a gigabyte.
     monkeypatch.setattr(machine, "measure_limits", lambda program, threads: Limits(185e9, 32e9))
+    monkeypatch.setattr(machine, "available_memory_bytes", lambda: 4 << 30)
     return tmp_path
 
 
@@ -109,6 +110,16 @@ def test_a_run_reports_agreement_and_memory_in_every_format(folder, capsys):
     assert "(ours / strays)" in (folder / "results.md").read_text()
     assert "absent was skipped: a reason" in (folder / "results.md").read_text()
     assert "a<b>&c" in "".join(ElementTree.parse(folder / "results.svg").getroot().itertext())
+
+
+def test_engines_that_would_not_fit_in_memory_get_the_same_prompts_one_after_the_other(folder, capsys, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory_bytes", lambda: 1 << 30)
+    report = run(folder, [toy("ours", Role.OURS), toy("same")])
+
+    lines = [line.split() for line in capsys.readouterr().err.splitlines()]
+    events = [words[0] if words[0] == "Loading" else words[3] for words in lines if {"Loading", "batch"} & {*words}]
+    assert events == ["Loading", "ours", "ours", "ours", "Loading", "same", "same", "same"]
+    assert report.workloads[1].engines["same"].greedy_agreement == 1 and "not interleaved" in report.title
 
 
 def test_an_engine_that_does_less_work_is_refused(folder):

@@ -22,6 +22,7 @@ from benchmarks.peers.roofline import Shape
 from benchmarks.workloads import LONG, SMALL, STANDARD
 
 LARGE_MODEL_WEIGHTS = 900_000_000  # A model of 1B parameters, less an untied embedding table.
+RESIDENT_BYTES_PER_WEIGHT = 6  # For an average engine. Most take 2 to 4, and OpenVINO 10 on experts in float32.
 
 
 def choose_entries(args: argparse.Namespace, cpu_features: set[str]) -> tuple[list[Entry], dict[str, str]]:
@@ -39,11 +40,21 @@ def choose_entries(args: argparse.Namespace, cpu_features: set[str]) -> tuple[li
 
 def benchmark(args: argparse.Namespace, entries: list[Entry], skipped: dict[str, str], model: Path) -> Report:
     shape = Shape.read(model)
-    small = shape.layer_weights + shape.output_weights >= LARGE_MODEL_WEIGHTS if args.small is None else args.small
+    weights = shape.layer_weights + shape.output_weights
+    all_fit = len(entries) * weights * RESIDENT_BYTES_PER_WEIGHT < machine.available_memory_bytes()
+    interleave = all_fit if args.interleave is None else args.interleave
+    small = weights >= LARGE_MODEL_WEIGHTS if args.small is None else args.small
     sized = SMALL if small else STANDARD + LONG
     workloads = [workload for workload in sized if workload.name in args.workloads]
     measured = measure(
-        entries, workloads, model, runs=args.runs, threads=args.threads, seed=args.seed, cache=args.cache
+        entries,
+        workloads,
+        model,
+        runs=args.runs,
+        threads=args.threads,
+        seed=args.seed,
+        cache=args.cache,
+        interleave=interleave,
     )
     return Report(
         model=args.model,
@@ -52,6 +63,7 @@ def benchmark(args: argparse.Namespace, entries: list[Entry], skipped: dict[str,
         threads=args.threads,
         runs=args.runs,
         seed=args.seed,
+        interleaved=interleave,
         limits=summary.best_limits(measured.limits),
         limit_samples=measured.limits,
         entries=entries,

@@ -56,6 +56,11 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         )
         add("--reduced-precision", action="store_true", help="add the bfloat16 and 8-bit modes of the chosen engines")
         add("--small", action=argparse.BooleanOptionalAction, help="use smaller workloads (from 1B parameters on)")
+        add(
+            "--interleave",
+            action=argparse.BooleanOptionalAction,
+            help="keep all engines loaded, and let them take turns (if they are likely to fit in memory)",
+        )
         add("--threads", type=_positive, default=2, help="threads of each engine (%(default)s)")
     add(
         "--workloads",

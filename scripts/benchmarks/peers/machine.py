@@ -27,6 +27,11 @@ def features() -> set[str]:
     return set(_cpu_field("flags", "Features").split())
 
 
+def available_memory_bytes() -> int:
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    return int(fields["MemAvailable"].split()[0]) * 1024
+
+
 def fingerprint() -> str:
     """Differs between processors for which a compiler would write other code."""
     kind = [processor(), _cpu_field("cpu family"), _cpu_field("model", "CPU part"), *sorted(features())]

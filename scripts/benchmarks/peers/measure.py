@@ -49,41 +49,51 @@ def measure(
     threads: int,
     seed: int,
     cache: Path,
+    interleave: bool,
 ) -> Measurements:
-    """Loads and warms every engine, then interleaves the runs. The limits are measured before and after each run."""
+    """Loads and warms every engine, then interleaves the runs. The limits are measured first, and after each run.
+
+    Without `interleave`, one engine is loaded at a time and does all its runs, and the limits are measured after those.
+    """
     rng = random.Random(seed)
     vocab_size = Shape.read(model).vocab_size
-    exports = [prepare(entry, model, cache) for entry in entries]
+    exports = {entry.name: prepare(entry, model, cache) for entry in entries}
     limits_program = machine.compile_limits(cache)
+    prompts = [[workload.draw_prompts(rng, vocab_size) for workload in workloads] for _ in range(runs)]
     measured = Measurements()
-    with ExitStack() as stack:
-        workers = []
-        for entry, folders in zip(entries, exports, strict=True):
-            print(f"Loading {entry.name}", file=sys.stderr)
-            worker = stack.enter_context(_start(entry, threads, cache))
-            measured.loads[entry.name] = worker.ask(
-                "load",
-                model=str(model),
-                exports=folders,
-                threads=threads,
-                settings=entry.settings,
-                packages=entry.environment.reported_packages,
-            )
-            for workload in map(Workload.warm_up, workloads):
-                run_once(worker, workload, workload.draw_prompts(rng, vocab_size))
-            workers.append(worker)
 
-        measured.limits.append(machine.measure_limits(limits_program, threads))
-        for run in range(runs):
-            for workload in workloads:
-                prompts = workload.draw_prompts(rng, vocab_size)
-                for worker in _rotated(workers, run):
-                    trial = run_once(worker, workload, prompts)
-                    measured.trials.setdefault((worker.name, workload.name), []).append(trial)
-                    speed = workload.counted_tokens / trial.seconds
-                    progress = f"Run {run + 1}/{runs} {workload.name:8} {worker.name:22}"
-                    print(f"{progress} {speed:8.1f} tokens/s {trial.seconds:6.1f} s", file=sys.stderr)
-            measured.limits.append(machine.measure_limits(limits_program, threads))
+    def loaded(entry: Entry, stack: ExitStack) -> WorkerProcess:
+        print(f"Loading {entry.name}", file=sys.stderr)
+        worker = stack.enter_context(_start(entry, threads, cache))
+        measured.loads[entry.name] = worker.ask(
+            "load",
+            model=str(model),
+            exports=exports[entry.name],
+            threads=threads,
+            settings=entry.settings,
+            packages=entry.environment.reported_packages,
+        )
+        for workload in map(Workload.warm_up, workloads):
+            run_once(worker, workload, workload.draw_prompts(rng, vocab_size))
+        return worker
+
+    def time_run(run: int, workers: list[WorkerProcess]) -> None:
+        for workload, drawn in zip(workloads, prompts[run], strict=True):
+            for worker in _rotated(workers, run):
+                trial = run_once(worker, workload, drawn)
+                measured.trials.setdefault((worker.name, workload.name), []).append(trial)
+                speed = workload.counted_tokens / trial.seconds
+                progress = f"Run {run + 1}/{runs} {workload.name:9} {worker.name:22}"
+                print(f"{progress} {speed:8.1f} tokens/s {trial.seconds:6.1f} s", file=sys.stderr)
+
+    measured.limits.append(machine.measure_limits(limits_program, threads))
+    for group in [entries] if interleave else [[entry] for entry in entries]:
+        with ExitStack() as stack:
+            workers = [loaded(entry, stack) for entry in group]
+            for run in range(runs):
+                time_run(run, workers)
+                if interleave or run == runs - 1:
+                    measured.limits.append(machine.measure_limits(limits_program, threads))
     return measured
 
 

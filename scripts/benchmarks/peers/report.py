@@ -17,6 +17,7 @@ class Report:
     threads: int
     runs: int
     seed: int
+    interleaved: bool
     limits: Limits
     limit_samples: list[Limits]
     entries: list[Entry]
@@ -27,4 +28,5 @@ class Report:
 
     @property
     def title(self) -> str:
-        return f"{self.model} on {self.processor}, threads: {self.threads}, runs: {self.runs}"
+        order = "" if self.interleaved else ", not interleaved"
+        return f"{self.model} on {self.processor}, threads: {self.threads}, runs: {self.runs}{order}"
