@@ -30,9 +30,9 @@ CASES = ("generate", "HTTP", "HTTP, streamed")
 
 
 @contextmanager
-def serving(model: Path) -> Iterator[int]:
+def serving(model: Path, *flags: str) -> Iterator[int]:
     command = [sys.executable, "-P", "-m", "megaroll", "serve", str(model), "--port", "0", "--enable-control"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr is not None
             if not (line := next((line for line in process.stderr if line.startswith("Listening")), None)):
