@@ -30,8 +30,8 @@ class BlockTables:
         if not batch.tables:
             return False
         blocks = as_numpy(batch.tables)
-        whole = batch.table_indexes is None
-        indexes = np.arange(len(blocks), dtype=np.int32) if whole else as_numpy(batch.table_indexes)
+        given = batch.table_indexes
+        indexes = np.arange(len(blocks), dtype=np.int32) if given is None else as_numpy(given)
         last = int(indexes.max())
         if grows := last >= self.padding_start:
             unused = self.entries.new_zeros(power_of_two(last + 1) - self.padding_start)

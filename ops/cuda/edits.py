@@ -60,7 +60,8 @@ class LogitsEditor:
         runtime.launch(
             _edit,
             (len(chosen), cdiv(self._vocab_size, block)),
-            *(logits, *tables, self._marks, self._biases, out, logits.stride(0), self._vocab_size),
+            logits,
+            *(*tables, self._marks, self._biases, out, logits.stride(0), self._vocab_size),
             BLOCK=block,
         )
         return metadata, out

@@ -9,7 +9,7 @@ be within the filter, and the search for its edge reads only those.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -117,7 +117,7 @@ def _launch(
     rank = 0 if shards is None else shards.rank
     sizes = [min(columns, max(0, size - rank * columns)) for size in (vocab_size, softmax_size)]
     words = runtime.upload(np.ascontiguousarray(metadata).view(np.int32), logits.device)
-    rows = (logits, edited, words, logits.stride(0), *sizes)
+    rows: tuple[Any, ...] = (logits, edited, words, logits.stride(0), *sizes)
     grid = (count, num_spans)
 
     capacity = MAX_CANDIDATES if num_spans > 1 and _has_filter(metadata) else 0
@@ -127,7 +127,7 @@ def _launch(
     runtime.launch(_span_peaks, grid, *rows, peaks, lane_peaks, capacity, SPAN=span, LANES=lanes)
     peaks = peaks if shards is None else shards.gather(peaks).flatten(0, 1)
 
-    spans = {"SPAN": span, "SPANS": power_of_two(len(peaks))}
+    spans: dict[str, Any] = {"SPAN": span, "SPANS": power_of_two(len(peaks))}
     floors = logits.new_empty(count)
     sums = words.new_empty(num_spans, count, 3, dtype=torch.int64)  # those two masses, and the number of candidates
     runtime.launch(_span_sums, grid, *rows, peaks, len(peaks), lane_peaks, capacity, floors, sums, LANES=lanes, **spans)
@@ -142,7 +142,8 @@ def _launch(
     runtime.launch(
         _sample,
         (count,),
-        *(*rows, peaks, sums, len(peaks), *candidates, results, width, edits_failure),
+        *rows,
+        *(peaks, sums, len(peaks), *candidates, results, width, edits_failure),
         *(rank * columns, rank * columns + logits.shape[1], rank * num_spans, num_spans),
         num_warps=max(4, span // 256),
         **spans,

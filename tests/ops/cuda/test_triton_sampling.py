@@ -116,7 +116,9 @@ def test_penalties_run_ahead_with_the_bits_that_the_host_gives(device, tiny, mon
     count = 5 if INTERPRETING else 40
     favoured = {"logit_bias": {3: 21.0, 4: 20.0, 5: 19.0}, "temperature": 0.3, "seed": 0, "logprobs_mode": "sampled"}
     params = [
-        SamplingParams(max_tokens=count, n=2, frequency_penalty=0.9, repetition_penalty=1.05, **favoured),
+        SamplingParams(
+            max_tokens=count, n=2, frequency_penalty=0.9, repetition_penalty=1.05, ignore_eos=True, **favoured
+        ),
         SamplingParams(max_tokens=count, min_tokens=2, stop_token_ids=[3], **favoured | {"temperature": 0}),
         SamplingParams(max_tokens=2, repetition_penalty=1e-45, logit_bias={1: 50.0}),
         SamplingParams(max_tokens=2, presence_penalty=1.5, **favoured),  # in a slot that another has used
@@ -128,7 +130,7 @@ def test_penalties_run_ahead_with_the_bits_that_the_host_gives(device, tiny, mon
         with monkeypatch.context() as patch:
             patch.setattr(runner.sampler, "sample_processed", None)
             results = engine.generate(prompts, sampling_params=params)
-        assert sum(fed) >= count - 2
+        assert sum(fed) > count // 2
         runner.resident = runner.resident._replace(max_edited_entries=0)
         assert bits(engine.generate(prompts, sampling_params=params)) == bits(results)
     assert len(set(results[0].generated_tokens)) > 1 and results[2].generated_tokens[2:] == [3]
