@@ -14,7 +14,7 @@ from megaroll.models import compat, state
 from megaroll.models.architecture import Architecture
 from megaroll.models.executors.autograd import AutogradExecutor
 from megaroll.models.layers.core_attention import CoreAttention
-from megaroll.models.layers.decoder_layer import DecoderLayer, decoder_stack, states_of
+from megaroll.models.layers.decoder_layer import DecoderLayer, states_of
 from megaroll.models.layers.linear import ColumnLinear, Embedding
 from megaroll.models.layers.norm import Norm
 from megaroll.models.layers.rope import RotaryEmbedding
@@ -127,12 +127,6 @@ class LanguageModel(compat.GPTModel):
             out = super().forward(input_ids, position_ids, attention_mask, **more)
         return mappings.gather_from_region(out, self.pg_collection.tp, -1) if gathers else out
 
-    def _postprocess(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """In `forward`, Megatron's TransformerBlock has called the final norm without `decoder_stack`."""
-        if self.final_norm is not None and self.final_norm.logits_multiplier != 1:
-            hidden_states = hidden_states * self.final_norm.logits_multiplier
-        return super()._postprocess(hidden_states, *args, **kwargs)
-
     def embed(self, tokens: Tensor, position_ids: Tensor) -> Tensor:
         """[tokens] to [tokens, hidden]."""
         return self.embedding(tokens[None], position_ids[None])[:, 0]
@@ -152,7 +146,7 @@ class LanguageModel(compat.GPTModel):
             for layer in layers[start:end]:
                 run = functools.partial(_run_layer, layer, executor)
                 hidden = recomputed(run, hidden, layer.parameters()) if recompute else run(hidden)
-        return decoder_stack(executor, [], hidden, self.final_norm)[:, 0]
+        return (hidden if self.final_norm is None else self.final_norm(hidden))[:, 0]
 
     def serve_experts(self) -> None:
         """Take part in a step of the replicas that share our experts, with no tokens of our own."""

@@ -39,6 +39,7 @@ def decoder_stack(
         branch, residual = decoder_layer(ex, layer, branch, residual)
     if final_norm is None:
         return ex.add(branch, residual)
+    assert not isinstance(ex, AutogradExecutor), "it would call the norm, whose `forward` has the multiplier too"
     return _scaled(ex, ex.add_norm(branch, residual, final_norm)[1], final_norm.logits_multiplier)
 
 

@@ -36,6 +36,9 @@ def test_the_autograd_executor_and_the_training_pass_have_the_same_bits(folder, 
     assert [each.tolist() for each in training_log_probs(model, samples)] == [values for _, _, values in samples]
     with megaroll.attach(model, kv_cache_tokens=512) as attached:
         assert sample(attached) == samples
+        rollouts = rl.rollout(attached, new_blocks.PROMPTS, sampling_params=SamplingParams(max_tokens=3, seed=1))
+    mismatch = rl.explain_mismatch(model, rollouts)
+    assert mismatch.max_gap < 1e-4 and mismatch.first_layer is None
     monkeypatch.setattr(factory, "has_fast_path", lambda _: False)
     with megaroll.load(folder, device="cpu") as general:
         assert sample(general) == samples
