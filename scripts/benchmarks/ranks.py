@@ -47,6 +47,7 @@ def write_model(folder: str, args: argparse.Namespace) -> None:
 
 def run_rank(folder: str, layout: dict[str, int], environment: dict[str, str], orders: Connection) -> None:
     os.environ.update(environment)
+    orders.poll(None)  # the model is written by then
     with load(folder, device="cpu", speculation=False, **layout) as engine:
         while (order := orders.recv()) is not None:
             orders.send(tokens_per_second(engine, *order))
@@ -58,7 +59,7 @@ def started_ranks(folder: str, parallel: str, count: int) -> Iterator[Timer]:
         port = probe.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("fork")  # which saves the imports; nothing has computed yet
     pipes = []
     ranks = []
     for rank in map(str, range(count)):
@@ -110,14 +111,13 @@ if __name__ == "__main__":
         parser.error(f"--ranks must be from 2 to the number of cores, which is {machine.usable_cores()}")
     os.environ.pop("OMP_NUM_THREADS", None)  # so that each rank takes its whole share
     num_threads = machine.usable_cores() // args.ranks * args.ranks
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, started_ranks(folder, args.parallel, args.ranks) as on_ranks:
         write_model(folder, args)
-        with started_ranks(folder, args.parallel, args.ranks) as on_ranks:
-            engine = load(folder, device="cpu", speculation=False, num_threads=num_threads)
-            timers: dict[str, Timer] = {
-                f"{args.ranks} ranks": on_ranks,
-                "one process": lambda workload, prompts: tokens_per_second(engine, workload, prompts),
-            }
-            for chosen in STANDARD:
-                if chosen.name in args.workloads:
-                    compare(timers, chosen, args.runs)
+        engine = load(folder, device="cpu", speculation=False, num_threads=num_threads)
+        timers: dict[str, Timer] = {
+            f"{args.ranks} ranks": on_ranks,
+            "one process": lambda workload, prompts: tokens_per_second(engine, workload, prompts),
+        }
+        for chosen in STANDARD:
+            if chosen.name in args.workloads:
+                compare(timers, chosen, args.runs)
