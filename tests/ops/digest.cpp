@@ -10,6 +10,7 @@
 extern "C" const InstructionSet* megaroll_instruction_set(const char*);
 extern "C" int megaroll_dot_products();
 extern "C" bool megaroll_run(const InstructionSet*, const Op*, i64, int);
+extern "C" bool megaroll_resume(const InstructionSet*, const Op*, i64, int, Position*);
 
 using Floats = std::vector<float>;
 using Ints = std::vector<int32_t>;
@@ -251,6 +252,57 @@ void experts(i64 precision, i64 rows, i64 num_experts, i64 hidden, i64 leaves) {
   absorb(chosen, weights, out);
 }
 
+// One rank of `collectives`.
+struct Rank {
+  Floats x, bias, sum, gathered, received, weights, biases, returned;
+  Ints starts, local_starts;
+
+  void exchange(Link link, i64 rows, i64 width, i64 num_experts) {
+    const i64 one = 1, own_rows = starts.back();
+    DispatchCounts counts{};
+    std::vector<RowCopy> inputs(num_experts), outputs(num_experts);
+    const AllReduce reduce{&rows, &link, x.data(), bias.data(), sum.data(), width, sum.data()};
+    const AllGather gather{&rows, &link, x.data(), width, gathered.data()};
+    const PlanDispatch plan{&one, &link, &own_rows, starts.data(), num_experts, local_starts.data(), &counts, inputs.data(), outputs.data()};
+    const AllToAll there{&counts.most_sent, &link, &counts.sent, x.data(), nullptr, inputs.data(), num_experts, width, received.data()};
+    const AddExpertBiases add{&counts.received, local_starts.data(), biases.data(), weights.data(), width, received.data()};
+    const AllToAll back{&counts.most_received, &link, &counts.received, received.data(), nullptr, outputs.data(), num_experts, width, returned.data()};
+    const Op program[] = {op(kAllReduce, reduce), op(kAllGather, gather),    op(kPlanDispatch, plan),
+                          op(kAllToAll, there),   op(kAddExpertBiases, add), op(kAllToAll, back)};
+    for (Position position{}; position.op < 6;) {
+      if (!megaroll_resume(kernels, program, 6, 1 + link.rank % 2, &position)) std::abort();
+      while (position.op < 6 && await_others(link) >= 0) continue;
+    }
+  }
+};
+
+// Threads stand in for the ranks.
+void collectives(i64 size, i64 rows, i64 width, i64 local_experts) {
+  constexpr i64 kSlotFloats = 1024;
+  std::vector<Signal> memory(size * (1 + 2 * kSlotFloats * sizeof(float) / sizeof(Signal)));
+  std::vector<Rank> ranks(size);
+  std::vector<i64> arriving(size);
+  for (Rank& rank : ranks) {
+    rank.starts = {0};
+    for (i64 expert = 0; expert < size * local_experts; ++expert) {
+      const i64 count = between(0, (rows - rank.starts.back() + 1) / 2);
+      rank.starts.push_back(rank.starts.back() + count), arriving[expert / local_experts] += count;
+    }
+  }
+  std::vector<std::thread> threads;
+  for (i64 index = 0; index < size; ++index) {
+    Rank& rank = ranks[index];
+    rank.x = randoms(rows * width), rank.bias = randoms(width), rank.sum = randoms(rows * width);
+    rank.weights = randoms(arriving[index]), rank.biases = randoms(local_experts * width);
+    rank.gathered.resize(rows * size * width), rank.local_starts.resize(local_experts + 1);
+    rank.received.resize(arriving[index] * width), rank.returned.resize(rank.starts.back() * width);
+    const Link link{reinterpret_cast<char*>(memory.data()), index, size, kSlotFloats, 0, 0};
+    threads.emplace_back(&Rank::exchange, &rank, link, rows, width, size * local_experts);
+  }
+  for (std::thread& thread : threads) thread.join();
+  for (const Rank& rank : ranks) absorb(rank.sum, rank.gathered, rank.returned);
+}
+
 int main(int count, char** arguments) {
   if (count != 2) return 2;
   const bool no_dots = !std::strcmp(arguments[1], "avx512-nodot");
@@ -291,4 +343,7 @@ int main(int count, char** arguments) {
     experts(round % 5, rows, num_experts, hidden, among({1, 2, 8}));
   }
   report("experts");
+  for (i64 size : {2, 3, 4})
+    collectives(size, 1, 1, 1), collectives(size, 5, 19, 3), collectives(size, 2, 1501, 2), collectives(size, 90, 101, 2);
+  report("collectives");
 }
