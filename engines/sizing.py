@@ -10,6 +10,7 @@ from megaroll.base.errors import InvalidInputError
 from megaroll.base.options import EngineOptions
 from megaroll.base.rounding import power_of_two
 from megaroll.models.language_model import LanguageModel
+from megaroll.models.parallel.groups import GATHERED_TOKENS
 from megaroll.ops import native
 from megaroll.ops.backends import uses_triton
 
@@ -99,6 +100,7 @@ def step_bytes(options: EngineOptions, model: LanguageModel) -> int:
         inner = max(inner, experts.topk * experts.ffn_hidden_size)
         outer = experts.topk * outer
     logits = min(tokens, _GPU.logits_rows) * shape.padded_vocab_size * (2 if shards == 1 else 3)
+    tokens = max(tokens, min(tokens * model.config.expert_model_parallel_size, GATHERED_TOKENS))
     sequences = options.max_batch_size or _GPU.batch_size
     edits = 3 * min(sequences, _GPU.logits_rows) * shape.vocab_size  # token counts, biases and edited logits
     length = power_of_two(min(options.max_length or shape.max_positions, 1 << 20))

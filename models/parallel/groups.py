@@ -10,6 +10,9 @@ from megaroll.base.options import Layout
 from megaroll.models.compat import ProcessGroupCollection
 from megaroll.models.parallel.collectives import Group
 
+# In a CUDA graph, each rank of an EP group has room for the tokens of all. Beyond these, the step runs without one.
+GATHERED_TOKENS = 4096
+
 
 def check_world(layout: Layout) -> None:
     world = dist.get_world_size() if dist.is_initialized() else 1

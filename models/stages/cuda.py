@@ -17,6 +17,7 @@ from megaroll.models.executors.vendor import VendorExecutor
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives, mappings
+from megaroll.models.parallel.groups import GATHERED_TOKENS
 from megaroll.models.stages.batch import Batch
 from megaroll.models.stages.block_tables import BlockTables
 from megaroll.models.stages.cuda_graphs import GRAPH_TOKENS, DeviceBatch, GraphKey, Graphs, pack, padded_size
@@ -179,7 +180,7 @@ class CudaStage(Stage):
         replays = {} if self._graphs is None else self._graphs.replays
         captured = {key.num_tokens for key in replays if key == _graph_key(key.num_tokens)}
         sizes, all_captured = zip(*ranks.exchange(ranks.stage_peers, (size, captured)), strict=True)
-        if None in sizes:
+        if None in sizes or max(sizes) * collectives.size_of(self.model.pg_collection.ep) > GATHERED_TOKENS:
             return None, False
         largest = max(sizes)
         return largest, any(largest not in each for each in all_captured)

@@ -4,26 +4,35 @@ import json
 import os
 from unittest import mock
 
+import torch
 import torch.distributed as dist
+from support import new_blocks
 from support.results import bits
 from support.triton_interpreter import INTERPRETING
 
 import megaroll
+from megaroll.ops.backends import choose_device
 
 
-def load(folder, **layout):
-    device = "cpu" if INTERPRETING else "cuda"
-    return megaroll.load(folder, device=device, dtype="bfloat16", kv_cache_tokens=256, **layout)
+def load(folder, changes=None, **layout):
+    """`changes` are to the architecture, which then gets random weights."""
+    device = choose_device("cpu" if INTERPRETING else "cuda")
+    if changes is None:
+        return megaroll.load(folder, device=device, dtype="bfloat16", kv_cache_tokens=256, **layout)
+    checkpoint, _ = new_blocks.with_random_tensors(folder, **changes)
+    return new_blocks.engine_of(new_blocks.build(checkpoint, device, torch.bfloat16, **layout))
 
 
-def run(folder, scatters=False, **layout):
+def run(folder, scatters=False, ep_graphs=True, **layout):
     """With `scatters`, every sum over the ranks counts as large. A replica is idle in the last steps."""
     from megaroll.models.parallel import cuda_collectives
+    from megaroll.models.stages import cuda
 
     counts = (1, 3) if INTERPRETING else (30, 40)
     with (
         load(folder, **layout) as engine,
         mock.patch.object(cuda_collectives, "GATHERED_BYTES", 0 if scatters else cuda_collectives.GATHERED_BYTES),
+        mock.patch.object(cuda, "GATHERED_TOKENS", cuda.GATHERED_TOKENS if ep_graphs else 0),
     ):
         routes = engine.model.architecture.experts is not None
         params = [megaroll.SamplingParams(seed=0, max_tokens=n, ignore_eos=True, routed_experts=routes) for n in counts]
@@ -69,6 +78,8 @@ def main(rank, world, jobs, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world)
     captures, record = [], rehearsed if INTERPRETING else Recorder.record
     Recorder.record = lambda *args: captures.append(1) or record(*args)
-    results = {"layouts": [run(**job) for job in jobs], "uneven": uneven(jobs[-1]["folder"], rank, captures)}
+    results = {"layouts": [run(**job) for job in jobs]}
+    if world == 2:
+        results["uneven"] = uneven(jobs[-1]["folder"], rank, captures)
     (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.barrier()

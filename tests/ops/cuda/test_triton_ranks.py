@@ -2,11 +2,14 @@
 
 import json
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 from support import command, cuda_ranks
 from support.triton_interpreter import INTERPRETING
+
+from megaroll.models.architecture import Experts
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("few_programs")]
@@ -20,6 +23,7 @@ def jobs(tiny):
         {"folder": dense, "tensor_parallel": 2},
         {"folder": dense, "pipeline_parallel": 2},
         {"folder": sparse, "tensor_parallel": 2, "scatters": True},
+        {"folder": sparse, "expert_parallel": 2, "ep_graphs": False},
         {"folder": sparse, "expert_parallel": 2},
     ]
 
@@ -51,8 +55,14 @@ def test_layouts_give_the_bits_of_one_process(launched, jobs):
 
 @pytest.mark.slow
 def test_four_ranks_give_the_bits_of_one_process(device, tiny, tmp_path):
-    sparse = str(tiny("qwen3_moe"))
+    sparse, plain = str(tiny("qwen3_moe")), str(tiny(num_hidden_layers=1))
+    experts = Experts(num_experts=4, topk=3, ffn_hidden_size=16, layers=(0,))
+    biased = {"experts": experts, "add_bias_linear": True}
+    shared = {"experts": replace(experts, shared_ffn_hidden_size=16, shared_gate=True)}
     jobs = [
+        {"folder": plain, "changes": biased, "tensor_parallel": 2, "expert_parallel": 2},
+        {"folder": plain, "changes": shared, "tensor_parallel": 2, "scatters": True},
+        {"folder": plain, "changes": shared, "expert_parallel": 2},
         {"folder": str(tiny("gpt2")), "tensor_parallel": 4, "scatters": True},
         {"folder": sparse, "tensor_parallel": 4},
         {"folder": sparse, "tensor_parallel": 2, "expert_parallel": 2, "scatters": True},
@@ -63,10 +73,11 @@ def test_four_ranks_give_the_bits_of_one_process(device, tiny, tmp_path):
 
 
 def assert_bits_of_one_process(launched, jobs):
-    alone = {folder: cuda_ranks.run(folder) for folder in {job["folder"] for job in jobs}}
+    models = [{"folder": job["folder"], "changes": job.get("changes")} for job in jobs]
+    alone = {name: cuda_ranks.run(**model) for name, model in {str(model): model for model in models}.items()}
     assert all(error is None for results, _ in alone.values() for *_, error, _ in results)
     for found in launched:
-        assert found["layouts"] == [alone[job["folder"]] for job in jobs]
+        assert found["layouts"] == [alone[str(model)] for model in models]
 
 
 def test_ranks_wake_and_capture_together(launched):
