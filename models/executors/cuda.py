@@ -181,5 +181,5 @@ def _add(branch: CudaValue, residual: CudaValue, norm: Norm | None) -> tuple[Cud
     rows = cast(OwnRows, residual).rows if is_ours else share.of(finished(residual))
     total = torch.empty_like(rows)
     normed = None if norm is None else share.new_rows(rows)
-    rowwise.add_and_normalize(parts, bias, rows, total, norm and norm.settings, normed)
+    rowwise.add_and_normalize(parts, bias, rows, total, None if norm is None else norm.settings, normed)
     return share.holding(total), None if normed is None else share.gather(normed)

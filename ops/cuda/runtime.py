@@ -38,11 +38,12 @@ def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **settings: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
+    """On the device of the first argument, which is a tensor."""
     if all(grid):
-        with current(first.device):
+        with current(args[0].device):
             # A multiply-add that the compiler fused in one variant of a kernel and not in another would change bits.
-            kernel[grid](first, *args, enable_fp_fusion=False, **settings)
+            kernel[grid](*args, enable_fp_fusion=False, **settings)
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, what: str, remedy: str) -> Tensor:
