@@ -1,8 +1,6 @@
 """Zeroed host memory on huge pages, committed only as it is touched."""
 
 import contextlib
-import ctypes
-import functools
 import mmap
 import sys
 import threading
@@ -60,18 +58,3 @@ def pooled_zeros(count: int, dtype: torch.dtype) -> torch.Tensor:
         _arena.used = 0
     _arena.used += size
     return torch.frombuffer(region, dtype=dtype, count=count, offset=_arena.used - size)
-
-
-def huge_empty(*shape: int) -> torch.Tensor:
-    """An ordinary float32 tensor that asks for huge pages. Faulting small ones in costs more than most kernels."""
-    tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
-    start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
-    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    return tensor
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)

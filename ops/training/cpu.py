@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megaroll.base.rounding import cdiv
-from megaroll.ops import abi, memory
+from megaroll.ops import abi
 from megaroll.ops.interface import Activation, CosSin, Norm, Softmax
 from megaroll.ops.program import Program, Rows, activation_struct
 from megaroll.ops.storage import PackedMatrix
@@ -35,7 +35,7 @@ def weight_grad(grad: Tensor, x: Tensor, total: Tensor | None) -> Tensor | None:
     if total is not None and total.dtype == torch.float32 and total.is_contiguous():
         _times_inputs(grad, x, np.array([len(x)]), [total], accumulate=True)
         return None
-    out = memory.huge_empty(grad.shape[1], x.shape[1])
+    out = x.new_empty(grad.shape[1], x.shape[1])
     _times_inputs(grad, x, np.array([len(x)]), [out], accumulate=False)
     if total is None:
         return out
@@ -65,7 +65,7 @@ def grouped_weight_grads(grad: Tensor, x: Tensor, counts: Tensor, totals: Sequen
     if totals is not None:
         _times_inputs(grad, x, counts.numpy(), totals, accumulate=True)
         return None
-    out = memory.huge_empty(len(counts), grad.shape[1], x.shape[1])
+    out = x.new_empty(len(counts), grad.shape[1], x.shape[1])
     _times_inputs(grad, x, counts.numpy(), out.unbind(), accumulate=False)
     return out
 
@@ -146,7 +146,7 @@ def softmax_grad(logits: Tensor, terms: Tensor, vocab_size: int, scale: float) -
     program = Program()
     rows, width = logits.shape
     assert 0 <= vocab_size <= width and len(terms) == rows
-    out = memory.huge_empty(rows, width)
+    out = logits.new_empty(rows, width)
     inputs = program.floats(logits.contiguous(), width), program.floats(terms.contiguous(), 4)
     _run(program, abi.SoftmaxGradient, rows, *inputs, width, vocab_size, scale, program.floats(out, width))
     return out

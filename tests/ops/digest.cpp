@@ -303,6 +303,42 @@ void collectives(i64 size, i64 rows, i64 width, i64 local_experts) {
   for (const Rank& rank : ranks) absorb(rank.sum, rank.gathered, rank.returned);
 }
 
+// A trunk and a branch of it.
+void attention_gradient(i64 length, i64 heads, i64 size, i64 window) {
+  const i64 groups = between(1, 2), parts = between(1, 3), pairs = between(0, size / 2), two = 2;
+  const i64 causal = window || next() % 4, common = causal ? between(0, length) : 0, count = length + between(1, 70);
+  Ints tokens(count + common);
+  std::iota(tokens.begin(), tokens.begin() + length, 0);
+  std::iota(tokens.begin() + length, tokens.end() - (count - length), 0);
+  std::iota(tokens.end() - (count - length), tokens.end(), length);
+  const Ints starts{0, int32_t(length), int32_t(tokens.size())}, shared{0, int32_t(common)};
+  Floats queries = randoms(count * groups * heads * size), grads = randoms(queries.size());
+  Floats keys = randoms(count * groups * size), values = randoms(keys.size());
+  Floats cos_sin = randoms(count * 2 * pairs), sinks = randoms(groups * heads);
+  Floats of_queries(queries.size()), of_sinks(count * sinks.size()), of_keys(parts * keys.size()), of_values(of_keys);
+  run({op(kAttentionGradient,
+          AttentionGradient{&two, tokens.data(), starts.data(), shared.data(), queries.data(), keys.data(), values.data(),
+                            grads.data(), maybe(cos_sin), maybe(sinks), groups, heads, size, pairs, between(0, 1), causal,
+                            window, parts, 0.2, of_queries.data(), of_sinks.data(), of_keys.data(), of_values.data()})});
+  absorb(of_queries, of_sinks, of_keys, of_values);
+}
+
+void other_gradients(i64 rows, i64 width, i64 depth) {
+  const i64 two = 2, parts = between(1, 3), vocab_size = between(1, width);
+  Floats a = randoms(rows * depth), b = randoms(depth * width), x = randoms(rows * width, 9), grad = randoms(x.size());
+  const MatrixProduct products[] = {{a.data(), b.data(), x.data(), rows, width, depth, depth, 1, width, width, 1},
+                                    {a.data(), b.data(), grad.data(), rows, width, depth, 1, rows, width, width, 0}};
+  Floats weight = randoms(width), pairs = randoms(2 * x.size(), 9), terms = randoms(4 * rows), statistics(3 * rows);
+  Floats of_x(x.size()), of_weight(parts * width), of_pairs(pairs.size()), of_logits(x.size());
+  const Norm norm{maybe(weight), nullptr, 1, between(0, 1), 1e-5, 1};
+  run({op(kMatrixProducts, MatrixProducts{&two, products}),
+       op(kNormGradient, NormGradient{&rows, norm, x.data(), grad.data(), width, parts, of_x.data(), of_weight.data()}),
+       op(kSwigluGradient, SwigluGradient{&rows, pairs.data(), grad.data(), width, of_pairs.data()}),
+       op(kSoftmaxStatistics, SoftmaxStatistics{&rows, x.data(), width, vocab_size, 1.5, statistics.data()}),
+       op(kSoftmaxGradient, SoftmaxGradient{&rows, x.data(), terms.data(), width, vocab_size, 1.5, of_logits.data()})});
+  absorb(x, grad, of_x, of_weight, of_pairs, statistics, of_logits);
+}
+
 int main(int count, char** arguments) {
   if (count != 2) return 2;
   const bool no_dots = !std::strcmp(arguments[1], "avx512-nodot");
@@ -346,4 +382,12 @@ int main(int count, char** arguments) {
   for (i64 size : {2, 3, 4})
     collectives(size, 1, 1, 1), collectives(size, 5, 19, 3), collectives(size, 2, 1501, 2), collectives(size, 90, 101, 2);
   report("collectives");
+  other_gradients(7, 1301, 19), other_gradients(203, 70, 257);
+  for (int round = 0; round < 40; ++round) {
+    const i64 rows = between(1, 60), width = between(1, 130), depth = between(0, 40);
+    const i64 length = among({1, 17, 64, 65, 150}), heads = among({1, 1, 3, 50}), size = between(1, heads > 3 ? 8 : 70);
+    other_gradients(rows, width, depth);
+    attention_gradient(length, heads, size, among({0, 0, 1, 37}));
+  }
+  report("gradients");
 }
