@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from megaroll.base import machine
 from megaroll.base.errors import InvalidInputError
+
+_WORTH_TRIMMING = 4 << 20  # bytes of input
 
 _again = contextvars.ContextVar("recomputing", default=False)
 is_recomputing = _again.get
@@ -26,6 +29,9 @@ def recomputed(function: Callable[[Tensor], Tensor], x: Tensor, parameters: Iter
             raise InvalidInputError(
                 "The weights changed between log_probs(recompute=True) and backward(); step the optimizer afterwards."
             )
+        # What is kept splits the heap into holes that glibc does not fill again: several times its size for each layer.
+        if x.is_cpu and x.nbytes >= _WORTH_TRIMMING:
+            machine.trim_heap()
         return context.copy().run(function, x)
 
     out = checkpoint(run, x, use_reentrant=False)

@@ -33,6 +33,7 @@ ONCE_A_GAME = ["fcfs", "priority", "lpm", "left a stream"]  # too few games run 
 ALL = [(world, *case) for world, cases in CASES.items() for case in cases]
 PRECISIONS = {"bfloat16": (("compute_dtype", "bfloat16"),), "int8": (("quantization", "int8"),)}
 ALL += [(2, "dense-int8", 1, 2, 1), (2, "vision-bfloat16", 2, 1, 1), (4, "experts-bfloat16-int8", 2, 1, 2)]
+TRAINED = [case for case in ALL if "int8" not in case[1]]  # a training pass never quantizes
 
 
 def seeds_of(case):
@@ -91,7 +92,8 @@ def played(models, tmp_path_factory):
     for case in ALL:
         layout = dict(zip(("tensor_parallel", "pipeline_parallel", "expert_parallel"), case[2:], strict=True))
         jobs[case] = case[0], combinations.play_all, models[case[1]], layout, seeds_of(case)
-        jobs["training", case] = case[0], combinations.train_once, models[case[1]], layout, seeds_of(case)[-1]
+        if case in TRAINED:
+            jobs["training", case] = case[0], combinations.train_once, models[case[1]], layout, seeds_of(case)[-1]
     here = {case: [play(*arguments)] for case, (world, play, *arguments) in jobs.items() if world == 1}
     return here | forked.run(tmp_path_factory.mktemp("ranks"), {c: job for c, job in jobs.items() if c not in here})
 
@@ -175,7 +177,7 @@ def test_each_token_has_its_solo_bits(played, solo, models, case):
                 raise
 
 
-@pytest.mark.parametrize("case", ALL, ids=lambda case: "{}-ranks-{}-tp{}-pp{}-ep{}".format(*case))
+@pytest.mark.parametrize("case", TRAINED, ids=lambda case: "{}-ranks-{}-tp{}-pp{}-ep{}".format(*case))
 def test_the_training_pass_has_the_solo_bits_whatever_its_options(played, solo, models, case):
     asks, continuations, _, entropies, grad = combinations.train_once(models[case[1]], None, seeds_of(case)[-1])
     scored = combinations.call(solo[case[1]][0].score, asks, continuations)

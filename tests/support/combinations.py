@@ -86,7 +86,8 @@ def train_once(model, layout, seed):
         "sequence_parallel": rng.random() < 0.7,
         "max_batch_tokens": rng.choice([1, 40, 60]),
     }
-    trainer = rl.training_model(model.folders[0], **layout or {})
+    compute_dtype = dict(model.precision).get("compute_dtype", "auto")
+    trainer = rl.training_model(model.folders[0], compute_dtype=compute_dtype, **layout or {})
     values, entropies = rl.log_probs(
         trainer,
         [ask.tokens for ask in asks],
