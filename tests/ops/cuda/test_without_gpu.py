@@ -98,6 +98,7 @@ def launch_sampling():
     logits, metadata = blank(1, 128256, dtype=torch.float32), np.zeros(1, sampler_types.SAMPLING_METADATA)
     metadata["temperature"], metadata["target"] = 1, sampler_types.NONE
     changes = sampler_types.LogitsEdits(np.zeros(1, sampler_types.LOGITS_EDIT), [], [])
+    changes.entries["feed"] = sampler_types.NONE
     metadata, edited = edits.LogitsEditor(128256, 1, META).edit(logits, metadata, changes, None, False)
     sampling.PendingSamplerOutput(logits, metadata, 128256, 128256, edited, np.zeros((1, 4008), np.uint32))
 
