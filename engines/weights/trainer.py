@@ -25,6 +25,9 @@ class TrainerWeights:
 
     def looks_unchanged(self) -> bool:
         """A check that is cheap enough for every step. See `Watch.looks_unchanged` for what it sees."""
+        adapter = self.trainer.adapter
+        if adapter is not None and adapter.enabled != (trained_adapter_of(self._inference_model) is not None):
+            return False
         return self._watch is not None and self._watch.looks_unchanged() and self._parameter_ids() == self._held
 
     def distrust(self) -> None:

@@ -61,6 +61,7 @@ class Factors(torch.nn.Module):
             raise InvalidInputError("The adapter is off; compute gradients, and call backward(), outside disabled().")
         return out
 
+    @torch.inference_mode(False)  # its memory is written again by later calls
     def bank(self) -> Bank:
         """One slot, which holds the factors as they are now."""
         device = self.a.device
@@ -144,7 +145,8 @@ class TrainedAdapter(torch.nn.Module):
 
 def follow(inference_model: LanguageModel, adapter: TrainedAdapter | None) -> None:
     """Record the adapter, if it is on, that an engine on this model is to apply."""
-    vars(inference_model)[_FOLLOWED] = adapter if adapter is not None and adapter.enabled else None
+    is_on = adapter is not None and adapter.enabled
+    object.__setattr__(inference_model, _FOLLOWED, adapter if is_on else None)  # not as a submodule
 
 
 def trained_adapter_of(inference_model: LanguageModel) -> TrainedAdapter | None:

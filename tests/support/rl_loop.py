@@ -6,6 +6,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from support import training
 from support.training import TEMPERATURE, VOCAB_SIZE
 
@@ -122,14 +123,18 @@ def merged_gradients(stock, wholes, scale):
 
 def adapted(source, layout, expected, settings):
     """With a random adapter: the largest error of its gradients, and whether the rollouts have the trainer's bits."""
-    model, _ = build(source, layout, lora=True)
+    return check_adapter(build(source, layout, lora=True)[0], layout, expected, settings)
+
+
+def check_adapter(model, layout, expected, settings):
     adapter = LiveModel(model).adapter
     randomize(adapter)
     backward(model, 2 if layout in ("dp", "ep") else 1, **settings)
     errors = [
-        training.relative_error(each.tensor.grad, part_of(expected[each.name], each)) for each in adapter.shards()
+        training.relative_error(getattr(each.tensor, "main_grad", each.tensor.grad), part_of(expected[each.name], each))
+        for each in adapter.shards()
     ]
-    with megaroll.attach(model, **SMALL) as engine:
+    with megaroll.attach(model, vocab_size=VOCAB_SIZE, **SMALL) as engine:
         rollouts = rl.rollout(engine, [list(range(20)), [3]], sampling_params=SAMPLED)
     values = rl.log_probs(model, rollouts.prompt_tokens, rollouts.tokens, temperature=TEMPERATURE, **settings)
     return max(errors), [each.tolist() for each in values] == [sample.log_probs for sample in rollouts.samples]
@@ -190,12 +195,24 @@ def play_with_adapter(source, seed):
     return checked
 
 
-def explained(folder, name, layout):
-    """A stock model in which a hook changes the last layer but one."""
-    from support import rl_ranks
+def stock(folder, name, layout):
+    from support import rl_ranks  # it reads its folder from the command line
 
     rl_ranks.FOLDER, rl_ranks.RANK = folder, dist.get_rank()
-    with rl_ranks.stock(name, layout) as chunks:
+    return rl_ranks.stock(name, layout)
+
+
+def adapted_stock(folder, name, layout, expected):
+    """As `adapted`, on Megatron's own chunks under its DistributedDataParallel."""
+    with stock(folder, name, layout) as chunks:
+        rl.add_lora(chunks, rank=3, alpha=5)
+        wrapped = [DistributedDataParallel(each.config, DistributedDataParallelConfig(), each) for each in chunks]
+        return check_adapter(wrapped, layout, expected, {})
+
+
+def explained(folder, name, layout):
+    """A stock model in which a hook changes the last layer but one."""
+    with stock(folder, name, layout) as chunks:
         with megaroll.attach(chunks, vocab_size=VOCAB_SIZE, **SMALL) as engine:
             rollouts = rl.rollout(engine, [list(range(9)), [3]], sampling_params=SAMPLED)
         before = rl.explain_mismatch(chunks, rollouts, temperature=TEMPERATURE)

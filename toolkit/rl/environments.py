@@ -19,6 +19,7 @@ Environment = Callable[[Sample], Any]
 Blocking = Callable[[], contextlib.AbstractContextManager[object]]
 
 _POLL_SECONDS = 0.05  # how long other replicas may wait for this one while it waits for replies
+_END_A_LOOP = (SystemExit, KeyboardInterrupt, StopIteration)  # asyncio cannot pass these on as a call's error
 _loop_lock = threading.Lock()
 
 
@@ -36,7 +37,13 @@ class EnvironmentCalls:
         self._timeout = default_timeout if timeout is None else checks.positive("environment_timeout", timeout)
         # Only a call in another thread can be given up on.
         self._in_threads = (threads, timeout) != (None, None) and not inspect.iscoroutinefunction(function)
-        self._free_threads = asyncio.Semaphore(threads or 1)
+        self._num_threads = threads or 1
+        self._free_threads = asyncio.Semaphore(self._num_threads)
+
+    def share_threads_with(self, earlier: "EnvironmentCalls") -> None:
+        """Its calls may still be running, and count towards our limit."""
+        if earlier._num_threads == self._num_threads:
+            self._free_threads = earlier._free_threads
 
     def start(self, sample: Sample, blocking: Blocking) -> Future[Any]:
         """A plain function without threads has returned by the time this does. It runs inside `blocking()`."""
@@ -61,17 +68,14 @@ class EnvironmentCalls:
             try:
                 outcome.set_result(self._function(sample))
             except BaseException as error:
-                outcome.set_exception(error if type(error) not in _END_A_LOOP else RuntimeError(repr(error)))
-
-        async def reply() -> Any:
-            value = await asyncio.wrap_future(outcome)
-            return await value if inspect.isawaitable(value) else value
+                outcome.set_exception(RuntimeError(repr(error)) if isinstance(error, _END_A_LOOP) else error)
 
         outcome: Future[Any] = Future()
         outcome.set_running_or_notify_cancel()
         async with self._free_threads:
             threading.Thread(target=run, name="megaroll-environment", daemon=True).start()
-            return await self._in_time(reply())
+            reply = await self._in_time(asyncio.wrap_future(outcome))
+        return await self._in_time(reply) if inspect.isawaitable(reply) else reply
 
     async def _in_time(self, reply: Any) -> Any:
         try:
@@ -83,9 +87,6 @@ class EnvironmentCalls:
             raise
         except (SystemExit, KeyboardInterrupt) as error:
             raise RuntimeError(repr(error)) from error
-
-
-_END_A_LOOP = (SystemExit, KeyboardInterrupt, StopIteration)  # asyncio cannot pass these on as a call's error
 
 
 def wait_briefly(calls: Iterable[Future[Any]]) -> None:

@@ -181,7 +181,7 @@ def _our_chunk(model: LanguageModel, batch: _Batch, chunk: Any, hidden: Tensor |
     if not chunk.post_process:
         return hidden
     assert model.final_norm is not None
-    return model.logits(model.final_norm(hidden[batch.rows, batch.columns]))
+    return model.logits(model.final_norm(hidden[batch.rows, batch.columns]) * model.final_norm.logits_multiplier)
 
 
 def _their_chunk(model: LanguageModel, batch: _Batch, chunk: Any, hidden: Tensor | None, trace: _Trace) -> Tensor:
@@ -237,14 +237,15 @@ def _measure(
     """The output layer's relative gap; and the whole gap, with what each step from their pass to the rollouts adds."""
     assert engines.logits is not None and as_set.logits is not None and quiet.logits is not None
     # The engine may have had softmax_over_padding.
-    rows = min((vocab_size, None), key=lambda rows: _gap(batch.log_probs(engines.logits, rows=rows), batch.reported))
+    exact = {rows: batch.log_probs(engines.logits, rows=rows) for rows in (vocab_size, None)}
+    rows = min(exact, key=lambda rows: _gap(exact[rows], batch.reported))
     previous = theirs = batch.log_probs(as_set.logits, temperature)
     gaps = {"max": _gap(theirs, batch.reported), "mean": (theirs - batch.reported).abs().mean().item()}
     for name, values in {
         "dropout": batch.log_probs(quiet.logits, temperature),
         "temperature": batch.log_probs(quiet.logits),
         "padding": batch.log_probs(quiet.logits, rows=rows),
-        "layers": batch.log_probs(engines.logits, rows=rows),
+        "layers": exact[rows],
         "rollouts": batch.reported,
     }.items():
         gaps[name] = _gap(values, previous)

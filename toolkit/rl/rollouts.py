@@ -78,7 +78,9 @@ def rollout(
     for group in run.groups:
         (finished if all(sample.finish_reason for sample in group) else unfinished).append(group)
     rollouts = Rollouts(finished, unfinished)
-    carried_by(rollouts).calls = run.running_calls()
+    if calls := run.running_calls():
+        carried_by(rollouts).calls = calls
+        carried_by(rollouts).environment = run.environment
     return rollouts
 
 
@@ -124,6 +126,8 @@ class _Run:
     def resume(self, earlier: Rollouts) -> list[RequestGroup]:
         request_groups = []
         running = carried_by(earlier).calls
+        if self.environment is not None and (busy := carried_by(earlier).environment) is not None:
+            self.environment.share_threads_with(busy)
         for saved in earlier.unfinished:
             group = [sample.copy() for sample in saved]
             self.groups.append(group)

@@ -2,13 +2,16 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from megaroll.base import checks
 from megaroll.controllers.params import SamplingParams
+
+if TYPE_CHECKING:
+    from megaroll.rl.environments import EnvironmentCalls
 
 VERSION = 2  # of a pickled Rollouts; 2 added `Sample.waiting_after`
 
@@ -52,6 +55,7 @@ class Carried:
     """What the call that resumes a Rollouts takes over beside its samples. It is not pickled."""
 
     calls: dict[int, tuple[Sample, Future[Any]]] = field(default_factory=dict)  # of the environment, by `id(sample)`
+    environment: "EnvironmentCalls | None" = None  # which runs them
     weight_version: int = 0  # the least that the engine may have; a resumed run's is above those of its samples
 
 

@@ -139,6 +139,8 @@ def load_checkpoint(
     live.finish_gathers()
     run = Path(run_folder).expanduser()
     with ranks.together(ranks.world):
+        if any(getattr(shard.tensor, "main_param", None) is not None for shard in live.shards(inference_model)):
+            raise InvalidInputError("Megatron's optimizer has copies of the weights; load them before building it.")
         chosen = runs.choose(run, None if iteration is None else runs.parse_iteration(iteration))
     step, folder = _agree(ranks, (iteration, optimizer is None), chosen)[0]
     with ranks.together(ranks.world):
@@ -196,7 +198,7 @@ def _adapter_values(adapter: TrainedAdapter, model: LanguageModel, folder: Path)
     saved = read_adapter(folder, model.architecture, 2**31, 0).factors
     if {f"{name}.lora_a" for name in saved} != {name for name in adapter.shapes if name.endswith("_a")}:
         raise CheckpointError(f"The adapter in {folder} has other targets; pass the run's arguments to rl.add_lora.")
-    wholes = {}
+    wholes: dict[str, Tensor] = {}
     for name, (a, b, parts) in saved.items():
         forms = {(part.rank, part.scale) for part in parts if part.rank}
         copies = a.split(adapter.rank)

@@ -237,6 +237,20 @@ def test_a_trainer_shares_its_weights_and_its_bits(device, tiny, family, capture
     assert memory.expired()
 
 
+def test_an_adapter_in_training_has_the_engines_bits(device, tiny):
+    model = rl.training_model(tiny(num_hidden_layers=1), device=device, dtype="bfloat16")
+    optimizer, seen = torch.optim.SGD(rl.add_lora(model, rank=3).parameters(), 0.1), []
+    with megaroll.attach(model, max_lora_rank=4, **SMALL) as engine:
+        for _ in range(2):
+            (result,) = engine.generate([[1, 2, 3]], sampling_params=lasting(2))
+            (values,) = rl.log_probs(model, [[1, 2, 3]], [result.generated_tokens])
+            seen.append(values.tolist())
+            assert seen[-1] == result.generated_log_probs
+            values.sum().backward()
+            optimizer.step()
+    assert seen[0] != seen[1]
+
+
 @pytest.mark.parametrize(
     ("library", "family"),
     [

@@ -40,7 +40,8 @@ def test_calls_run_at_once_and_change_no_token(engine):
     expected = trajectories(engine, training.two_more_turns)
     assert trajectories(engine, plain, environment_threads=8) == expected
     assert trajectories(engine, awaited) == expected
-    assert trajectories(engine, lambda sample: awaited(sample)) == expected  # the barrier is bound to one loop
+    for settings in ({}, {"environment_timeout": TIMEOUT}):  # the barrier is bound to one loop by now
+        assert trajectories(engine, lambda sample: awaited(sample), **settings) == expected
 
 
 def test_no_more_calls_run_than_there_are_threads(engine):

@@ -1,5 +1,7 @@
 """Clipping, resuming, adapters, environments and `explain_mismatch` on two real ranks, in one launch."""
 
+import functools
+
 import pytest
 import torch
 from support import forked, rl_loop, stock_megatron, training
@@ -16,9 +18,11 @@ RESUMED = {
     "lora": ("llama", {"layout": "tp", "lora": True}),
 }
 ADAPTED = [("gpt", "tp", {}), ("windowed", "tp", {}), ("llama", "pp", {}), ("moe", "ep", {})]
+ADAPTED_STOCK = [("llama", "vpp"), ("gpt", "dp")]
 EXPLAINED = [("gpt", "tp"), ("llama", "vpp"), ("moe", "ep")]
 
 
+@functools.cache
 def adapter_gradients(runs, name):
     wholes = rl_loop.randomize(rl.add_lora(rl.training_model(runs / name), rank=3, alpha=5))
     with stock_megatron.on_cpu():
@@ -39,6 +43,8 @@ def launched(runs, folder):
         jobs["moved", key] = rl_loop.saved_again, runs / name, folder / key / "whole", folder / key / "moved", other
     for index, (name, layout, settings) in enumerate(ADAPTED):
         jobs["adapted", index] = rl_loop.adapted, runs / name, layout, adapter_gradients(runs, name), settings
+    for index, (name, layout) in enumerate(ADAPTED_STOCK, len(ADAPTED)):
+        jobs["adapted", index] = rl_loop.adapted_stock, runs, name, layout, adapter_gradients(runs, name)
     jobs |= {("environments", layout): (rl_loop.with_environments, runs / "moe", layout) for layout in ("pp", "ep")}
     jobs |= {("explained", *case): (rl_loop.explained, runs, *case) for case in EXPLAINED}
     return forked.run(folder, {key: (2, *job) for key, job in jobs.items()})
@@ -66,7 +72,9 @@ def test_another_layout_gets_the_same_state_and_every_group_once(launched, folde
         assert rollouts.unfinished == [group for whole, _ in replicas for group in whole[-1][0].unfinished]
 
 
-@pytest.mark.parametrize("index", range(len(ADAPTED)), ids=lambda index: str(ADAPTED[index]))
+@pytest.mark.parametrize(
+    "index", range(len(ADAPTED + ADAPTED_STOCK)), ids=lambda at: str([*ADAPTED, *ADAPTED_STOCK][at])
+)
 def test_an_adapter_is_exact_and_has_the_gradients_of_a_merged_stock_model(launched, index):
     for error, is_exact in launched["adapted", index]:
         assert error < 1e-4 and is_exact

@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 import torch
-from support import stock_megatron, training
+from support import rl_loop, stock_megatron, training
 from support.rl_loop import SAMPLED, SMALL
 from support.training import MODELS, TEMPERATURE, VOCAB_SIZE
 
@@ -39,6 +39,14 @@ def test_nothing_is_blamed_until_something_is_wrong():
         assert list(found.causes) == ["weights"] and found.first_layer is None
         with pytest.raises(MegarollError, match="no finished sample"):
             explain(model, rl.Rollouts([], []))
+
+
+def test_our_own_model_differs_in_nothing(tiny):
+    model = rl.training_model(tiny("granite"))
+    rl_loop.randomize(rl.add_lora(model))
+    with megaroll.attach(model) as engine:
+        found = explain(model, rl.rollout(engine, [[1, 2, 3]], sampling_params=SAMPLED))
+    assert found.max_gap < 1e-5 and not found.causes and found.first_layer is None
 
 
 def test_the_gap_is_that_of_megatrons_loss_over_a_padded_vocabulary():
