@@ -19,6 +19,7 @@ from megaroll.models.layers.linear import ColumnLinear, Embedding
 from megaroll.models.layers.norm import Norm
 from megaroll.models.layers.rope import RotaryEmbedding
 from megaroll.models.layers.spec import decoder_spec
+from megaroll.models.lora import active
 from megaroll.models.parallel import collectives, mappings
 from megaroll.models.parallel.ranks import Ranks
 from megaroll.models.training import sequences
@@ -145,7 +146,7 @@ class LanguageModel(compat.GPTModel):
                 hidden = mappings.receive(mappings.send_on(hidden, stages), hidden.shape, hidden.dtype, stages)
             for layer in layers[start:end]:
                 run = functools.partial(_run_layer, layer, executor)
-                hidden = recomputed(run, hidden, layer.parameters()) if recompute else run(hidden)
+                hidden = recomputed(run, hidden, active.parameters_read_by(layer)) if recompute else run(hidden)
         return (hidden if self.final_norm is None else self.final_norm(hidden))[:, 0]
 
     def serve_experts(self) -> None:

@@ -55,6 +55,14 @@ def using(adapters: InUse) -> Iterator[None]:
         _in_use.reset(token)
 
 
+def parameters_read_by(module: torch.nn.Module) -> Iterator[Tensor]:
+    """Its own, and those of an adapter in training, which are listed under the model."""
+    yield from module.parameters()
+    for part in module.modules():
+        if (factors := vars(part).get(TRAINED)) is not None:
+            yield from factors.parameters()
+
+
 def is_adapted(linear: torch.nn.Module) -> bool:
     return vars(linear).get(TRAINED) is not None or linear in in_use().layers
 

@@ -181,7 +181,7 @@ def _our_chunk(model: LanguageModel, batch: _Batch, chunk: Any, hidden: Tensor |
     if not chunk.post_process:
         return hidden
     assert model.final_norm is not None
-    return model.logits(model.final_norm(hidden[batch.rows, batch.columns]) * model.final_norm.logits_multiplier)
+    return model.logits(model.final_norm(hidden[batch.rows, batch.columns]))
 
 
 def _their_chunk(model: LanguageModel, batch: _Batch, chunk: Any, hidden: Tensor | None, trace: _Trace) -> Tensor:

@@ -17,7 +17,14 @@ RESUMED = {
     "ep": ("moe", {"layout": "ep", "dtype": "bfloat16"}),
     "lora": ("llama", {"layout": "tp", "lora": True}),
 }
-ADAPTED = [("gpt", "tp", {}), ("windowed", "tp", {}), ("llama", "pp", {}), ("moe", "ep", {})]
+FRUGAL = {"recompute": True, "max_batch_tokens": 24, "sequence_parallel": True}
+ADAPTED = [
+    ("gpt", "tp", {}),
+    ("gpt", "tp", FRUGAL),
+    ("windowed", "tp", FRUGAL),
+    ("llama", "pp", FRUGAL),
+    ("moe", "ep", FRUGAL),
+]
 ADAPTED_STOCK = [("llama", "vpp"), ("gpt", "dp")]
 EXPLAINED = [("gpt", "tp"), ("llama", "vpp"), ("moe", "ep")]
 

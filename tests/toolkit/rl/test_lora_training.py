@@ -73,6 +73,17 @@ def test_on_a_stock_model_the_gradients_are_those_of_merged_weights(runs):
     assert max(training.relative_error(shard.tensor.grad, expected[shard.name]) for shard in adapter.shards()) < 1e-4
 
 
+def test_a_recomputation_refuses_an_adapter_that_has_changed_or_is_off(runs):
+    model = rl.training_model(runs / "gpt")
+    adapter = rl.add_lora(model)
+    first, second = (rl.log_probs(model, [[1]], [[2]], recompute=True)[0].sum() for _ in range(2))
+    with adapter.disabled(), pytest.raises(MegarollError, match="outside disabled"):
+        first.backward()
+    rl_loop.randomize(adapter)
+    with pytest.raises(MegarollError, match="weights changed"):
+        second.backward()
+
+
 def test_mistakes_are_named(runs, tmp_path):
     model, other = rl.training_model(runs / "moe"), rl.training_model(runs / "moe")
     for cause, arguments in {

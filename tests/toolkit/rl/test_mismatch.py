@@ -41,6 +41,7 @@ def test_nothing_is_blamed_until_something_is_wrong():
             explain(model, rl.Rollouts([], []))
 
 
+@pytest.mark.heavy
 def test_our_own_model_differs_in_nothing(tiny):
     model = rl.training_model(tiny("granite"))
     rl_loop.randomize(rl.add_lora(model))
@@ -74,6 +75,7 @@ def test_truncated_log_probabilities_are_named():
     assert list(found.causes) == ["logprobs_mode"] and "top_k" in str(found)
 
 
+@pytest.mark.heavy
 def test_bfloat16_rounds_differently_and_flips_experts():
     with sampled("moe", dtype=torch.bfloat16) as (model, rollouts):
         found = explain(model, rollouts)
