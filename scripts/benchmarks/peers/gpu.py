@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import json
-import os
 import random
 import sys
 import time
@@ -18,6 +17,7 @@ from typing import Any
 from benchmarks import models
 from benchmarks.errors import BenchmarkError
 from benchmarks.peers import gpu_models, gpu_workloads, roofline
+from benchmarks.peers.gpu_models import is_rehearsal
 from benchmarks.peers.gpu_workloads import REST, TRAIN, WORKLOADS
 from benchmarks.peers.measure import run_once
 from benchmarks.peers.process import WorkerProcess
@@ -66,10 +66,6 @@ class Results:
     roofline: dict[str, float]  # Tokens a second, by workload.
     speeds: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # By engine and workload.
     notes: list[str] = field(default_factory=list)
-
-
-def is_rehearsal() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def measure_machine() -> Machine:

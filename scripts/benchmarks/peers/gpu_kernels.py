@@ -22,7 +22,7 @@ import triton.testing
 from torch import Tensor
 
 from benchmarks.peers import gpu_models
-from benchmarks.peers.gpu import is_rehearsal, write_atomically
+from benchmarks.peers.gpu import write_atomically
 from benchmarks.peers.table import as_table
 from megaroll.controllers.sampling import as_array, new_metadata
 from megaroll.models.executors.cuda_experts import FusedExperts
@@ -30,9 +30,9 @@ from megaroll.ops.cuda import attention, cache, checksums, products, rowwise, ru
 from megaroll.ops.interface import Activation, AttentionMetadata, Norm, Softmax
 from megaroll.ops.reference import PlainMatrix
 
-TINY = is_rehearsal()
+TINY = gpu_models.is_rehearsal()
 DEVICE = torch.device("cpu") if TINY else torch.device("cuda", 0)
-DTYPE = torch.float16 if TINY else torch.bfloat16  # the interpreter cannot multiply bfloat16
+DTYPE = gpu_models.precision()
 HIDDEN, FFN, VOCABULARY, GROUPS, HEADS, HEAD_SIZE = (
     (32, 128, 64, 1, 2, 16) if TINY else (4096, 14336, 128256, 8, 4, 128)
 )

@@ -3,6 +3,7 @@
 Their folders hold no weights: each engine makes the same ones on its device, which is quicker than reading them.
 """
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,16 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 _TINY = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
 _TINY_MLP = {"intermediate_size": 32, "moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
+
+
+def is_rehearsal() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def precision() -> Any:
+    import torch
+
+    return torch.float16 if is_rehearsal() else torch.bfloat16  # The interpreter cannot multiply bfloat16.
 
 
 def shrunk(shape: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +68,7 @@ def transformers_model(folder: Path, device: str) -> Any:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = {"dtype": torch.bfloat16, "attn_implementation": "sdpa"}
+    settings = {"dtype": precision(), "attn_implementation": "sdpa"}
     if has_weights(folder):
         return AutoModelForCausalLM.from_pretrained(folder, **settings).to(device)
     torch.manual_seed(0)
@@ -87,8 +98,6 @@ def checkpoint(folder: Path, device: str) -> Any:
 
 
 def megaroll_model(folder: Path, device: str, for_training: bool = False) -> Any:
-    import torch
-
     from megaroll.base.options import Layout
     from megaroll.loading import build_model
     from megaroll.models import weights
@@ -96,7 +105,7 @@ def megaroll_model(folder: Path, device: str, for_training: bool = False) -> Any
     from megaroll.ops.backends import choose_device
 
     load = weights.load_for_training if for_training else weights.load
-    return build_model(checkpoint(folder, device), Layout(), Ranks(), choose_device(device), torch.bfloat16, load)
+    return build_model(checkpoint(folder, device), Layout(), Ranks(), choose_device(device), precision(), load)
 
 
 def _write_tokenizer(size: int, folder: Path) -> None:
