@@ -147,7 +147,7 @@ class LanguageModel(compat.GPTModel):
             for layer in layers[start:end]:
                 run = functools.partial(_run_layer, layer, executor)
                 hidden = recomputed(run, hidden, active.parameters_read_by(layer)) if recompute else run(hidden)
-        return (hidden if self.final_norm is None else self.final_norm(hidden))[:, 0]
+        return (hidden if self.final_norm is None else executor.norm(hidden, self.final_norm))[:, 0]
 
     def serve_experts(self) -> None:
         """Take part in a step of the replicas that share our experts, with no tokens of our own."""

@@ -41,12 +41,13 @@ def _library() -> ctypes.CDLL:
         raise MegarollError("The native kernels were built from other sources; install megaroll again.")
     address = ctypes.c_void_p
     number = ctypes.c_int64
-    for function, argtypes, restype in (
+    signatures: list[tuple[Any, list[Any], Any]] = [
         (library.megaroll_resume, [address, address, number, ctypes.c_int, address], ctypes.c_bool),
         (library.megaroll_await_others, [address], number),
         (library.megaroll_raise_to, [address, number], None),
         (library.megaroll_wait_for, [address, number, number], ctypes.c_bool),
-    ):
+    ]
+    for function, argtypes, restype in signatures:
         function.argtypes = argtypes
         function.restype = restype
     # GNU OpenMP's threads do not survive a fork, and a child would wait for them for ever, in our kernels or in

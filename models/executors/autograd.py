@@ -75,7 +75,7 @@ class SequenceParallelExecutor(AutogradExecutor):
             return norm(x)
         settings = norm.settings
         weight, bias = (self._used_in_part(each) for each in (settings.weight, settings.bias))
-        return autograd.normalize(x, settings._replace(weight=weight, bias=bias))
+        return norm.normalize(x, settings._replace(weight=weight, bias=bias))
 
     def column_linear(self, x: Tensor, linear: ColumnLinear, activation: Activation | None = None) -> Tensor:
         x = mappings.gather_tokens_to_region(x, self._group, self._length)

@@ -13,7 +13,7 @@ from megaroll.ops import interface
 class Norm(torch.nn.Module):
     """The RMSNorm or LayerNorm that `config` asks for."""
 
-    # Of a final norm. Every way to the logits passes through its `forward` or through `decoder_stack`.
+    # Of a final norm. Every way to the logits passes through its `normalize` or through `decoder_stack`.
     logits_multiplier = 1.0
 
     def __init__(self, config: compat.TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
@@ -35,7 +35,10 @@ class Norm(torch.nn.Module):
         return interface.Norm(self.weight, self.bias, self.eps, self.centered, self.weight_offset)
 
     def forward(self, x: Tensor) -> Tensor:
-        normed = autograd.normalize(x, self.settings)
+        return self.normalize(x, self.settings)
+
+    def normalize(self, x: Tensor, settings: interface.Norm) -> Tensor:
+        normed = autograd.normalize(x, settings)
         return normed if self.logits_multiplier == 1 else normed * self.logits_multiplier
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import stock_megatron, training
+from support import forked, precision_ranks, stock_megatron, training
 from support.tiny_speech import bits, lasting, save_tiny_speech
 from transformers import AutoModelForCausalLM
 
@@ -64,6 +64,31 @@ def test_the_training_pass_has_the_bits_of_bfloat16_rollouts(tiny, family):
         assert scores(engine) == trained_scores(model) != loaded_scores(tiny(family), **BFLOAT16)
 
 
+def test_granites_frugal_training_pass_has_the_bits_of_bfloat16_on_two_ranks(tiny, tmp_path):
+    folder = tiny("granitemoe")
+    with megaroll.load(folder, **BFLOAT16) as engine:
+        scored = engine.score(precision_ranks.PROMPTS, precision_ranks.CONTINUATIONS)
+    alone, expected = precision_ranks.frugal_pass(folder, {})
+    jobs = {
+        name: (2, precision_ranks.frugal_pass, folder, {name: 2}) for name in ("tensor_parallel", "expert_parallel")
+    }
+    for name, ranks in forked.run(tmp_path, jobs).items():
+        for values, grads in ranks:
+            assert values == alone == [result.generated_log_probs for result in scored], name
+            for path, grad in expected.items():
+                assert training.relative_error(torch.tensor(grads[path]), torch.tensor(grad)) < 1e-4, (name, path)
+
+
+def test_an_adapter_in_training_has_the_bits_of_bfloat16_rollouts(tiny):
+    model = rl.training_model(tiny("granitemoe"), **BFLOAT16)
+    base = trained_scores(model)
+    optimizer = torch.optim.SGD(rl.add_lora(model).parameters(), lr=0.1)
+    with megaroll.attach(model) as engine:
+        rl.log_probs(model, PROMPTS, CONTINUATIONS, recompute=True)[0].sum().backward()
+        optimizer.step()
+        assert scores(engine) == trained_scores(model) != base
+
+
 def test_the_training_pass_follows_the_engine_but_for_its_quantization():
     sizes = {"vocab_size": training.VOCAB_SIZE}
     with stock_megatron.on_cpu():
@@ -76,6 +101,17 @@ def test_the_training_pass_follows_the_engine_but_for_its_quantization():
         assert scores(engine) != trained_scores(model, **sizes) == narrow
     with megaroll.attach(model, **sizes, compute_dtype="float32") as engine:
         assert scores(engine) == trained_scores(model, **sizes) == wide
+
+
+def test_sleep_keeps_the_precision(tiny):
+    model = rl.training_model(tiny())
+    with megaroll.load(tiny(), **BFLOAT16, **INT8) as loaded, megaroll.attach(model, **BFLOAT16, **INT8) as attached:
+        expected = scores(loaded)
+        for engine in (loaded, attached):
+            engine.sleep(level=2)
+            engine.wake()
+        loaded.update_weights(model)
+        assert scores(loaded) == scores(attached) == expected != trained_scores(model)
 
 
 def test_new_weights_are_quantized_again(tiny):
