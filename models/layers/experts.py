@@ -40,6 +40,7 @@ class ExactRouter(HasMatrix, Router):
     """Megatron's top-k routing in float32. Of equal scores, the lower expert wins."""
 
     expert_bias: Any
+    layer_number: int
     local_tokens_per_expert: Tensor
 
     def __init__(self, config: TransformerConfig, pg_collection: ProcessGroupCollection) -> None:
@@ -172,7 +173,7 @@ class ExpertLayer(MoELayer, Block):
         # Where experts are sharded less finely than attention, several ranks bring them the same tokens.
         self.copies = collectives.size_of(self.tp_group) // shards
         self.router = ExactRouter(config, pg_collection)
-        self.router.set_layer_number(layer_number)
+        self.router.layer_number = layer_number
         self.experts = SequentialMLP(self.num_local_experts, config, LINEARS, pg_collection=pg_collection)
         if self.use_shared_expert:
             gate = config.moe_shared_expert_gate

@@ -150,7 +150,7 @@ class _GroupedLinear(torch.autograd.Function):
         of_x = kernels.grouped_input_grad(grad, weights, counts) if ctx.needs_input_grad[0] else None
         if not any(ctx.needs_input_grad[4:]):
             return of_x, None, None, None, *[None] * len(weights)
-        totals = ctx.main_grads if _accumulating() else [None] * len(weights)
+        totals: Any = ctx.main_grads if _accumulating() else [None] * len(weights)
         nothing = _no_grad_left(weights[0].shape, weights[0])
         if all(total is not None and total.dtype == torch.float32 and total.is_contiguous() for total in totals):
             kernels.grouped_weight_grads(grad, x, counts, totals)

@@ -14,9 +14,10 @@ from megaroll.ops.cuda import products, runtime
 from megaroll.ops.cuda.functions import row_sums
 from megaroll.ops.interface import Norm
 from megaroll.ops.reference import PlainMatrix
-from megaroll.ops.training.cuda_attention import attention_grads, attention_plan
+from megaroll.ops.training import cuda_attention
 
-__all__ = ["attention_grads", "attention_plan"]
+attention_plan = cuda_attention.attention_plan
+attention_grads = cuda_attention.attention_grads
 
 _BLOCK = 2048  # columns of a row that a program takes at a time
 

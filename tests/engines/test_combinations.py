@@ -179,10 +179,11 @@ def test_each_token_has_its_solo_bits(played, solo, models, case):
 
 @pytest.mark.parametrize("case", TRAINED, ids=lambda case: "{}-ranks-{}-tp{}-pp{}-ep{}".format(*case))
 def test_the_training_pass_has_the_solo_bits_whatever_its_options(played, solo, models, case):
-    asks, continuations, _, entropies, grad = combinations.train_once(models[case[1]], None, seeds_of(case)[-1])
+    asks, continuations, _, entropies, grad, norm = combinations.train_once(models[case[1]], None, seeds_of(case)[-1])
     scored = combinations.call(solo[case[1]][0].score, asks, continuations)
     for found in played["training", case]:
         assert found[2] == [result.generated_log_probs for result in scored] and found[3] == entropies
+        assert found[5] == pytest.approx(norm, rel=1e-4)
     assert played["training", case][0][4] == pytest.approx(grad, abs=1e-4 * max(map(abs, grad)))
 
 

@@ -99,7 +99,8 @@ def train_once(model, layout, seed):
     torch.cat(values + entropies).sum().backward()
     rl.finalize_grads(trainer)
     grad = trainer.decoder.layers[0].input_layernorm.weight.grad.tolist() if trainer.pre_process else None
-    return asks, words[4:], [each.tolist() for each in values], [each.tolist() for each in entropies], grad
+    norm = float(rl.clip_grad_norm(trainer, 1.0))
+    return asks, words[4:], [each.tolist() for each in values], [each.tolist() for each in entropies], grad, norm
 
 
 class _Game:

@@ -82,7 +82,7 @@ def with_routes(trajectories: list[Trajectory], routed_experts: Any, experts: Ex
         raise InvalidInputError("This model has no experts; leave routed_experts out.")
     if isinstance(routed_experts, torch.Tensor):
         routed_experts = routed_experts.cpu().numpy()
-    is_sized = isinstance(routed_experts, list | tuple) or getattr(routed_experts, "ndim", 0)
+    is_sized = isinstance(routed_experts, list | tuple) or getattr(routed_experts, "ndim", 0) > 0
     if not is_sized or len(routed_experts) != len(trajectories):
         raise InvalidInputError(f"routed_experts needs an entry for each of the {len(trajectories)} sequences.")
     routed = [
