@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Generator, Sequence
 from typing import Any, NamedTuple, Self
 
 from megaroll.base.errors import InvalidInputError
-from megaroll.base.options import EngineOptions, Precision
+from megaroll.base.options import EngineOptions
 from megaroll.controllers.lora import LoRARequest
 from megaroll.controllers.request import Request
 from megaroll.controllers.text import TextGenerationController
@@ -25,6 +25,7 @@ from megaroll.engines.step.runner import Runner
 from megaroll.engines.weights.manager import WeightManager
 from megaroll.models.compat import AbstractEngine
 from megaroll.models.language_model import LanguageModel
+from megaroll.models.precision import check_precision
 
 
 class Parts(NamedTuple):
@@ -57,7 +58,7 @@ class TextEngine(AbstractEngine):
             chosen = EngineOptions.from_keywords(
                 options | {"max_batch_size": max_batch_size, "random_seed": random_seed}
             )
-            _check_precision(chosen.precision, model.precision)
+            check_precision(model, chosen.precision)
             num_blocks = sizing.num_blocks(chosen, model)
         if "timeout_seconds" in options:  # or else that of `load` stays, for an engine that is built on its model
             ranks.heartbeat.timeout_seconds = chosen.timeout_seconds
@@ -246,11 +247,3 @@ def either(sampling_params: object, common_inference_params: object) -> object:
     if sampling_params is not None and common_inference_params is not None:
         raise InvalidInputError("common_inference_params is another name for sampling_params; pass only one.")
     return common_inference_params if sampling_params is None else sampling_params
-
-
-def _check_precision(chosen: Precision, models: Precision) -> None:
-    for name in ("compute_dtype", "quantization"):
-        if (value := getattr(chosen, name)) not in ("auto", None, getattr(models, name)):
-            raise InvalidInputError(
-                f"This model was not loaded with {name}={value!r}; pass that to megaroll.load or megaroll.attach."
-            )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from megaroll.base.errors import UnsupportedError
+from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.base.options import Precision
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.layers.core_attention import CoreAttention
@@ -37,6 +37,18 @@ def set_precision(model: LanguageModel, precision: Precision) -> None:
             if isinstance(module, LanguageModel) and module.pre_process and module.architecture.tied_embeddings:
                 module.embedding.word_embeddings.operand_precision = precision.quantization or rounded
     model.precision = precision
+
+
+def check_precision(model: LanguageModel, chosen: Precision) -> None:
+    """For an engine on a model that is already built."""
+    actual = model.precision
+    if actual.compute_dtype == "auto":
+        actual = replace(actual, compute_dtype=str(model.activation_dtype))
+    for name in ("compute_dtype", "quantization"):
+        if (value := getattr(chosen, name)) not in ("auto", None, getattr(actual, name)):
+            raise InvalidInputError(
+                f"This model was not loaded with {name}={value!r}; pass that to megaroll.load or megaroll.attach."
+            )
 
 
 def _check_for_gpu(precision: Precision, weights: torch.dtype) -> None:

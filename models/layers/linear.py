@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megaroll.base.errors import UnsupportedError
 from megaroll.models.compat import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives, mappings
@@ -55,6 +56,11 @@ class HasMatrix(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.weight is not None and self.weight.is_meta and self.matrix is not None:
+            if self.operand_precision not in (None, str(self.matrix_dtype).removeprefix("torch.")):
+                raise UnsupportedError(
+                    f"This engine holds its weights only as rounded to {self.operand_precision}; "
+                    "load it without compute_dtype and quantization to read them."
+                )
             destination[prefix + "weight"] = self.matrix.unpack()
 
 

@@ -157,3 +157,6 @@ def test_wrong_choices_are_refused(tiny, model):
         megaroll.load(tiny(), quantization="awq")
     with pytest.raises(MegarollError, match="not loaded with quantization='int8'"):
         megaroll.TextEngine(megaroll.TextGenerationController(*model), **INT8)
+    megaroll.TextEngine(megaroll.TextGenerationController(*model), compute_dtype="float32").close()
+    with megaroll.load(tiny(), **INT8) as engine, pytest.raises(MegarollError, match="only as rounded to int8"):
+        engine.model.state_dict()
