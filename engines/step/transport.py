@@ -66,8 +66,10 @@ class Transport:
         return self._ranks.receive(self._ranks.sampler, MODEL_OUTPUT)
 
     def _mailbox(self, sender: int, receiver: int) -> Mailbox | None:
-        is_on_cpu = self._model.device.type == "cpu"
-        return self._ranks.shared_memory.mailboxes.get((sender, receiver, HIDDEN)) if is_on_cpu else None
+        # Virtual stages pass hidden states through torch as well, so one message may have an end on either path.
+        if self._model.device.type != "cpu" or self._model.virtual_stage_starts:
+            return None
+        return self._ranks.shared_memory.mailboxes.get((sender, receiver, HIDDEN))
 
     def _neighbour(self, direction: int) -> int:
         group = self._model.pg_collection.pp
