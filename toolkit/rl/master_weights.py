@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
+
+_HOOK_ID = -1  # torch's count from 0
 
 _masters = WeakIdKeyDictionary()  # by Parameter; None until its first step, so a frozen one costs nothing
 _replaced = WeakIdKeyDictionary()  # by optimizer in a step: (list of a group, index, the Parameter that belongs there)
@@ -22,7 +24,7 @@ _replaced = WeakIdKeyDictionary()  # by optimizer in a step: (list of a group, i
 def keep_master_weights(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         if parameter.dtype != torch.float32:
-            _install_hooks()
+            _install_hook()
             _masters[parameter] = None
 
 
@@ -42,6 +44,13 @@ def master_of(parameter: Tensor) -> Tensor:
 
 
 @torch.no_grad()
+def reset(parameter: Tensor) -> None:
+    """After a load: a master that happens to round to the loaded value is still that of other weights."""
+    if has_master(parameter) and _masters[parameter] is not None:
+        master_of(parameter).copy_(parameter)
+
+
+@torch.no_grad()
 def end_step(optimizer: Optimizer, *_: object) -> None:
     """Put the Parameters back. It also completes a step that raised."""
     for parameters, index, parameter in _replaced.pop(optimizer, ()):
@@ -52,9 +61,30 @@ def end_step(optimizer: Optimizer, *_: object) -> None:
 
 
 @functools.cache
-def _install_hooks() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(end_step)
+def _install_hook() -> None:
+    register_optimizer_step_pre_hook(_hook_into)
+
+
+def _hook_into(optimizer: Optimizer, *_: object) -> None:
+    """Ours become its innermost hooks, so that all others find the gradients and new values in the Parameters."""
+    end_step(optimizer)
+    if not any(has_master(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+        return
+    # A wrapper leaves the masters to the optimizer inside it: ZeRO's writes other ranks' results to the Parameters.
+    if _wraps_another(optimizer):
+        return
+    for name, hook, last in ("pre", _before_step, True), ("post", end_step, False):
+        hooks = getattr(optimizer, f"_optimizer_step_{name}_hooks")  # torch's own methods can only append
+        hooks[_HOOK_ID] = hook
+        hooks.move_to_end(_HOOK_ID, last)
+
+
+def _wraps_another(optimizer: Optimizer) -> bool:
+    for value in vars(optimizer).values():
+        members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(member, Optimizer) and member is not optimizer for member in members):
+            return True
+    return False
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -70,7 +100,6 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 @torch.no_grad()
 def _begin_step(optimizer: Optimizer) -> bool:
     """Returns whether the optimizer has any Parameter of ours."""
-    end_step(optimizer)
     found = False
     for group in optimizer.param_groups:
         parameters = group["params"]

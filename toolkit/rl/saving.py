@@ -31,7 +31,7 @@ from megaroll.models.lora.trained import TrainedAdapter
 from megaroll.models.parallel import resharding
 from megaroll.models.parallel.ranks import Ranks
 from megaroll.models.shapes import Shapes, tensor_shapes
-from megaroll.rl import optimizer_state
+from megaroll.rl import master_weights, optimizer_state
 from megaroll.rl.samples import Rollouts, Sample, carried_by
 
 # All that a saved Rollouts may hold beside plain values. Saved runs name these classes, so none of them may move.
@@ -163,6 +163,7 @@ def load_checkpoint(
     with ranks.together(ranks.world):
         for shard, value in values:
             shard.tensor[: len(value)].copy_(value)
+            master_weights.reset(shard.tensor)
         if install is not None:
             install()
     return Resumed(step, rollouts, extra)
