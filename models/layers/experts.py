@@ -213,7 +213,7 @@ class ExpertLayer(MoELayer, Block):
         out = partials(mappings.copy_to_region(rows, group), mappings.copy_to_region(weights, group), counts)
         out = mappings.reduce_from_region(out, group).to(rows.dtype)
         if self.config.add_bias_linear:
-            biases = torch.stack([expert.linear_fc2.bias for expert in self.experts.local_experts])
+            biases = torch.stack([expert.linear_fc2.bias for expert in self.experts.local_experts]).float()
             out = (out + biases.repeat_interleave(counts, 0, output_size=len(rows)) * weights[:, None]).to(out.dtype)
         return out
 

@@ -37,8 +37,8 @@ def partials(experts: Sequence[Any], rows: Tensor, weights: Tensor, counts: Tens
     second = [expert.linear_fc2 for expert in experts]
     hidden = _multiply(first, rows, counts, 1, wide=False)
     if first[0].bias is not None:
-        biases = torch.stack([linear.bias for linear in first])
-        hidden = hidden + biases.repeat_interleave(counts, 0, output_size=len(rows))
+        biases = torch.stack([linear.bias for linear in first]).float()  # so that the rows' gradients add in float32
+        hidden = hidden + biases.repeat_interleave(counts, 0, output_size=len(rows)).to(hidden.dtype)
     hidden = (autograd.activate(hidden, activation_of(experts[0])) * weights[:, None]).to(rows.dtype)
     return _multiply(second, hidden, counts, second[0].leaves, wide=True)
 

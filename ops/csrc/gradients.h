@@ -1,5 +1,5 @@
 // The backward pass of training: products of plain row-major matrices, attention, norms, SwiGLU and the softmax.
-// As elsewhere, no instruction set and no share of the work changes a bit.
+// No instruction set changes a bit. The number of threads does only where the caller cuts attention into `parts`.
 
 namespace gradients {
 
