@@ -23,6 +23,7 @@ from support.tiny_hf import save_tiny
 
 LAUNCH = ROOT / "scripts" / "launch"
 NUM_PROMPTS = 40
+LONG_JOB = ["--n", 200, "--max-batch-size", 2]  # still running long after its first rows
 # A command inherits whether SIGINT is ignored or blocked, as it is in a shell's background job.
 AS_FROM_A_TERMINAL = [
     sys.executable,
@@ -57,7 +58,8 @@ def has_rows(path):
 @pytest.mark.heavy
 def test_a_killed_run_takes_its_ranks_along_and_resumes_on_another_layout(capfd, generate, tmp_path):
     output = tmp_path / "out.jsonl"
-    with started(MEGAROLL, *generate, "--output", output, "--tp", 2, "--max-batch-size", 2) as process:
+    command = [MEGAROLL, *generate, "--output", output, "--tp", 2, "--max-batch-size", 2]
+    with started(*command, MEGAROLL_SHARED_MEMORY="0") as process:  # or it would end before it first writes rows
         wait_until(has_rows(output), process)
         process.kill()
         finish(process)
@@ -75,7 +77,7 @@ def test_a_killed_run_takes_its_ranks_along_and_resumes_on_another_layout(capfd,
 @linux_only
 def test_a_killed_rank_ends_the_others_with_one_message(generate, tmp_path):
     output = tmp_path / "out.jsonl"
-    with started(MEGAROLL, *generate, "--output", output, "--pp", 2, "--max-batch-size", 2) as process:
+    with started(MEGAROLL, *generate, "--output", output, "--pp", 2, *LONG_JOB) as process:
         wait_until(has_rows(output), process)
         os.kill(ranks_of(process)[1], signal.SIGKILL)
         assert_one_line(finish(process), "Rank 1 was ended by signal 9")
@@ -113,7 +115,7 @@ def test_a_wrong_world_size_under_torchrun(generate):
 @pytest.mark.heavy
 def test_a_rank_killed_on_one_node_ends_the_other_node(generate, tmp_path):
     output = tmp_path / "out.jsonl"
-    command = [LAUNCH / "multi-node", *generate, "--output", output, "--tp", 2, "--max-batch-size", 2]
+    command = [LAUNCH / "multi-node", *generate, "--output", output, "--tp", 2, *LONG_JOB]
     job = {"NODES": "2", "RANKS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "PYTHON": sys.executable}
     with started(*command, NODE_RANK="0", **job) as first, started(*command, NODE_RANK="1", **job) as second:
         wait_until(has_rows(output), first)
