@@ -141,8 +141,10 @@ class ProductSchedule {
   ProductSchedule(const Linear& op, i64 threads, const int32_t* select) : op_(op), matrix_(op.matrix), select_(select) {
     const i64 rows = *op.rows;
     blocks_ = ceil_div(rows, kMaxBlockRows);
-    // Threads that have rows of their own share no activations.
-    if (rows >= threads * kMaxBlockRows / 3) blocks_ = round_up(blocks_, threads);
+    // Threads that have rows of their own share no activations, and round or quantize only those. But each then reads
+    // all the weights, for which only a few threads have the bandwidth.
+    const i64 own_rows = has_words(matrix_) && threads <= 4 ? 32 : kMaxBlockRows / 3;
+    if (rows >= threads * own_rows) blocks_ = round_up(blocks_, threads);
     group_ = std::clamp<i64>(kRows / rows, 1, kMaxPanels);
   }
 
