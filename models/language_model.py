@@ -103,6 +103,11 @@ class LanguageModel(compat.GPTModel):
         return state.bytes_per_token(self.states, self.kernels, self.activation_dtype)
 
     @property
+    def state_bytes_per_slot(self) -> int:
+        """Of one sequence's recurrent state, on this rank."""
+        return 0
+
+    @property
     def attention_cores(self) -> list[CoreAttention]:
         return [module for module in self.decoder.modules() if isinstance(module, CoreAttention)]
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+NO_STATE = -1  # in `state_reads`: go on from the token before. In `state_writes`: store nothing
+ZERO_STATE = -2  # in `state_reads`: the token is its sequence's first
+
 
 def as_numpy(values: "array[int]") -> np.ndarray:
     return np.frombuffer(values, np.int32)
@@ -28,6 +31,10 @@ class Batch:
     outputs: "array[int]" = field(default_factory=_int32s)  # the tokens whose logits are wanted, ascending
     slots: "array[int]" = field(default_factory=_int32s)  # each token's adapter or -1; empty if none has one
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # made before the step
+    # For recurrent layers: the state slot that is loaded before each token, and the one that is stored after it.
+    # No slot is written twice, or read by one sequence and written by another. Both are empty for other models.
+    state_reads: "array[int]" = field(default_factory=_int32s)
+    state_writes: "array[int]" = field(default_factory=_int32s)
     length: int = 0  # of the longest sequence
     # In place of `tokens`, while the device is still sampling them: their indexes in the previous step's output.
     feed: "array[int]" = field(default_factory=_int32s)

@@ -28,6 +28,7 @@ class StageOptions(NamedTuple):
     max_length: int = 0
     max_tokens: int = 0
     max_logits_rows: int = 0
+    num_state_slots: int = 0  # for recurrent layers
 
 
 class Resident(NamedTuple):
