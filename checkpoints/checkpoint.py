@@ -16,6 +16,7 @@ from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.tokenizers import TokenizerSource, listed_end_tokens
 from megaroll.models.architecture import Architecture, Vision
+from megaroll.models.layers.registry import BLOCKS
 from megaroll.models.shapes import Shapes, tensor_shapes
 
 logger = logging.getLogger(__name__)
@@ -125,6 +126,12 @@ def check_architecture(architecture: Architecture) -> None:
         checks.positive(name, value)
     if architecture.num_attention_heads % architecture.num_query_groups:
         raise CheckpointError("num_query_groups does not divide num_attention_heads; correct the model's settings.")
+    if architecture.blocks and len(architecture.blocks) != architecture.num_layers:
+        raise CheckpointError("The model's list of layers is not as long as num_layers; correct its settings.")
+    if unknown := {name for blocks in architecture.blocks for name in blocks} - {None, *BLOCKS}:
+        raise UnsupportedError(
+            f"The model has a block {unknown.pop()!r:.40} that this release lacks; upgrade megaroll."
+        )
     if architecture.window is not None:
         checks.integer("the attention window", architecture.window, 1)
     if rope := architecture.rope:

@@ -9,8 +9,9 @@ from typing import Any, Literal
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints import generation_config, image_processors
+from megaroll.checkpoints.architectures import differences
 from megaroll.checkpoints.checkpoint import Checkpoint
-from megaroll.checkpoints.huggingface.writer import differences, save_huggingface
+from megaroll.checkpoints.huggingface.writer import save_huggingface
 from megaroll.checkpoints.lazy import as_bytes
 from megaroll.checkpoints.megatron.writer import save_iteration
 from megaroll.checkpoints.source import Source, open_checkpoint

@@ -1,126 +1,52 @@
 """Every key of a config.json, classed as read, refused, or harmless to the output.
 
-A key that a new release of transformers adds belongs in one of these tables. Any other is reported as unknown.
+A key that a new release of transformers adds belongs in one of these tables, or in its family's.
+Any other is reported as unknown.
 """
 
 import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.huggingface.config import SPEECH_FAMILY, VISION_FAMILIES
+from megaroll.checkpoints.huggingface.families import FAMILIES
+from megaroll.checkpoints.huggingface.key_sets import ANY, NONE, Keys
 
-
-@dataclass(frozen=True)
-class Keys:
-    """The keys of one section of a config."""
-
-    read: frozenset[str]
-    refused: frozenset[str]  # whenever they are set
-    harmless: frozenset[str]
-
-    def plus(self, *, read: str = "", refused: str = "", harmless: str = "") -> "Keys":
-        """With more keys, which are separated by spaces."""
-        return Keys(self.read | {*read.split()}, self.refused | {*refused.split()}, self.harmless | {*harmless.split()})
-
-    def __contains__(self, key: object) -> bool:
-        return key in self.read or key in self.refused or key in self.harmless
-
-
-_NONE = Keys(frozenset(), frozenset(), frozenset())
-_ANY = (
-    _NONE.plus(read="model_type dtype torch_dtype", refused="quantization_config per_layer_config pruned_heads")
-    # Where the file came from, and notes of other programs.
-    .plus(harmless="architectures transformers_version _name_or_path name_or_path _commit_hash tokenizer_class")
-    .plus(harmless="transformers.js_config unsloth_version unsloth_fixed is_llama_config finetuning_task")
-    # How transformers computes, and what it returns.
-    .plus(harmless="use_cache return_dict output_attentions output_hidden_states chunk_size_feed_forward torchscript")
-    .plus(
-        harmless="attn_implementation _attn_implementation _attn_implementation_autoset _attn_implementation_internal"
-    )
-    .plus(harmless="experts_implementation _experts_implementation _flash_attn_2_enabled use_bfloat16 pretraining_tp")
-    # Training, and heads other than the language model's.
-    .plus(harmless="initializer_range attention_dropout gradient_checkpointing use_reentrant_checkpointing")
-    .plus(harmless="neftune_noise_alpha tf_legacy_loss id2label label2id num_labels _num_labels problem_type")
-    .plus(harmless="is_decoder is_encoder_decoder tie_encoder_decoder cross_attention_hidden_size")
-    # The tokenizer adds these itself.
-    .plus(harmless="bos_token_id pad_token_id _pad_token_id sep_token_id decoder_start_token_id")
-    # Defaults of transformers' own `generate`, which it saved here before there was a generation_config.json.
-    .plus(harmless="max_length min_length do_sample temperature top_k top_p typical_p repetition_penalty prefix")
-    .plus(harmless="num_beams num_beam_groups diversity_penalty length_penalty early_stopping num_return_sequences")
-    .plus(harmless="no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids exponential_decay_length_penalty")
-    .plus(harmless="forced_bos_token_id forced_eos_token_id suppress_tokens begin_suppress_tokens output_scores")
-    .plus(harmless="remove_invalid_values return_dict_in_generate task_specific_params")
-)
-_TEXT = _ANY.plus(read="vocab_size tie_word_embeddings eos_token_id is_causal").plus(
-    read="num_hidden_layers hidden_size num_attention_heads max_position_embeddings"
-)
-_DECODER = (
-    _TEXT.plus(read="intermediate_size num_key_value_heads head_dim rms_norm_eps hidden_act")
-    .plus(read="rope_parameters rope_scaling rope_theta partial_rotary_factor original_max_position_embeddings")
-    # SmolVLM's training code left these in its language model's section.
-    .plus(harmless="perceiver_config pixel_shuffle_factor")
-)
-_WINDOWED = _DECODER.plus(read="sliding_window layer_types")
-_QWEN = _WINDOWED.plus(read="use_sliding_window max_window_layers")
-_EXPERTS = {
-    "read": "num_experts num_local_experts num_experts_per_tok",
-    "harmless": "output_router_logits router_aux_loss_coef router_jitter_noise",
-}
-_GRANITE = _DECODER.plus(
-    read="attention_bias attention_multiplier embedding_multiplier residual_multiplier logits_scaling"
-)
 # The sizes and tokens of a vision-language model are those of its language model, whatever this level repeats.
-_VISION_LANGUAGE = _ANY.plus(
+_VISION_LANGUAGE = ANY.plus(
     read="text_config vision_config image_token_id tie_word_embeddings",
     harmless="vocab_size hidden_size eos_token_id ignore_index",
 )
 _IDEFICS = _VISION_LANGUAGE.plus(read="scale_factor")
 
 BY_MODEL_TYPE: dict[str, Keys] = {
-    "llama": _DECODER.plus(read="attention_bias mlp_bias"),
-    "mistral": _WINDOWED,
-    "qwen2": _QWEN,
-    "qwen3": _QWEN.plus(read="attention_bias"),
-    "mixtral": _WINDOWED.plus(**_EXPERTS),
-    "qwen3_moe": _WINDOWED.plus(**_EXPERTS)
-    .plus(read="attention_bias use_sliding_window moe_intermediate_size norm_topk_prob")
-    .plus(read="decoder_sparse_step mlp_only_layers", harmless="max_window_layers"),
-    "granite": _GRANITE.plus(read="mlp_bias"),
-    "granitemoe": _GRANITE.plus(
-        read="num_local_experts num_experts_per_tok", harmless="output_router_logits router_aux_loss_coef"
-    ),
-    "gpt2": _TEXT.plus(read="n_layer n_embd n_inner n_head n_positions")
-    .plus(read="layer_norm_epsilon activation_function scale_attn_weights")
-    .plus(refused="scale_attn_by_inverse_layer_idx add_cross_attention")
-    .plus(harmless="n_ctx reorder_and_upcast_attn attn_pdrop embd_pdrop resid_pdrop")
-    .plus(harmless="summary_type summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout"),
+    **{model_type: family.keys for model_type, family in FAMILIES.items()},
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
     "llava": _VISION_LANGUAGE.plus(read="image_token_index projector_hidden_act multimodal_projector_bias").plus(
         read="vision_feature_layer vision_feature_select_strategy", harmless="image_seq_length"
     ),
-    SPEECH_FAMILY: _ANY.plus(read="text_config audio_decoder_config eos_token_id").plus(
+    SPEECH_FAMILY: ANY.plus(read="text_config audio_decoder_config eos_token_id").plus(
         read="semantic_start_token_id semantic_end_token_id", harmless="audio_pad_token_id"
     ),
 }
 TOWER = (
-    _ANY.plus(read="num_hidden_layers hidden_size intermediate_size num_attention_heads hidden_act layer_norm_eps")
+    ANY.plus(read="num_hidden_layers hidden_size intermediate_size num_attention_heads hidden_act layer_norm_eps")
     .plus(read="image_size patch_size num_channels")
     # The heads after the tower, the image processor's own settings, and leftovers of a language model's config.
     .plus(harmless="projection_dim vision_use_head initializer_factor dropout size max_image_size use_base_siglip")
     .plus(harmless="vocab_size tie_word_embeddings eos_token_id")
 )
 ROPE = (
-    _NONE.plus(read="rope_type type rope_theta factor original_max_position_embeddings partial_rotary_factor")
+    NONE.plus(read="rope_type type rope_theta factor original_max_position_embeddings partial_rotary_factor")
     .plus(read="attention_factor beta_fast beta_slow mscale mscale_all_dim truncate low_freq_factor high_freq_factor")
     # Only types of RoPE and families that we refuse use these.
     .plus(harmless="short_factor long_factor mrope_section")
 )
 SPEECH_PART = (
-    _ANY.plus(read="n_layer dim intermediate_size n_head n_local_heads head_dim vocab_size max_seq_len norm_eps")
+    ANY.plus(read="n_layer dim intermediate_size n_head n_local_heads head_dim vocab_size max_seq_len norm_eps")
     .plus(read="rope_base attention_qk_norm tie_word_embeddings num_codebooks")
     .plus(refused="use_moe attention_qkv_bias attention_o_bias")
     .plus(harmless="dropout use_gradient_checkpointing text_dim audio_embed_dim audio_hidden_dim")

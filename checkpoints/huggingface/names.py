@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from megaroll.base.errors import CheckpointError
 from megaroll.checkpoints.huggingface import vision_names
 from megaroll.checkpoints.huggingface.families import EXPERT, FAMILIES, Family
-from megaroll.checkpoints.lazy import LazyTensor, concatenate, stack
+from megaroll.checkpoints.huggingface.rules import Rule, rule_for, without_numbers
+from megaroll.checkpoints.lazy import LazyTensor, stack
 from megaroll.models.architecture import Architecture, Vision
 from megaroll.models.shapes import Shapes, tensor_shapes, vision_shapes
 
 _BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)$")  # older versions saved these constants
-_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer or an expert
 _IN_LAYER = re.compile(r"(model\.layers\.\d+)\.(.+)")
 # The tensors in which transformers keeps all experts of a layer in memory, and the module of each expert's part.
 _FUSED_EXPERTS = {
@@ -22,56 +23,11 @@ _FUSED_EXPERTS = {
 }
 
 
-@dataclass(frozen=True)
-class Rule:
-    """How the tensors named in `sources` become the Megatron tensor `name`."""
-
-    name: str
-    shape: tuple[int, ...]
-    sources: tuple[str, ...]
-    runs: tuple[int, ...]  # the rows that each part gives to a group: queries, key, value; or gate, up
-    groups: int
-    transposed: bool  # GPT-2 stores a linear layer's inputs first
-
-    @property
-    def source_shapes(self) -> Shapes:
-        rows = [run * self.groups for run in self.runs] if len(self.sources) > 1 else [self.shape[0]]
-        shapes = [(count, *self.shape[1:]) for count in rows]
-        if self.transposed:
-            shapes = [shape[::-1] for shape in shapes]
-        return dict(zip(self.sources, shapes, strict=True))
-
-    def join(self, tensors: Mapping[str, LazyTensor]) -> LazyTensor:
-        parts = [tensors[name].transposed() if self.transposed else tensors[name] for name in self.sources]
-        if len(self.runs) == 1:
-            return parts[0]
-        if len(parts) == 1:  # all queries, then all keys, then all values
-            sizes = [run * self.groups for run in self.runs]
-            parts = [parts[0].rows(sum(sizes[:index]), size) for index, size in enumerate(sizes)]
-        grouped = zip(*(part.split(self.groups) for part in parts), strict=True)
-        return concatenate([run for group in grouped for run in group])
-
-    def split(self, tensor: LazyTensor) -> dict[str, LazyTensor]:
-        groups = tensor.split(self.groups)
-        parts = [
-            concatenate([group.rows(sum(self.runs[:index]), run) for group in groups])
-            for index, run in enumerate(self.runs)
-        ]
-        if len(self.sources) == 1:
-            parts = [concatenate(parts)]
-        return dict(zip(self.sources, [part.transposed() if self.transposed else part for part in parts], strict=True))
-
-
 def name_table(architecture: Architecture, model_type: str) -> list[Rule]:
     """A rule for each tensor of `tensor_shapes`. The first is that of the embeddings."""
     shapes = tensor_shapes(replace(architecture, vision=None))
-    rules = rules_for(shapes, _modules(FAMILIES[model_type]), architecture, FAMILIES[model_type].transposed)
+    rules = [FAMILIES[model_type].rule(architecture, name, shape) for name, shape in shapes.items()]
     return rules + (vision_rules(architecture.vision, architecture.hidden_size) if architecture.vision else [])
-
-
-def without_numbers(module: str) -> tuple[str, list[str]]:
-    """A module's name with {} for each layer and expert, as the tables have it, and those numbers."""
-    return _NUMBER.sub("{}", module), _NUMBER.findall(module)
 
 
 def vision_rules(vision: Vision, outputs: int) -> list[Rule]:
@@ -85,25 +41,19 @@ def rules_for(
     for name, shape in shapes.items():
         module, _, kind = name.rpartition(".")
         key, numbers = without_numbers(module)
-        sources = tuple(f"{template.format(*numbers)}.{kind}" for template in modules[key])
-        groups, runs = 1, (shape[0] // len(sources),) * len(sources)
-        if module.endswith("linear_qkv"):
-            groups, head = architecture.num_query_groups, architecture.kv_channels
-            runs = (architecture.num_attention_heads // groups * head, head, head)
-        rules.append(Rule(name, shape, sources, runs, groups, transposed and ".linear_" in module))
+        sources = [f"{template.format(*numbers)}.{kind}" for template in modules[key]]
+        rules.append(rule_for(name, shape, sources, architecture, transposed))
     return rules
 
 
-def normalize(
-    tensors: Mapping[str, LazyTensor], model_type: str, vision: Vision | None = None
-) -> dict[str, LazyTensor]:
+def normalize(tensors: Mapping[str, LazyTensor], model_type: str, architecture: Architecture) -> dict[str, LazyTensor]:
     """Bring the other spellings that transformers writes, or keeps in memory, to those of the table."""
     family, result = FAMILIES[model_type], {}
     spellings = _other_spellings(family)
     roots = (f"{family.root}.", "lm_head.", vision_names.TOWER, vision_names.PROJECTOR)
-    if vision is not None:
+    if (vision := architecture.vision) is not None:
         tensors = vision_names.used(vision_names.normalize(tensors), vision)
-    for name, tensor in tensors.items():
+    for name, tensor in family.from_stored(architecture, dict(tensors)).items():
         if _BUFFERS.search(name):
             continue
         if not name.startswith(roots):  # the model was saved without its head
@@ -122,7 +72,7 @@ def normalize(
     return result
 
 
-def as_stored(tensors: Mapping[str, LazyTensor], model_type: str) -> dict[str, LazyTensor]:
+def as_stored(tensors: Mapping[str, LazyTensor], model_type: str, architecture: Architecture) -> dict[str, LazyTensor]:
     """The tensors of the table, in its order, as the family's files hold them."""
     stored_names = FAMILIES[model_type].stored_names
     result: dict[str, LazyTensor] = {}
@@ -137,7 +87,32 @@ def as_stored(tensors: Mapping[str, LazyTensor], model_type: str) -> dict[str, L
             stacks.setdefault(f"{layer}.{stored}.weight", []).append(tensor)
         else:
             result[f"{layer}.{stored}.weight"] = tensor
-    return result | {name: stack(experts) for name, experts in stacks.items()}
+    result |= {name: stack(experts) for name, experts in stacks.items()}
+    return FAMILIES[model_type].to_stored(architecture, result)
+
+
+def spelled_like(tensors: Mapping[str, LazyTensor], architecture: Architecture) -> str | None:
+    """For tensors that come without a config: the model_type whose names for `architecture` are nearest to theirs."""
+    theirs = {without_numbers(name)[0] for name in tensors}
+
+    def promise(model_type: str) -> tuple[bool, int]:
+        family = FAMILIES[model_type]
+        modules = [module for group in family.layer_modules.values() for module in group]
+        return family.may_fit(architecture), sum(any(f".{each}." in name for name in theirs) for each in modules)
+
+    misfits = {}
+    for model_type in sorted(FAMILIES, key=promise, reverse=True):  # a large model's table takes long to build
+        try:
+            wanted = {name for rule in name_table(architecture, model_type) for name in rule.sources}
+            found = normalize(tensors, model_type, architecture).keys()
+        except (KeyError, CheckpointError):
+            continue
+        # A tied head may come along, and a bias that the family lacks is zero.
+        odd = [name for name in found - wanted if name != "lm_head.weight"]
+        misfits[model_type] = len(odd) + sum(not name.endswith(".bias") for name in wanted - found)
+        if not misfits[model_type]:
+            break
+    return min(misfits, key=misfits.__getitem__, default=None)
 
 
 def is_missing_bias(config: Any, name: str) -> bool:
@@ -154,10 +129,3 @@ def _other_spellings(family: Family) -> dict[str, list[str]]:
     if family.has_experts:  # Mixtral's router has this name in memory
         spellings["mlp.gate.weight"] = family.layer_modules["mlp.router"]
     return spellings | {f"{stored}.weight": [module] for module, stored in family.stored_names.items()}
-
-
-def _modules(family: Family) -> dict[str, list[str]]:
-    modules = {ours: [f"{family.root}.{theirs}"] for ours, theirs in family.end_modules.items()}
-    for ours, theirs in family.layer_modules.items():
-        modules[f"decoder.layers.{{}}.{ours}"] = [f"{family.root}.{family.layers}.{{}}.{name}" for name in theirs]
-    return modules | {"output_layer": ["lm_head"]}

@@ -40,7 +40,7 @@ def open_huggingface(folder: Path, overrides: Mapping[str, Any] | None = None) -
     if architecture.speech is not None:
         return _open_speech(folder, architecture, unknown)
     vision = architecture.vision
-    stored = hf_names.normalize(open_weights(folder), config.model_type, vision)
+    stored = hf_names.normalize(open_weights(folder), config.model_type, architecture)
     if architecture.tied_embeddings and "lm_head.weight" in stored:
         architecture = replace(architecture, tied_embeddings=_head_is_copy(stored, config.model_type, architecture))
         if architecture.tied_embeddings:

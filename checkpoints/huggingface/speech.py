@@ -9,7 +9,8 @@ from typing import Any
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.checkpoint import check_tensors
-from megaroll.checkpoints.huggingface.names import Rule, rules_for
+from megaroll.checkpoints.huggingface.names import rules_for
+from megaroll.checkpoints.huggingface.rules import Rule
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.models.architecture import Architecture, Rope, Speech
 from megaroll.models.shapes import tensor_shapes

@@ -3,11 +3,12 @@
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from megaroll.base.errors import UnsupportedError
+from megaroll.checkpoints.architectures import differences
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.huggingface import config as hf_config
 from megaroll.checkpoints.huggingface import names as hf_names
@@ -16,7 +17,7 @@ from megaroll.checkpoints.huggingface.families import FAMILIES
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.safetensors_files import write_safetensors
 from megaroll.checkpoints.tokenizers import load_tokenizer
-from megaroll.models.architecture import Architecture, YarnScaling
+from megaroll.models.architecture import Architecture
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def save_huggingface(
     for name in [name for name in tensors if hf_names.is_missing_bias(config, name)]:
         if tensors.pop(name).read().any():
             raise UnsupportedError(f"{config.model_type} models have no place for {name}; keep this one in torch_dist.")
-    tensors = hf_names.as_stored(tensors, config.model_type)
+    tensors = hf_names.as_stored(tensors, config.model_type, architecture)
     if vision is not None:
         tensors = hf_vision.published_tensors(tensors, vision, settings["model_type"])
         hf_vision.write_processor(folder, vision, checkpoint.image_settings or {}, settings["model_type"])
@@ -76,28 +77,6 @@ def matching_config(architecture: Architecture) -> Any:
     raise UnsupportedError(
         f"No Hugging Face family has this architecture: the nearest, {nearest}, cannot have {lacks}. "
         "megaroll runs the checkpoint as it is."
-    )
-
-
-def differences(left: Architecture, right: Architecture) -> list[str]:
-    """The fields in which two architectures give different outputs."""
-    left, right = _essence(left), _essence(right)
-    return [field.name for field in fields(left) if getattr(left, field.name) != getattr(right, field.name)]
-
-
-def _essence(model: Architecture) -> Architecture:
-    """With one spelling of each setting that has no bearing on the outputs."""
-    rope, all_experts = model.rope, model.experts and len(model.experts.layers) == model.num_layers
-    if rope and isinstance(yarn := rope.scaling, YarnScaling):
-        rope = replace(rope, scaling=replace(yarn, attention_factor=round(yarn.attention_factor, 12)))
-        model = replace(model, max_positions=max(model.max_positions, yarn.reach))
-    return replace(
-        model,
-        rope=rope,
-        softmax_scale=None if model.softmax_scale == model.kv_channels**-0.5 else model.softmax_scale,
-        padded_vocab_size=model.vocab_size,
-        add_qkv_bias=model.add_qkv_bias or model.add_bias_linear,
-        ffn_hidden_size=0 if all_experts else model.ffn_hidden_size,
     )
 
 

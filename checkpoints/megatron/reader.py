@@ -7,7 +7,7 @@ from typing import Any
 
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedError, one_line
-from megaroll.checkpoints import image_processors
+from megaroll.checkpoints import architectures, image_processors
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.files import INCOMPLETE, parsing
 from megaroll.checkpoints.lazy import LazyTensor
@@ -31,7 +31,7 @@ from megaroll.checkpoints.megatron.vocabulary import Vocabulary
 from megaroll.checkpoints.tokenizers import megatron_tokenizer
 from megaroll.models.architecture import MULTIPLIERS
 
-NOTES_VERSION = 2  # of the "megaroll" entry that our writer adds to the common state
+NOTES_VERSION = 3  # of the "megaroll" entry that our writer adds to the common state
 _EMBEDDINGS = "embedding.word_embeddings.weight"
 _POSITIONS = "embedding.position_embeddings.weight"
 _SWITCHABLE = {*megatron_args.NAMES, *megatron_settings.DEFAULTS}
@@ -125,6 +125,8 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
     architecture = megatron_config.to_architecture(config, rows, min(vocab.size or rows, rows))
     multipliers = saved.notes.get("multipliers", {})
     architecture = replace(architecture, **{name: multipliers[name] for name in MULTIPLIERS if name in multipliers})
+    unsaid = saved.notes.get("architecture", {})
+    architecture = replace(architecture, **{name: architectures.from_plain(unsaid[name]) for name in unsaid})
     return Checkpoint(
         path=folder,
         format=saved.format,

@@ -12,6 +12,7 @@ from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.huggingface import names as hf_names
 from megaroll.checkpoints.huggingface import vision_names
+from megaroll.checkpoints.huggingface.rules import Rule, without_numbers
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron import vision_settings
@@ -87,7 +88,7 @@ def _apart(tensors: Tensors) -> tuple[Tensors, Tensors]:
     return ours, vision_names.normalize(theirs)
 
 
-def _joined(theirs: Tensors, rules: list[hf_names.Rule]) -> Tensors:
+def _joined(theirs: Tensors, rules: list[Rule]) -> Tensors:
     """Under our names. What no rule takes stays as it is, so that the check of all tensors reports it."""
     rules = [rule for rule in rules if theirs.keys() >= set(rule.sources)]
     taken = {name for rule in rules for name in rule.sources}
@@ -99,7 +100,7 @@ def _shapes_under_our_names(theirs: Tensors) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for name, tensor in theirs.items():
         module, _, kind = name.rpartition(".")
-        key, numbers = hf_names.without_numbers(module)
+        key, numbers = without_numbers(module)
         if key in modules:
             ours, num_sources = modules[key]
             shapes[f"{ours.format(*numbers)}.{kind}"] = (num_sources * tensor.shape[0], *tensor.shape[1:])

@@ -4,6 +4,7 @@ The form is that of megatron-core 0.16, which later releases read too.
 """
 
 import argparse
+import functools
 import io
 import json
 import logging
@@ -20,17 +21,18 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from megaroll.base.errors import UnsupportedError
 from megaroll.base.writing import replace_file
-from megaroll.checkpoints import image_processors
+from megaroll.checkpoints import architectures, image_processors
 from megaroll.checkpoints.lazy import Index, row_blocks
 from megaroll.checkpoints.megatron import args as megatron_args
+from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron import runs, vision_settings
 from megaroll.checkpoints.megatron.names import FUSED_NORMS
 from megaroll.checkpoints.megatron.reader import NOTES_VERSION
 from megaroll.checkpoints.staging import staged
 from megaroll.checkpoints.tokenizers import NullTokenizer
-from megaroll.models.architecture import Architecture
+from megaroll.models.architecture import Architecture, LayerBlocks
+from megaroll.models.layers.decoder_layer import layer_shapes
 from megaroll.models.shapes import tensor_shapes
 
 logger = logging.getLogger(__name__)
@@ -67,22 +69,13 @@ def save_iteration(
     tensors in that order, each from its first row to its last. An existing iteration is an error.
     `add_files(folder)` runs after the last of them, before the folder takes its name.
     """
-    if architecture.blocks:
-        raise UnsupportedError("Megatron-LM's arguments cannot name this model's blocks; save it from its trainer.")
     iteration = runs.parse_iteration(iteration)
     run = Path(run_folder).expanduser()
     folder = run / runs.folder_name(iteration)
     args, fields = megatron_args.from_architecture(architecture)
     if fields:
         logger.warning("Megatron-LM has no argument for %s; set it in the config to train this model there.", fields)
-    notes = {"version": 1, "end_tokens": list(end_tokens), "config": fields}
-    if architecture.multipliers:  # a release that would leave them out refuses this version
-        notes |= {"version": NOTES_VERSION, "multipliers": architecture.multipliers}
-        logger.warning(
-            "Megatron-LM does not read %s from this checkpoint, and would compute another model; "
-            "run it with megaroll, or convert it to Hugging Face's format.",
-            architecture.multipliers,
-        )
+    notes = {"version": 1, "end_tokens": list(end_tokens), "config": fields} | _unsaid(architecture, args, fields)
     with staged(folder) as staging:
         with open(staging / _DATA_FILE, "wb") as file:
             metadata, dtype = _write_tensors(file, architecture, read)
@@ -113,6 +106,24 @@ def save_iteration(
             add_files(staging)
     replace_file(run / runs.TRACKER, [str(iteration).encode()])
     return folder
+
+
+def _unsaid(architecture: Architecture, args: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Notes of what Megatron has no setting for. A release that would leave them out refuses their version."""
+    rows = architecture.padded_vocab_size
+    said = megatron_config.to_architecture(megatron_args.to_config(args) | dict(fields), rows, architecture.vocab_size)
+    names = architectures.differences(replace(architecture, vision=None), said)
+    if not names:
+        return {}
+    logger.warning(
+        "Megatron-LM does not read %s from this checkpoint, and would compute another model; "
+        "run it with megaroll, or convert it to Hugging Face's format.",
+        ", ".join(names),
+    )
+    unsaid = {name: architectures.to_plain(getattr(architecture, name)) for name in names}
+    if unsaid.keys() <= architecture.multipliers.keys():
+        return {"version": 2, "multipliers": unsaid}
+    return {"version": NOTES_VERSION, "architecture": unsaid}
 
 
 def _write_tensors(file: IO[bytes], architecture: Architecture, read: Read) -> tuple[dcp.Metadata, torch.dtype]:
@@ -150,17 +161,35 @@ def _stored_as(name: str, architecture: Architecture) -> tuple[list[str], Index,
     experts, layer = architecture.experts, _LAYER.match(name)
     position: Index = ()
     stack: Index = ()
-    if layer and (experts is None or len(experts.layers) == architecture.num_layers):  # all layers are alike
+    if layer and _layers_are_alike(architecture):
         name, position, stack = _LAYER.sub("decoder.layers.", name), (int(layer[1]),), (architecture.num_layers,)
     if experts and (expert := _EXPERT.search(name)):
         name = _EXPERT.sub("experts.", name)
         position, stack = (*position, int(expert[1])), (*stack, experts.num_experts)
     key = name
-    for fused, local in FUSED_NORMS.items():
+    fused_norms = _fused_norms(architecture, architecture.blocks_of(int(layer[1]))) if layer else FUSED_NORMS
+    for fused, local in fused_norms.items():
         key = key.replace(local, fused)
     # The two specs disagree about the norm before experts, so both keys point at its bytes.
     twice = layer and experts and int(layer[1]) in experts.layers and "pre_mlp_layernorm" in name
     return [key, name] if twice else [key], position, stack
+
+
+def _layers_are_alike(architecture: Architecture) -> bool:
+    if architecture.blocks:
+        return len(set(architecture.blocks)) == 1
+    return architecture.experts is None or len(architecture.experts.layers) == architecture.num_layers
+
+
+@functools.lru_cache(maxsize=16)
+def _fused_norms(architecture: Architecture, blocks: LayerBlocks) -> dict[str, str]:
+    """A norm takes the name of a mixer's linear layer only if this mixer has that layer."""
+    shapes = layer_shapes(architecture, blocks)
+    return {
+        fused: local
+        for fused, local in FUSED_NORMS.items()
+        if not fused.startswith("self_attention.") or fused.replace("layer_norm_", "weight") in shapes
+    }
 
 
 def _stored_in_llava(name: str, language: Architecture, tower: Architecture) -> tuple[list[str], Index, Index]:

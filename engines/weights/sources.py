@@ -11,9 +11,9 @@ from torch import Tensor
 from megaroll.base.errors import CheckpointError, InvalidInputError, RankError
 from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES, Checkpoint
-from megaroll.checkpoints.huggingface import families, vision_names
 from megaroll.checkpoints.huggingface import names as hf_names
 from megaroll.checkpoints.huggingface import speech as hf_speech
+from megaroll.checkpoints.huggingface import vision_names
 from megaroll.checkpoints.lazy import LazyTensor, in_memory, looks_equal, zeros
 from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.checkpoints.megatron.live import LiveModel
@@ -74,12 +74,10 @@ def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architectu
             _drop_tied_head(found, _HEAD, _EMBEDDING)
         _check_tensors(found, tensor_shapes(architecture), {_EMBEDDING, _HEAD}, architecture.vocab_size)
         return found
-    model_type = families.spelled_like(tensors)
-    try:
-        found = hf_names.normalize(tensors, model_type, architecture.vision)
-        rules = hf_names.name_table(architecture, model_type)
-    except KeyError:
-        raise CheckpointError(f"These names are not Megatron's, and transformers has no such model. {_KEPT}") from None
+    if (model_type := hf_names.spelled_like(tensors, architecture)) is None:
+        raise CheckpointError(f"These names are not Megatron's, and transformers has no such model. {_KEPT}")
+    found = hf_names.normalize(tensors, model_type, architecture)
+    rules = hf_names.name_table(architecture, model_type)
     shapes = {name: shape for rule in rules for name, shape in rule.source_shapes.items()}
     if architecture.tied_embeddings:
         _drop_tied_head(found, "lm_head.weight", rules[0].sources[0])

@@ -111,8 +111,8 @@ def test_newer_results_are_refused(command, name, capfd):
 
 
 def test_a_newer_checkpoint_and_newer_rollouts_are_refused():
-    torch.save({"megaroll": {"version": 3}}, "run/iter_0000000/common.pt")
-    with pytest.raises(UnsupportedError, match="iter_0000000 has format version 3"):
+    torch.save({"megaroll": {"version": 4}}, "run/iter_0000000/common.pt")
+    with pytest.raises(UnsupportedError, match="iter_0000000 has format version 4"):
         megaroll.load("run")
     data = Path("rollouts.pkl").read_bytes().replace(b"K\x01", b"K\x03", 1).replace(b"Sample", b"Future")
     with pytest.raises(UnsupportedError, match="Rollouts has format version 3"):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from support.families import ROWS
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -16,31 +17,7 @@ TEXT = (
     "Once upon a time there was a little model that wanted to tell the user why the sky is blue. "
     "The assistant said that the light of the sun is scattered in the air, and then the story ended."
 )
-_DENSE = {
-    "num_hidden_layers": 2,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-}
-_GRANITE = _DENSE | {
-    "attention_multiplier": 0.1,
-    "embedding_multiplier": 3.0,
-    "residual_multiplier": 0.44,
-    "logits_scaling": 1.5,
-}
-FAMILIES = {
-    "llama": _DENSE,
-    "mistral": _DENSE | {"sliding_window": 8},
-    "qwen2": _DENSE,
-    "qwen3": _DENSE | {"head_dim": 32},
-    "gpt2": {"n_layer": 2, "n_embd": 64, "n_head": 4, "n_positions": 256},
-    "mixtral": _DENSE | {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "qwen3_moe": _DENSE | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
-    "granite": _GRANITE,
-    "granitemoe": _GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 4, "intermediate_size": 32},
-}
+FAMILIES = {name: row.config for name, row in ROWS.items()}
 
 
 def tiny_tokenizer():
@@ -69,10 +46,14 @@ def save_tiny(family, folder, *, seed=0, dtype=torch.float32, **config) -> Path:
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": None, "eos_token_id": END_TOKEN}
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(FAMILIES[family] | tokens | config)))
+        settings = FAMILIES[family] | tokens | config
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(ROWS[family].model_type or family, **settings))
         for name, parameter in model.named_parameters():
             is_gain = parameter.ndim == 1 and name.endswith("weight")
             parameter.normal_(1.0 if is_gain else 0.0, 0.15)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0.0, 0.15)
     model.to(dtype).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return Path(folder)

@@ -7,7 +7,7 @@ from support.new_blocks import build, engine_of, plain_log_probs, sample, traini
 
 import megaroll
 from megaroll import rl
-from megaroll.base.errors import UnsupportedError
+from megaroll.checkpoints.source import open_checkpoint
 from megaroll.models.stages import factory
 from megaroll.models.stages.cpu import CpuStage
 
@@ -82,7 +82,9 @@ def test_each_layer_pays_for_its_own_cache(model):
     assert sum(cache.pages.nbytes for cache in stage.cache.caches) == 8 * 16 * model.cache_bytes_per_token
 
 
-def test_a_checkpoint_that_could_not_name_them_is_not_written(random_model, tmp_path):
-    with pytest.raises(UnsupportedError, match="blocks"):
-        rl.save_checkpoint(build(random_model[0], training=True), tmp_path / "run", 1)
-    assert not list(tmp_path.glob("run/iter_*"))
+def test_a_saved_run_keeps_its_blocks(random_model, samples, tmp_path):
+    rl.save_checkpoint(build(random_model[0], training=True), tmp_path, 1)
+    saved = open_checkpoint(tmp_path)
+    assert saved.architecture == random_model[0].architecture
+    with engine_of(build(saved)) as engine:
+        assert sample(engine) == samples

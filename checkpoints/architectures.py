@@ -1,0 +1,53 @@
+"""Comparing architectures, and storing their fields as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+from megaroll.base.errors import CheckpointError
+from megaroll.models import architecture
+from megaroll.models.architecture import Architecture, YarnScaling
+
+_CLASS = "class"
+
+
+def differences(left: Architecture, right: Architecture) -> list[str]:
+    """The fields in which two architectures give different outputs."""
+    left, right = _essence(left), _essence(right)
+    return [field.name for field in fields(left) if getattr(left, field.name) != getattr(right, field.name)]
+
+
+def _essence(model: Architecture) -> Architecture:
+    """With one spelling of each setting that has no bearing on the outputs."""
+    rope, all_experts = model.rope, model.experts and len(model.experts.layers) == model.num_layers
+    if rope and isinstance(yarn := rope.scaling, YarnScaling):
+        rope = replace(rope, scaling=replace(yarn, attention_factor=round(yarn.attention_factor, 12)))
+        model = replace(model, max_positions=max(model.max_positions, yarn.reach))
+    return replace(
+        model,
+        rope=rope,
+        softmax_scale=None if model.softmax_scale == model.kv_channels**-0.5 else model.softmax_scale,
+        padded_vocab_size=model.vocab_size,
+        add_qkv_bias=model.add_qkv_bias or model.add_bias_linear,
+        ffn_hidden_size=0 if all_experts else model.ffn_hidden_size,
+    )
+
+
+def to_plain(value: Any) -> Any:
+    """A field of an Architecture as dicts, lists and scalars. Stored files name the classes, so none may be renamed."""
+    if names := _field_names(type(value)):
+        return {_CLASS: type(value).__name__} | {name: to_plain(getattr(value, name)) for name in names}
+    return [to_plain(each) for each in value] if isinstance(value, tuple) else value
+
+
+def from_plain(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return tuple(from_plain(each) for each in value) if isinstance(value, list) else value
+    kind = vars(architecture).get(value[_CLASS])
+    if kind is None or not _field_names(kind):
+        raise CheckpointError(f"The checkpoint's architecture has a {value[_CLASS]!r:.40}; upgrade megaroll.")
+    return kind(**{name: from_plain(each) for name, each in value.items() if name != _CLASS})
+
+
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in fields(kind)] if is_dataclass(kind) else list(getattr(kind, "_fields", ()))
