@@ -16,6 +16,13 @@ from megaroll.controllers.params import SamplingParams
 from megaroll.models.compat import InferenceRequest, Status
 
 
+class PatchGrid(NamedTuple):
+    """Under mRoPE, a placeholder's tokens take their places in this grid, counted from its position id."""
+
+    columns: int
+    time: int = 0
+
+
 class MultimodalPlaceholder(NamedTuple):
     """Embeddings for `length` positions from `start`, in place of those of the tokens there."""
 
@@ -23,7 +30,8 @@ class MultimodalPlaceholder(NamedTuple):
     length: int
     key: bytes  # a digest of the source: equal keys are encoded once
     load: Callable[[], Tensor]  # gives the source, of which `LanguageModel.encode` makes the embeddings
-    position_delta: int = 0  # how many rows of a learned position table the tokens after it move back by
+    position_delta: int = 0  # how far the position ids of the tokens after it move back
+    grid: PatchGrid | None = None
 
 
 @dataclass(kw_only=True)
@@ -53,7 +61,9 @@ class Decoding:
 
     def add_placeholder(self, placeholder: MultimodalPlaceholder) -> None:
         self.placeholders.append(placeholder)
-        self.salts.append((placeholder.start, b"%b %d" % (placeholder.key, placeholder.position_delta)))
+        self.salts.append(
+            (placeholder.start, b"%b %d %a" % (placeholder.key, placeholder.position_delta, placeholder.grid))
+        )
 
 
 @dataclass(kw_only=True, repr=False)

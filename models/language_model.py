@@ -41,6 +41,7 @@ class LanguageModel(compat.GPTModel):
     chosen_dtype: torch.dtype | None = None  # None keeps the precision that weights come in
     precision = Precision()  # see `set_precision`
     placeholder_tokens: tuple[int, ...] = ()  # they only mark the place of other embeddings, and are never sampled
+    mrope_axes: Sequence[int] = ()  # under mRoPE, what each pair of channels turns with: 0 time, 1 row, 2 column
 
     def __init__(
         self,
@@ -141,8 +142,16 @@ class LanguageModel(compat.GPTModel):
         """The embeddings [length, hidden] for each source that a request brings. Here, they are the sources."""
         return [source.to(self.device, self.activation_dtype) for source in sources]
 
+    def split_deepstack(self, hidden: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """`encode` may give more than `hidden_size` numbers a token. The others are added after the first layers."""
+        if hidden.shape[1] == self.config.hidden_size:
+            return hidden, []
+        first, *deepstack = (part.contiguous() for part in hidden.split(self.config.hidden_size, dim=1))
+        return first, deepstack
+
     def run_layers(self, hidden: Tensor, executor: AutogradExecutor, recompute: bool = False) -> Tensor:
         """This rank's layers on [tokens, hidden size], with the final norm on the last stage. Differentiable."""
+        hidden, deepstack = self.split_deepstack(hidden)
         hidden = hidden[:, None]  # Megatron's [length, batch, hidden size], as hooks on the modules expect
         layers = self.decoder.layers
         stages = self.pg_collection.pp
@@ -152,6 +161,8 @@ class LanguageModel(compat.GPTModel):
             for layer in layers[start:end]:
                 run = functools.partial(_run_layer, layer, executor)
                 hidden = recomputed(run, hidden, active.parameters_read_by(layer)) if recompute else run(hidden)
+                if deepstack:
+                    hidden = hidden + deepstack.pop(0)[:, None]
         return (hidden if self.final_norm is None else executor.norm(hidden, self.final_norm))[:, 0]
 
     def serve_experts(self) -> None:

@@ -54,7 +54,7 @@ class Softmax(NamedTuple):
     window: int | None = None  # positions seen, the token's own included
     sinks: Tensor | None = None  # [heads]: a score that joins the softmax and has no value
     # The length of every sequence, if tokens also see the positions after their own. Never with a window.
-    length: int | None = None
+    length: int | Tensor | None = None  # where lengths differ, int32 [tokens]: that of each token's sequence
 
 
 class Operands(NamedTuple):

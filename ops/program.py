@@ -146,8 +146,8 @@ class Program:
         """Attend with the queries of `qkv`, after `store`. With `select`, row i of `out` is token `select[i]`."""
         heads_per_group = qkv.shape[2] - 2
         heads = heads_per_group * cache.groups
-        if softmax.length:  # every token sees what the last one does
-            metadata = metadata._replace(positions=torch.full_like(metadata.positions, softmax.length - 1))
+        if softmax.length is not None:  # every token sees what the last one does
+            metadata = metadata._replace(positions=torch.full_like(metadata.positions, -1) + softmax.length)
         fields = (
             self.ints(select),
             self._heads(qkv, cache, 0),

@@ -152,8 +152,8 @@ def attend(
     keys = rotate(keys, cos_sin)
     slots[:, slots_of(metadata.table_starts, metadata.positions)] = torch.stack([keys, values]).to(slots.dtype)
     out = torch.empty_like(queries)
-    for token, position in enumerate(metadata.positions.tolist()):
-        end = softmax.length or position + 1
+    ends = metadata.positions + 1 if softmax.length is None else torch.zeros_like(metadata.positions) + softmax.length
+    for token, end in enumerate(ends.tolist()):
         visible = torch.arange(max(0, end - (softmax.window or end)), end)
         seen = slots[:, slots_of(metadata.table_starts[token], visible)].to(queries.dtype)
         seen_keys, seen_values = seen.repeat_interleave(queries.shape[1] // keys.shape[1], dim=2)

@@ -73,6 +73,7 @@ class StepPlan:
                 self._add_scores(chunk, offset)
             if chunk.sequence.generates and chunk.end == len(chunk.sequence.tokens):
                 self._add_sample_slots(chunk, offset)
+        self._batch.mrope_positions = self._multimodal.take_mrope_positions(self._batch.position_ids)
         edits = self._edits() if self._needs_processing and self._device_can_process() else None
         wants_routes = any(chunk.sequence.request.routed_experts is not None for chunk in others)
         self.model_input = ModelInput(

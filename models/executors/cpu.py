@@ -4,7 +4,7 @@ Calling Megatron's modules costs more Python time in a decode step than reading 
 returns to Python only for `call`, and for collectives whose ranks share no memory.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -115,9 +115,15 @@ class CpuExecutor:
     def new_input(self, width: int) -> Buffer:
         return self._buffers.new(self.num_tokens, width)
 
-    def record_layers(self, hidden: CpuValue, layers: Iterable[DecoderLayer], final_norm: Norm | None) -> Tensor:
+    def record_layers(
+        self,
+        hidden: CpuValue,
+        layers: Iterable[DecoderLayer],
+        final_norm: Norm | None,
+        deepstack: Sequence[CpuValue] = (),
+    ) -> Tensor:
         """Returns their `result`."""
-        return self.result(decoder_stack(self, layers, hidden, final_norm))
+        return self.result(decoder_stack(self, layers, hidden, final_norm, deepstack))
 
     def result(self, x: CpuValue) -> Tensor:
         """Where each run leaves `x`: the output rows if there are any, and else all tokens. Record nothing after it."""

@@ -57,7 +57,13 @@ class CudaExecutor:
         self._most_experts = max((block.num_local_experts for block in blocks), default=0)
 
     def run(
-        self, hidden: Tensor, batch: PagedBatch, work: WorkLists, final_norm: Norm | None, for_graph: bool = False
+        self,
+        hidden: Tensor,
+        batch: PagedBatch,
+        work: WorkLists,
+        final_norm: Norm | None,
+        for_graph: bool = False,
+        deepstack: Sequence[Tensor] = (),
     ) -> Tensor:
         """All layers, on `hidden` [tokens, hidden size], which stays as it is.
 
@@ -68,7 +74,7 @@ class CudaExecutor:
         self._for_graph = for_graph
         if self._experts:
             self._counts = hidden.new_zeros(len(self._experts), self._most_experts, dtype=torch.int32)
-        return finished(decoder_stack(self, self._layers, cast(CudaValue, hidden), final_norm))
+        return finished(decoder_stack(self, self._layers, cast(CudaValue, hidden), final_norm, deepstack))
 
     def report_routes(self, size: int, num_tokens: int) -> None:
         """After a graph of `size` has run: add its real tokens' experts to each layer's `routes`, if that is a list."""

@@ -32,7 +32,7 @@ class CoreAttention(torch.nn.Module):
     """Megatron's `core_attention`. It also applies RoPE, since Megatron's knows no per-token positions."""
 
     rope: RotaryEmbedding | None = None
-    full_length: int | None = None  # in a vision tower, where a patch sees its whole tile: the tile's positions
+    full_length: int | Tensor | None = None  # in a vision tower, where a patch sees its whole tile: `Softmax.length`
 
     def __init__(
         self,

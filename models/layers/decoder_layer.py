@@ -1,6 +1,6 @@
 """The decoder layer, described once. Every executor runs this description, for language models and vision towers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -31,12 +31,20 @@ def decoder_layer(
 
 
 def decoder_stack(
-    ex: Executor[Value], layers: Iterable["DecoderLayer"], hidden: Value, final_norm: Norm | None
+    ex: Executor[Value],
+    layers: Iterable["DecoderLayer"],
+    hidden: Value,
+    final_norm: Norm | None,
+    deepstack: Sequence[Value] = (),
 ) -> Value:
+    """`deepstack[k]` holds image features that are added after layer k."""
     branch = hidden
     residual = None
-    for layer in layers:
+    for index, layer in enumerate(layers):
         branch, residual = decoder_layer(ex, layer, branch, residual)
+        if index < len(deepstack):
+            residual = ex.add(branch, residual)
+            branch = deepstack[index]
     if final_norm is None:
         return ex.add(branch, residual)
     assert not isinstance(ex, AutogradExecutor), "it would call the norm, whose `forward` has the multiplier too"

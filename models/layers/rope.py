@@ -41,6 +41,9 @@ class RotaryEmbedding:
         return (table.bfloat16().float() if rope.bfloat16 else table).to(device)
 
     def gather(self, table: Tensor, position_ids: Tensor) -> CosSin:
+        """`position_ids` are [tokens], or [tokens, pairs] where pairs turn with different axes, as in mRoPE."""
+        if position_ids.ndim == 2:
+            return CosSin(table.gather(0, position_ids.long()[:, None].expand(-1, 2, -1)), self.rope.interleaved)
         return CosSin(table.index_select(0, position_ids), self.rope.interleaved)
 
 

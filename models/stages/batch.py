@@ -23,6 +23,8 @@ class Batch:
 
     tokens: "array[int]" = field(default_factory=_int32s)
     position_ids: "array[int]" = field(default_factory=_int32s)  # what RoPE or a learned table takes as the position
+    # In a step with images under mRoPE, RoPE takes these in their place: int32 [tokens, (time, row, column)].
+    mrope_positions: np.ndarray | None = None
     positions: "array[int]" = field(default_factory=_int32s)  # the index in the sequence, and so in its cache blocks
     table_starts: "array[int]" = field(default_factory=_int32s)
     tables: "array[int]" = field(default_factory=_int32s)

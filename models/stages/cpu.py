@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from megaroll.models.executors.cpu import CpuExecutor, OutputRows
 from megaroll.models.executors.paged_batch import PagedBatch
 from megaroll.models.language_model import LanguageModel
+from megaroll.models.layers.rope import RotaryEmbedding
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives
 from megaroll.models.stages.batch import Batch
@@ -24,8 +27,8 @@ from megaroll.ops.sampler_types import SamplerFuture
 class CpuStage(Stage):
     def __init__(self, model: LanguageModel, options: StageOptions) -> None:
         super().__init__(model, options)
-        self._recordings: dict[bool, _Recording] = {}  # by whether the step has adapters
-        self._had_adapters = False  # the last step
+        self._recordings: dict[_Form, _Recording] = {}
+        self._form = _Form(False, 0)  # of the last step
         link_for = model.ranks.shared_memory.link_for
         groups = model.pg_collection
         self._tp_link = link_for(groups.tp)
@@ -52,21 +55,29 @@ class CpuStage(Stage):
     def sample(self, hidden: Tensor, metadata: np.ndarray, masks: np.ndarray | None = None) -> SamplerFuture:
         if not self._has_native_head or self.banned_tokens or masks is not None or not RecordedHead.takes(metadata):
             return super().sample(hidden, metadata, masks)
-        return self._recordings[self._had_adapters].head.sample(metadata)
+        return self._recordings[self._form].head.sample(metadata)
 
     def _forget_recordings(self) -> None:
         self._recordings.clear()
         self._logits = None
 
     def _run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
-        self._had_adapters = bool(active.in_use().layers)
-        recording = self._recordings.get(self._had_adapters)
+        num_inputs = 1 if hidden is None else hidden.shape[1] // self.model.config.hidden_size
+        self._form = _Form(bool(active.in_use().layers), num_inputs)
+        recording = self._recordings.get(self._form)
         # Our experts need room for the tokens of the other replicas too.
         num_tokens = len(batch.tokens) if self._token_counts is None else self._token_counts.most(len(batch.tokens))
         if recording is None or not recording.fits(num_tokens, len(batch.tables)):
-            recording = _Recording(self, 1 << num_tokens.bit_length(), 4096 + 4 * len(batch.tables))
-            self._recordings[self._had_adapters] = recording
-        return recording.run(batch, hidden)
+            recording = _Recording(self, 1 << num_tokens.bit_length(), 4096 + 4 * len(batch.tables), num_inputs)
+            self._recordings[self._form] = recording
+        return recording.run(batch, hidden, self.mrope_cos_sin(batch))
+
+
+class _Form(NamedTuple):
+    """What steps must have in common to share a recording."""
+
+    has_adapters: bool
+    num_inputs: int  # the hidden states, and any deepstack features
 
 
 class _TokenCounts:
@@ -89,7 +100,7 @@ class _TokenCounts:
 class _Recording:
     """A stage's whole forward pass over fixed buffers, of which a step touches only the rows that it uses."""
 
-    def __init__(self, stage: Stage, max_tokens: int, max_tables: int) -> None:
+    def __init__(self, stage: Stage, max_tokens: int, max_tables: int, num_inputs: int) -> None:
         model = stage.model
         self._model = model
         self._sampler_sizes = stage.vocab_size, stage.softmax_size
@@ -98,6 +109,7 @@ class _Recording:
         self._num_adapted_layers = len(active.in_use().layers)
         self._num_outputs = Rows()
         self._num_to_embed = Rows()
+        self._num_to_rotate = Rows()
 
         tokens, position_ids, outputs, positions, table_starts = torch.zeros(
             5, max_tokens, dtype=torch.int32, device="cpu"
@@ -109,25 +121,27 @@ class _Recording:
             rope: CosSin(table.new_empty(max_tokens, *table.shape[1:]), rope.rope.interleaved)
             for rope, table in stage.cos_sin.tables.items()
         }
+        self._cos_sin = cos_sin
         last_state = model.states[-1] if model.states else None
         output_rows = OutputRows(self._num_outputs, outputs, last_state) if model.post_process else None
         paged = PagedBatch(stage.cache, metadata, cos_sin)
         ex = CpuExecutor(max_tokens, paged, output_rows, active.in_use().layers, model.ranks.shared_memory)
         self._executor = ex
 
-        hidden = ex.new_input(model.config.hidden_size)
+        hidden, *deepstack = (ex.new_input(model.config.hidden_size) for _ in range(num_inputs))
         self._input = hidden.tensor
+        self._inputs = [each.tensor for each in (hidden, *deepstack)]
         if model.pre_process:
             self._record_embedding(tokens, position_ids)
         for rope, table in stage.cos_sin.tables.items():
-            ex.program.gather(ex.num_tokens, table.flatten(1), position_ids, cos_sin[rope].rows.flatten(1))
-        self._result = ex.record_layers(hidden, model.decoder.layers, model.final_norm)
+            ex.program.gather(self._num_to_rotate, table.flatten(1), position_ids, cos_sin[rope].rows.flatten(1))
+        self._result = ex.record_layers(hidden, model.decoder.layers, model.final_norm, deepstack)
 
     def fits(self, num_tokens: int, num_tables: int) -> bool:
         has_room = num_tokens <= self._max_tokens and num_tables <= self._max_tables
         return has_room and self._num_adapted_layers == len(active.in_use().layers)
 
-    def run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
+    def run(self, batch: Batch, hidden: Tensor | None, cos_sin: Mapping[RotaryEmbedding, CosSin] | None) -> Tensor:
         fields = batch.tokens, batch.position_ids, batch.outputs, batch.positions, batch.table_starts, batch.tables
         for address, values in zip(self._addresses, fields, strict=True):
             ctypes.memmove(address, values.buffer_info()[0], len(values) * values.itemsize)
@@ -135,7 +149,11 @@ class _Recording:
         self._num_outputs.value = len(batch.outputs)
         self._num_to_embed.value = len(batch.tokens) if hidden is None else 0
         if hidden is not None:
-            self._input[: len(hidden)] = hidden
+            for buffer, part in zip(self._inputs, hidden.chunk(len(self._inputs), dim=1), strict=True):
+                buffer[: len(hidden)] = part
+        self._num_to_rotate.value = 0 if cos_sin else len(batch.tokens)
+        for rope, given in cos_sin.items() if cos_sin else ():
+            self._cos_sin[rope].rows[: len(batch.tokens)] = given.rows
         self._executor.run()
         return self._result[: len(batch.outputs if self._model.post_process else batch.tokens)]
 

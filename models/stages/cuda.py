@@ -2,7 +2,7 @@
 
 import functools
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import cast
 
 import numpy as np
@@ -15,6 +15,7 @@ from megaroll.models.executors.cuda import CudaExecutor, attention_shapes
 from megaroll.models.executors.paged_batch import PagedBatch
 from megaroll.models.executors.vendor import VendorExecutor
 from megaroll.models.language_model import LanguageModel
+from megaroll.models.layers.rope import RotaryEmbedding
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives, mappings
 from megaroll.models.parallel.groups import GATHERED_TOKENS
@@ -27,7 +28,7 @@ from megaroll.ops.cuda import runtime, sampling, work_lists
 from megaroll.ops.cuda.cache import PagedCache
 from megaroll.ops.cuda.edits import LogitsEditor
 from megaroll.ops.cuda.sampling import PendingSamplerOutput
-from megaroll.ops.interface import AttentionMetadata
+from megaroll.ops.interface import AttentionMetadata, CosSin
 from megaroll.ops.sampler_types import EDITS_NOT_FINITE, SAMPLING_METADATA, LogitsEdits
 
 MIN_SHARDED_ROWS = 16  # for fewer, one gather of the logits is less work than the sampler's three small ones
@@ -160,6 +161,7 @@ class CudaStage(Stage):
             self._forget_recordings()
         has_embeddings = self.model.pre_process and hidden is not None  # the graphs start from the tokens
         needs_launches = len(batch.tokens) > GRAPH_TOKENS or has_embeddings or not self.cache.is_allocated
+        needs_launches |= batch.mrope_positions is not None
         size = None if needs_launches else padded_size(len(batch.tokens))
         others_capture = False
         if self._spreads_experts:
@@ -205,7 +207,7 @@ class CudaStage(Stage):
         on_device = DeviceBatch.of(runtime.upload(packed, device), num_tokens, num_tokens)
         self._feed(batch, on_device)
         work = work_lists.for_one_step(self._shapes, self._on_host(packed, num_tokens), device)
-        return self._step(on_device, len(batch.outputs), hidden, work)
+        return self._step(on_device, len(batch.outputs), hidden, work, cos_sin=self.mrope_cos_sin(batch))
 
     def _on_host(self, packed: np.ndarray, num_tokens: int) -> work_lists.Step:
         rows = dict(zip(DeviceBatch._fields, packed.reshape(len(DeviceBatch._fields), -1)[:, :num_tokens], strict=True))
@@ -246,14 +248,16 @@ class CudaStage(Stage):
         hidden: Tensor | None,
         work: work_lists.WorkLists,
         for_graph: bool = False,
+        cos_sin: Mapping[RotaryEmbedding, CosSin] | None = None,
     ) -> Tensor:
         """All that a graph captures."""
         model = self.model
         if hidden is None:
             hidden = model.embed(batch.tokens, batch.position_ids)
         metadata = AttentionMetadata(batch.positions, batch.table_starts, self._tables.entries)
-        paged = PagedBatch(self.cache, metadata, self.cos_sin.gather(batch.position_ids))
-        hidden = self._executor.run(hidden, paged, work, model.final_norm, for_graph)
+        paged = PagedBatch(self.cache, metadata, cos_sin or self.cos_sin.gather(batch.position_ids))
+        hidden, deepstack = model.split_deepstack(hidden)
+        hidden = self._executor.run(hidden, paged, work, model.final_norm, for_graph, deepstack)
         return hidden.index_select(0, batch.outputs[:num_outputs]) if model.post_process else hidden
 
 

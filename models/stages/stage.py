@@ -10,11 +10,11 @@ from torch import Tensor
 from megaroll.models.executors.autograd import AutogradExecutor
 from megaroll.models.executors.paged_batch import PagedBatch
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.layers.rope import CosSinCache
+from megaroll.models.layers.rope import CosSinCache, RotaryEmbedding
 from megaroll.models.lora import active
 from megaroll.models.stages.batch import Batch
 from megaroll.models.state import StageCache
-from megaroll.ops.interface import AttentionMetadata
+from megaroll.ops.interface import AttentionMetadata, CosSin
 from megaroll.ops.sampler_types import LogitsEdits, SamplerFuture, SamplerOutput
 
 
@@ -71,7 +71,8 @@ class Stage:
         assert self.cache.is_allocated, "a replayed graph would write to the memory that `sleep` gave back"
         if batch.block_copies:
             self.cache.copy_blocks(batch.block_copies)
-        if self.cos_sin.reserve(max(batch.position_ids)):
+        mrope = batch.mrope_positions
+        if self.cos_sin.reserve(max(batch.position_ids) if mrope is None else int(mrope.max())):
             self._forget_recordings()
         if hidden is None and active.in_use().embedding is not None:  # no recording knows of an adapter's embeddings
             hidden = self.embed(batch)
@@ -85,6 +86,13 @@ class Stage:
         """On the first stage: the tokens' own embeddings, for a caller to edit and pass to `forward`."""
         ids = torch.tensor([batch.tokens, batch.position_ids], dtype=torch.int32, device="cpu")
         return self.model.embed(*ids.to(self.model.device))
+
+    def mrope_cos_sin(self, batch: Batch) -> dict[RotaryEmbedding, CosSin] | None:
+        """The tokens' rotations, if `position_ids` do not give them."""
+        if batch.mrope_positions is None:
+            return None
+        positions = torch.from_numpy(batch.mrope_positions).to(self.model.device)
+        return self.cos_sin.gather(positions[:, self.model.mrope_axes])
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Valid until the next call. All ranks of the stage must call."""
@@ -155,7 +163,8 @@ class Stage:
             return torch.tensor(values, dtype=torch.int32, device=self.model.device)
 
         metadata = AttentionMetadata(on_device(batch.positions), on_device(batch.table_starts), on_device(batch.tables))
-        paged = PagedBatch(self.cache, metadata, self.cos_sin.gather(on_device(batch.position_ids)))
+        cos_sin = self.mrope_cos_sin(batch) or self.cos_sin.gather(on_device(batch.position_ids))
+        paged = PagedBatch(self.cache, metadata, cos_sin)
         hidden = self.model.run_layers(self.embed(batch) if hidden is None else hidden, AutogradExecutor(paged))
         return hidden[on_device(batch.outputs)] if self.model.post_process else hidden
 

@@ -76,7 +76,7 @@ def attend_stored(
         ROWS=work.rows,
         POSITIONS=positions,
         COLUMNS=shape.columns,
-        LENGTH=softmax.length or 0,
+        CAUSAL=softmax.length is None,
         num_warps=max(4, work.rows // 16),
         num_stages=5 if tiles_fitting >= 3 else 3 if tiles_fitting == 2 else 1,
     )
@@ -85,7 +85,7 @@ def attend_stored(
     return out
 
 
-def _whole_tiles(shape: Shape, tokens: int, metadata: AttentionMetadata, length: int | None) -> WorkList:
+def _whole_tiles(shape: Shape, tokens: int, metadata: AttentionMetadata, length: int | Tensor | None) -> WorkList:
     """An item for each tile, as suits whole sequences. The host need not know where they start."""
     rows = shape.tile_rows(is_prefill=True)
     tile_tokens = shape.tile_tokens(rows)
@@ -95,7 +95,7 @@ def _whole_tiles(shape: Shape, tokens: int, metadata: AttentionMetadata, length:
         (cdiv(tokens, _LISTED_TOKENS.value),),
         *(table, metadata.positions, metadata.table_starts, tokens),
         min(shape.window or work_lists.NO_WINDOW, work_lists.NO_WINDOW),
-        LENGTH=length or 0,
+        None if length is None else torch.zeros_like(metadata.positions) + length,
         TILE_TOKENS=tile_tokens,
         LANES=power_of_two(tile_tokens),
     )
@@ -121,7 +121,7 @@ def _list_tiles(
     table_starts: tensor,
     count: tensor,
     window: tensor,
-    LENGTH: constexpr,
+    lengths: tensor,
     TILE_TOKENS: constexpr,
     LANES: constexpr,
 ) -> None:
@@ -143,7 +143,7 @@ def _list_tiles(
     tl.store(items, tokens, starts)
     tl.store(items + 1, sizes, starts)
     tl.store(items + 2, tl.maximum(own + 1 - window, 0), starts)
-    tl.store(items + 3, LENGTH if LENGTH > 0 else own + sizes, starts)
+    tl.store(items + 3, own + sizes if lengths is None else tl.load(lengths + tokens, real, 0), starts)
 
 
 @triton.jit
@@ -265,7 +265,7 @@ def _attend(
     ROWS: constexpr,
     POSITIONS: constexpr,
     COLUMNS: constexpr,
-    LENGTH: constexpr,
+    CAUSAL: constexpr,
 ) -> None:
     """A tile's rows are the heads of one group, for each of an item's tokens."""
     PARTS: constexpr = GROUPS * ((HEADS + ROWS - 1) // ROWS)
@@ -282,8 +282,8 @@ def _attend(
         members, heads, real = _rows_of(first_member, size, part, GROUPS, HEADS, ROWS)
         tokens = tl.load(members)
         own = tl.load(positions + tokens)
-        if LENGTH > 0:  # every token sees what the last one does
-            own = tl.full((ROWS,), LENGTH - 1, tl.int32)
+        if not CAUSAL:  # every token sees what the last one does
+            own = tl.full((ROWS,), -1, tl.int32) + tl.load(item + 3)
         rows = tokens.to(tl.int64) * (GROUPS * HEADS) + heads
         query = tl.load(queries + rows[:, None] * SIZE + columns, real[:, None] & (columns < SIZE), 0.0)
         table = tables + tl.load(table_starts + tl.load(first_member))

@@ -125,7 +125,7 @@ def attention_grads(
         None if cos_sin is None else program.floats(cos_sin.rows, pairs),
         program.weight(softmax.sinks, heads),
         *(groups, heads // groups, size, pairs, cos_sin is not None and cos_sin.interleaved),
-        *(not softmax.length, softmax.window or 0, parts, softmax.scale),
+        *(softmax.length is None, softmax.window or 0, parts, softmax.scale),
         *(program.floats(of_queries, size), program.floats(of_sinks, heads)),
         *(program.floats(of_keys, size), program.floats(of_values, size)),
     )

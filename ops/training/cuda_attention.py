@@ -76,7 +76,7 @@ def attention_grads(
         "HEADS": heads // groups,
         "SIZE": size,
         "COLUMNS": columns,
-        "CAUSAL": not softmax.length,
+        "CAUSAL": softmax.length is None,
         "TILE": _TILE,
         "STEP": 64 if row_bytes <= 256 else 16,
         "num_warps": 4 if row_bytes <= 128 else 8,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,8 +11,10 @@ from megaroll.base.errors import InvalidInputError
 from megaroll.controllers import prompts as prompt_forms
 from megaroll.controllers.image_prompts import multimodal_prompts
 from megaroll.controllers.request import MultimodalPlaceholder
+from megaroll.engines.step import multimodal
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.vision.model import VisionLanguageModel
+from megaroll.rl.microbatches import PrefixTree
 
 
 def with_images(
@@ -45,4 +48,12 @@ def embed_with_images(
     rows = torch.cat(
         [torch.arange(row, row + placeholder.length, device=hidden.device) for row, placeholder in placeholders]
     )
-    return hidden.index_copy(0, rows, torch.cat([encoded[placeholder.key] for _, placeholder in placeholders]))
+    embeddings = torch.cat([encoded[placeholder.key] for _, placeholder in placeholders])
+    return multimodal.widened(hidden, embeddings.shape[1]).index_copy(0, rows, embeddings)
+
+
+def rope_positions(model: LanguageModel, tree: PrefixTree) -> np.ndarray:
+    """As `RotaryEmbedding.gather` takes them."""
+    if not tree.grids:
+        return np.array(tree.position_ids)
+    return multimodal.mrope_positions(tree.position_ids, tree.grids)[:, model.mrope_axes]

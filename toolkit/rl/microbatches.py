@@ -8,6 +8,7 @@ import torch
 
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers.request import MultimodalPlaceholder
+from megaroll.engines.step.multimodal import grid_positions
 from megaroll.models.architecture import Experts
 from megaroll.models.training.routing import OWN_CHOICE
 
@@ -31,6 +32,7 @@ class PrefixTree:
         self.position_ids: list[int] = []
         self.routes: list[np.ndarray] = []
         self.placeholders: list[tuple[int, MultimodalPlaceholder]] = []  # each with its first row
+        self.grids: list[tuple[int, np.ndarray]] = []  # the same rows, each with its mRoPE positions
         self.sequences: list[np.ndarray] = []  # the rows of each
         self.outputs: list[int] = []  # the row that predicts each of `targets`
         self.targets: list[int] = []
@@ -54,6 +56,12 @@ class PrefixTree:
             self.position_ids.append(position_id)
             if placeholder:
                 self.placeholders.append((rows[-1], placeholder))
+                if placeholder.grid is not None:
+                    earlier = (each for each in trajectory.placeholders if each.start < placeholder.start)
+                    first_id = placeholder.start - sum(each.position_delta for each in earlier)
+                    self.grids.append(
+                        (rows[-1], first_id + grid_positions(placeholder.grid, range(placeholder.length)))
+                    )
         if trajectory.routes is not None:
             self.routes.append(trajectory.routes[shared:])
         self.sequences.append(np.array(rows[1:]))
@@ -132,7 +140,7 @@ def _steps(trajectory: Trajectory) -> Iterator[tuple[object, int, int, Multimoda
         key: object = token
         if placeholder := starting.get(position):
             position_delta += placeholder.position_delta
-            key = placeholder.key, position_delta
+            key = placeholder.key, position_delta, placeholder.grid
         if trajectory.routes is not None:
             key = key, trajectory.routes[position].tobytes()
         yield key, token, max(0, position - position_delta), placeholder

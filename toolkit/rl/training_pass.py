@@ -20,7 +20,7 @@ from megaroll.models.parallel import collectives, mappings
 from megaroll.models.training import routing, scores
 from megaroll.models.training.sequences import WholeSequences
 from megaroll.rl import microbatches
-from megaroll.rl.images import embed_with_images, with_images
+from megaroll.rl.images import embed_with_images, rope_positions, with_images
 from megaroll.rl.microbatches import PrefixTree, Trajectory
 
 Pair = tuple[list[int], list[int]]
@@ -185,7 +185,7 @@ def _run_microbatch(
     device = model.device
     stages = model.pg_collection.pp
     length = len(tree.tokens)
-    sequences = WholeSequences(tree.sequences, device, np.array(tree.position_ids))
+    sequences = WholeSequences(tree.sequences, device, rope_positions(model, tree))
     group = model.pg_collection.tp if settings.sequence_parallel and length > 1 else None
     if group is None:
         executor = AutogradExecutor(sequences, routes)
