@@ -1,5 +1,6 @@
 """One sample of one prompt: the request while it runs, and the result afterwards."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
@@ -49,6 +50,7 @@ class Decoding:
     logits_processing: LogitsProcessing | None = None
     guide: Guide | None = None
     adapter: Adapter | None = None
+    token_text: Callable[[int], str] | None = None  # set if Megatron's `top_n_logprobs` are wanted
 
     @property
     def num_added_tokens(self) -> int:
@@ -110,11 +112,32 @@ class Request(InferenceRequest):
         self.error = None if failure is None else failure.message
         self.status = Status.FAILED if reason == "error" else Status.COMPLETED
         self.generated_length = len(self.generated_tokens)
+        if (text_of := self.decoding.token_text) is not None:
+            self.generated_top_n_logprobs = _by_text(self.generated_top_logprobs, text_of)
+            self.prompt_top_n_logprobs = _by_text(self.prompt_top_logprobs, text_of)
         self.decoding = Decoding()
+
+    def snapshot(self) -> Self:
+        """A copy that later steps leave as it is, for a reader in another thread."""
+        result = copy.copy(self)
+        for name in self.PER_TOKEN:
+            setattr(result, name, copy.copy(getattr(self, name)))
+        return result
 
     def refused(self, failure: Failure) -> Self:
         """A copy that failed before it was tokenized."""
         names = ("request_id", "prompt", "sampling_params", "prompt_index", "sample_index", "arrival_time")
-        copy = type(self)(**{name: getattr(self, name) for name in names})
-        copy.close("error", failure)
-        return copy
+        result = type(self)(**{name: getattr(self, name) for name in names})
+        result.close("error", failure)
+        return result
+
+
+def _by_text(positions: list[dict[int, float]] | None, text_of: Callable[[int], str]) -> list[dict[str, float]] | None:
+    """Tokens that decode alike, such as parts of a character, share the entry of the likeliest."""
+    if positions is None:
+        return None
+    spelt: list[dict[str, float]] = [{} for _ in positions]
+    for entries, position in zip(spelt, positions, strict=True):
+        for token, log_prob in position.items():
+            entries.setdefault(text_of(token), log_prob)
+    return spelt

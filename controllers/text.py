@@ -123,6 +123,10 @@ class TextGenerationController:
             raise InvalidInputError("There is no tokenizer to make text with; name one when loading.")
         return self._text.decode(list(prompts.plain(tokens)), skip_special_tokens)
 
+    def token_text(self, token: int) -> str:
+        """A token alone, as the key of Megatron's `top_n_logprobs`. Without a tokenizer, it is the id's digits."""
+        return self._text.decode([token], skip_special_tokens=False) if self._text else str(token)
+
     def start(
         self, request: Request, seed: int, max_length: int, streamed: bool, continuation: list[int] | None = None
     ) -> None:

@@ -1,9 +1,12 @@
 """The text engine: the public calls, and the parts that serve them."""
 
+import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Generator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Sequence
 from typing import Any, NamedTuple, Self
+
+import torch
 
 from megaroll.base.errors import InvalidInputError
 from megaroll.base.options import EngineOptions
@@ -23,6 +26,7 @@ from megaroll.engines.step.model_input import StepPlan
 from megaroll.engines.step.output_processor import OutputProcessor
 from megaroll.engines.step.runner import Runner
 from megaroll.engines.weights.manager import WeightManager
+from megaroll.engines.weights.update import WeightUpdate
 from megaroll.models.compat import AbstractEngine
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.precision import check_precision
@@ -167,6 +171,34 @@ class TextEngine(AbstractEngine):
             async for chunk in chunks:
                 yield chunk
 
+    def add_request(
+        self,
+        prompt: Any = None,
+        add_BOS: bool | None = None,
+        encoder_prompt: Any = None,
+        sampling_params: Any = None,
+        streaming: bool = False,
+        inference_request: Any = None,
+        *,
+        inference_parameters: Any = None,
+    ) -> int:
+        """Queue one sample for `step`, `run_engine` or `run_engine_async`, as in Megatron. Returns its id."""
+        controller = self.text_generation_controller
+        tokens = None
+        if add_BOS is not None and inference_request is None:
+            tokens = controller.with_bos(controller.tokenize_text(prompt), add_BOS)
+        params = sampling_params or inference_parameters
+        return self.scheduler.add_request(prompt, tokens, encoder_prompt, params, None, streaming, inference_request)
+
+    def get_stream_generator(self, request_id: int) -> AsyncGenerator[Request, None] | None:
+        """Yields the request so far, after each of its steps. None unless it was added with `streaming`."""
+        stream = self.scheduler.streams.get(request_id)
+        return None if stream is None else stream.generator()
+
+    async def run_engine_async(self) -> None:
+        """`run_engine` in a thread, so that the event loop can read the streams meanwhile."""
+        await asyncio.to_thread(torch.inference_mode(torch.is_inference_mode_enabled())(self.run_engine))
+
     def step(self) -> None:
         """Run one step for the requests of `scheduler.add_request`."""
         self._core.step()
@@ -202,6 +234,14 @@ class TextEngine(AbstractEngine):
         """
         self._core.weights.update(source, iteration, version)
 
+    def begin_weight_update(self, *, in_place: bool = False) -> WeightUpdate:
+        """Open an update that takes its tensors in buckets. All ranks must call.
+
+        The old weights serve until its `commit`, unless `in_place` lets it overwrite them to save memory.
+        """
+        weights = self._core.weights
+        return WeightUpdate(weights, weights.begin(in_place))
+
     def sleep(self, level: int = 1) -> None:
         """Give back the KV cache's memory, and at level 2 the weights' too. Open requests wait."""
         self._core.weights.sleep(level)
@@ -218,6 +258,7 @@ class TextEngine(AbstractEngine):
             if self._open_core is None:  # another thread was closing too
                 return
             self._open_core = self.scheduler.accept = None
+        core.weights.close()
         core.driver.loop.runner.close()
         core.intake.adapters.clear()
         self.scheduler.slots.clear()

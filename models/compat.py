@@ -64,11 +64,18 @@ def _keeping_signals() -> Iterator[None]:
         faulthandler.unregister(signal.SIGTERM)
 
 
+def trainer_global(name: str) -> object:
+    """Megatron-LM's `get_NAME()`, such as its tokenizer. None unless this process is one of its training scripts."""
+    module = sys.modules.get("megatron.training.global_vars")
+    return None if module is None else getattr(module, f"get_{name}")()
+
+
 with quietly(), _keeping_signals(), collector.paused():
     from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
     from megatron.core.inference.async_stream import AsyncStream
     from megatron.core.inference.engines.abstract_engine import AbstractEngine
     from megatron.core.inference.inference_request import InferenceRequest, Status
+    from megatron.core.inference.sampling_params import SamplingParams
     from megatron.core.inference.scheduler import Scheduler
     from megatron.core.models.gpt.gpt_model import GPTModel
     from megatron.core.models.vision.clip_vit_model import CLIPViTModel
@@ -112,6 +119,7 @@ __all__ = [
     "ProcessGroupCollection",
     "Router",
     "RowParallelLinear",
+    "SamplingParams",
     "Scheduler",
     "SelfAttention",
     "SelfAttentionSubmodules",
@@ -130,4 +138,5 @@ __all__ = [
     "get_transformer_layer_offset",
     "make_sharded_tensors_for_checkpoint",
     "quietly",
+    "trainer_global",
 ]

@@ -154,14 +154,14 @@ def precision_for(model: LanguageModel, shard: Shard, given: torch.dtype) -> tor
     return model.chosen_dtype or (given if fits else model.config.params_dtype)
 
 
-def store(model: LanguageModel, shard: Shard, value: Tensor) -> None:
-    """Overwrite one weight, in place where its precision allows. Call `tie` after the last."""
+def store(model: LanguageModel, shard: Shard, value: Tensor, first_row: int = 0) -> None:
+    """Overwrite one weight, or some rows of a matrix, in place where its precision allows. Then call `tie`."""
     dtype = precision_for(model, shard, value.dtype)
     old = shard.tensor
     if shard.is_matrix:
         if shard.module.matrix is None or shard.dtype != dtype:
             _make_matrix(model, shard, dtype)
-        shard.module.matrix.write(0, value)
+        shard.module.matrix.write(first_row, value)
     elif old.is_meta or old.dtype != dtype:
         value = value.to(model.device, dtype, copy=True)
         is_parameter = isinstance(old, torch.nn.Parameter)

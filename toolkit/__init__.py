@@ -70,8 +70,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "rl":
-        return _import("megaroll.rl")
+    if name in ("rl", "inference"):
+        return _import(f"megaroll.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'megaroll' has no attribute {name!r}")
     return getattr(_import(_MODULES[name]), name)

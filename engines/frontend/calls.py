@@ -201,7 +201,7 @@ class SchedulerCall(Call):
         super()._notify(key)
         if (stream := self._scheduler.streams.get(key)) is not None:
             request = self._open[key]
-            stream.put(request)
+            stream.put(request if request.finish_reason is not None else request.snapshot())
             if request.finish_reason is not None:
                 stream.finish()
 

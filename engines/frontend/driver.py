@@ -20,6 +20,7 @@ class Driver:
         self.callers = Callers(has_other_ranks=len(self.ranks.world if shares_prompts else self.ranks.ep_group) > 1)
         self.suspended = False  # while the engine is asleep or lacks weights; change it only inside `paused`
         self.before_resuming: Callable[[], None] | None = None  # runs in place of a step, until it unsets itself
+        self.num_steps = 0  # that this rank has scheduled for calls
         self._stepping = False
         self._closed = False
         self._num_pausing = 0
@@ -41,6 +42,7 @@ class Driver:
             if (resume := self.before_resuming) is not None:
                 return resume()
             self._stepping = True
+            self.num_steps += 1
         try:
             with self.callers.stepping():
                 self.loop.step()
@@ -59,6 +61,7 @@ class Driver:
         while True:
             with self.callers.stepping():
                 self.loop.step()
+            self.num_steps += 1
             while awaited is not None and awaited not in self.scheduler.requests:
                 awaited = next(request_ids, None)
             # The leaders agree on both, since one replica's clock must not decide how many steps another takes.

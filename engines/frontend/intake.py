@@ -206,6 +206,8 @@ class Intake:
                 request.prompt_tokens = list(tokens)
                 request.sampling_params = params
                 controller.start(request, seed, self.max_length, streamed, continuation)
+                if getattr(given, "top_n_logprobs", 0):
+                    request.decoding.token_text = controller.token_text
                 if adapter is not None:
                     request.decoding.set_adapter(adapter)
                 if continuation == [] and not (params.prompt_logprobs and len(tokens) > 1):

@@ -1,5 +1,7 @@
 """An engine's weights over time: updates, a trainer's steps, and sleep."""
 
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -10,8 +12,10 @@ from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError, RankError
 from megaroll.engines.frontend.driver import Driver
 from megaroll.engines.frontend.interrupts import deferred_interrupt
-from megaroll.engines.weights.sources import Values, checked_values
+from megaroll.engines.weights import sources
 from megaroll.engines.weights.trainer import TrainerWeights
+from megaroll.engines.weights.transfers import Transfers
+from megaroll.engines.weights.update import Transaction
 from megaroll.models import weights
 from megaroll.models.parallel import resharding
 from megaroll.ops import native
@@ -29,7 +33,14 @@ class WeightManager:
         self._checksums: list[int] = []  # of the weights that made the KV cache
         self._borrows_memory = False
         self._num_open_calls = 0
+        self._transaction: Transaction | None = None  # the update that is open
+        self._streaming = threading.RLock()  # threads that pass generators take turns, or each would end the other's
         self.asleep = self._dropped = False
+        self.transfers = Transfers(weakref.proxy(self), self._model)  # a cycle would outlive the engine's `close`
+
+    @property
+    def has_weights(self) -> bool:
+        return not self._dropped
 
     @property
     def is_ready(self) -> bool:
@@ -84,16 +95,92 @@ class WeightManager:
             if not (uses_triton(self._model.device) and self._looks_unchanged(attached)):
                 self._sync_with_trainer(attached, gathered=False)
 
+    def entered(self) -> AbstractContextManager[None]:
+        return self._driver.callers.entered()
+
     def update(self, source: object, iteration: int | str | None, version: int | None) -> None:
+        self.check_not_attached()
+        with self.entered():
+            number = self.agree_on_version(version)
+            kind = sources.agreed_kind(self._ranks, source, iteration)
+            if kind != sources.STREAM:
+                return self.store(sources.checked_values(self._model, source, kind, iteration, self._overrides), number)
+            with self._streaming:
+                transaction = self.begin(in_place=False)
+                transaction.add(source)
+                transaction.commit(number)
+
+    def agree_on_version(self, version: object) -> int | None:
         ranks = self._ranks
-        if self._attached is not None:
-            raise InvalidInputError("An attached engine always has its trainer's weights; leave update_weights out.")
-        with self._driver.callers.entered():
+        with ranks.together(ranks.world):
+            number = None if version is None else checks.integer("version", version, 0)
+        if len(set(ranks.exchange(ranks.world, self._next_version(number)))) > 1:
+            raise RankError("The ranks passed different versions of the weights; pass the same on all.")
+        return number
+
+    def set_version(self, version: int) -> None:
+        """Give the present weights another number."""
+        with self._driver.paused():
+            self._loop.output_processor.weight_version = checks.integer("version", version, 0)
+
+    def begin(self, in_place: bool) -> Transaction:
+        """It ends the update that is open. An engine that has no weights to lose is always updated in place."""
+        self.check_not_attached()
+        ranks = self._ranks
+        with self.entered():
             with ranks.together(ranks.world):
-                version = None if version is None else checks.integer("version", version, 0)
-            if len(set(ranks.exchange(ranks.world, self._next_version(version)))) > 1:
-                raise RankError("The ranks passed different versions to update_weights; pass the same on all.")
-            self._store(checked_values(self._model, source, iteration, self._overrides), version)
+                checks.flag("in_place", in_place)
+            if len(set(ranks.exchange(ranks.world, in_place))) > 1:
+                raise RankError("The ranks passed different values of in_place; pass the same on all.")
+            transaction = Transaction(self, self._model, in_place or self._dropped)
+            with self._loop.scheduler.lock:
+                if self._transaction is not None:
+                    transaction.took_the_weights = self._transaction.took_the_weights
+                self._end_transaction()
+                self._transaction = transaction
+        return transaction
+
+    def is_open(self, transaction: Transaction | None) -> bool:
+        return transaction is not None and transaction is self._transaction
+
+    def check_open(self, transaction: Transaction) -> None:
+        if not self.is_open(transaction):
+            raise InvalidInputError("This update failed, or a later update, sleep or close ended it; begin another.")
+
+    def give_up_weights(self, transaction: Transaction) -> None:
+        """Before the first `overwriting`: no step runs again until a whole set of weights has been stored."""
+        with self._paused():
+            self.check_open(transaction)
+            if not self._dropped:
+                self._loop.scheduler.forget_all_kv()
+                self._dropped = transaction.took_the_weights = True
+
+    @contextmanager
+    def overwriting(self, transaction: Transaction) -> Iterator[None]:
+        """The lock keeps another thread's update from ending `transaction` in the middle of a write."""
+        with self._loop.scheduler.lock, torch.inference_mode(False), torch.no_grad(), self._threads():
+            self.check_open(transaction)
+            assert self._dropped
+            yield
+
+    def holding_calls(self) -> AbstractContextManager[None]:
+        """A block for whose end other threads' calls wait."""
+        return self._driver.paused()
+
+    def abort(self, transaction: Transaction) -> None:
+        """If it has spoilt the weights, open requests end too: the next update may never come."""
+        scheduler = self._loop.scheduler
+        with scheduler.lock:
+            if not self.is_open(transaction):
+                return
+            self._end_transaction()
+            if transaction.took_the_weights and self._ranks.is_leader:
+                for request_id in reversed(list(scheduler.requests)):
+                    scheduler.abort_request(request_id)
+
+    def close(self) -> None:
+        self._end_transaction()
+        self.transfers.close()
 
     def raise_version_to(self, version: int) -> None:
         """A resumed run goes on counting from the versions that its samples have."""
@@ -111,6 +198,8 @@ class WeightManager:
                 self._attached.distrust()
                 self._driver.before_resuming = self.before_step
             if level == 2:
+                if self._transaction is not None and self._transaction.in_place:
+                    self._end_transaction()
                 weights.drop_matrices(self._model)
                 self._dropped = self._attached is None
             self._free_unused_memory()
@@ -156,9 +245,24 @@ class WeightManager:
     def _next_version(self, version: int | None) -> int:
         return self._loop.output_processor.weight_version + 1 if version is None else version
 
-    def _store(self, values: Values, version: int | None) -> None:
+    def check_not_attached(self) -> None:
+        if self._attached is not None:
+            raise InvalidInputError("An attached engine always has its trainer's weights; leave update_weights out.")
+
+    def _end_transaction(self) -> None:
+        if self._transaction is not None:
+            self._transaction.release()
+        self._transaction = None
+
+    def store(self, values: sources.Values, version: int | None, transaction: Transaction | None = None) -> None:
+        """Start to use new weights: `values`, and what `transaction` has overwritten. Any other update ends."""
         model = self._model
         with self._paused(), torch.inference_mode(False), torch.no_grad(), self._threads():
+            if transaction is None:
+                self._end_transaction()
+            else:
+                self.check_open(transaction)
+                transaction.took_the_weights |= not self._dropped
             self._loop.scheduler.forget_all_kv()
             self._dropped = True  # a failure from here on, such as a lack of memory, leaves no whole set of weights
             with resharding.to_the_end(values, self._ranks) as values:
@@ -170,6 +274,7 @@ class WeightManager:
             # Counted under the lock, as another thread's update may have come first.
             self._loop.output_processor.weight_version = self._next_version(version)
             self._dropped = False
+            self._end_transaction()
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
@@ -181,10 +286,14 @@ class WeightManager:
                 self._driver.suspended = not self.is_ready
 
     def _check_awake(self) -> None:
-        if self.asleep:
+        with self._loop.scheduler.lock:  # an update in another thread has no whole set either, until it ends
+            asleep, dropped = self.asleep, self._dropped
+        if asleep:
             raise InvalidInputError("This engine is asleep; call wake() first.")
-        if self._dropped:
-            raise InvalidInputError("This engine has no whole set of weights; call update_weights(...) first.")
+        if dropped:
+            raise InvalidInputError(
+                "This engine has no whole set of weights; commit the open update, or call update_weights(...) first."
+            )
 
     def _looks_unchanged(self, attached: TrainerWeights) -> bool:
         ranks = self._ranks

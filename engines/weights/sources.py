@@ -1,14 +1,15 @@
 """What `update_weights` takes, checked on all ranks before it becomes values for each rank's shards."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+import json
+from collections.abc import Container, Iterable, Iterator, Mapping
 from os import PathLike
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megaroll.base.errors import CheckpointError, InvalidInputError, RankError
+from megaroll.base.errors import CheckpointError, InvalidInputError, MegarollError, RankError
 from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES, Checkpoint
 from megaroll.checkpoints.huggingface import names as hf_names
@@ -24,13 +25,15 @@ from megaroll.models.language_model import LanguageModel
 from megaroll.models.parallel import resharding
 from megaroll.models.parallel.ranks import Ranks
 from megaroll.models.shapes import Shapes, tensor_shapes
-from megaroll.models.weights import Shard
+from megaroll.models.weights import Part, Shard
 
 Values = Iterable[tuple[Shard, Tensor]]
 
-_EMBEDDING = "embedding.word_embeddings.weight"
-_HEAD = "output_layer.weight"
-_KEPT = "The old weights stay in use."
+_EMBEDDING = EMBEDDING = "embedding.word_embeddings.weight"
+_HEAD = HEAD = "output_layer.weight"
+_KEPT = KEPT = "The old weights stay in use."
+_LOST = "The engine refuses requests until an update succeeds."
+STREAM = "an iterator of tensors"
 
 
 def open_together(
@@ -45,22 +48,36 @@ def open_together(
         return checkpoint or open_checkpoint(source, iteration=newest, config_overrides=overrides)
 
 
+def agreed_kind(ranks: Ranks, source: Any, iteration: int | str | None) -> str:
+    """What `source` is, in words. All ranks must call."""
+    first = source[0] if isinstance(source, list | tuple) and source else source
+    if isinstance(source, str | PathLike):
+        kind = "a checkpoint"
+    elif isinstance(first, torch.nn.Module) and not hasattr(first, "save_pretrained"):
+        kind = "a live model"
+    else:
+        kind = STREAM if isinstance(source, Iterator) else "tensors"
+    if len(set(ranks.exchange(ranks.world, (kind, str(iteration))))) > 1:
+        raise RankError(f"The ranks passed different sources or iterations to update_weights. {_KEPT}")
+    if iteration is not None and kind != "a checkpoint":
+        raise InvalidInputError(f"Only a checkpoint has iterations, but this is {kind}; leave iteration out.")
+    return kind
+
+
 def checked_values(
-    model: LanguageModel, source: Any, iteration: int | str | None, overrides: Mapping[str, Any] | None
+    model: LanguageModel, source: Any, kind: str, iteration: int | str | None, overrides: Mapping[str, Any] | None
 ) -> Values:
     """Check `source`, and return its values. All ranks must call, and then iterate over the result to its end."""
-    ranks = model.ranks
-    first = source[0] if isinstance(source, list | tuple) and source else source
-    is_live = isinstance(first, torch.nn.Module) and not hasattr(first, "save_pretrained")
-    kind = "a checkpoint" if isinstance(source, str | PathLike) else "a live model" if is_live else "tensors"
-    calls = ranks.exchange(ranks.world, (kind, str(iteration)))
-    if len(set(calls)) > 1:
-        raise RankError(f"The ranks passed different sources or iterations to update_weights. {_KEPT}")
     if kind == "a checkpoint":
-        return from_checkpoint(model, open_together(ranks, source, iteration, overrides))
-    if iteration is not None:
-        raise InvalidInputError(f"Only a checkpoint has iterations, but this is {kind}; leave iteration out.")
-    return _from_live_model(model, source) if is_live else _from_pairs(model, source)
+        return from_checkpoint(model, open_together(model.ranks, source, iteration, overrides))
+    return _from_live_model(model, source) if kind == "a live model" else _from_pairs(model, source)
+
+
+def say_what_is_left(error: BaseException, has_weights: bool) -> None:
+    """End the message of a failed update with the state that the engine is in."""
+    if isinstance(error, MegarollError):
+        cause = str(error).removesuffix(_KEPT).removesuffix(_LOST).rstrip()
+        error.args = (f"{cause} {_KEPT if has_weights else _LOST}",)
 
 
 def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architecture) -> dict[str, LazyTensor]:
@@ -71,7 +88,7 @@ def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architectu
         found = megatron_names.normalize(tensors, architecture.experts.num_experts if architecture.experts else 0)
         found = vision_names.used(found, architecture.vision)
         if architecture.tied_embeddings:
-            _drop_tied_head(found, _HEAD, _EMBEDDING)
+            _drop_tied_head(found, _HEAD, _EMBEDDING, architecture.vocab_size)
         _check_tensors(found, tensor_shapes(architecture), {_EMBEDDING, _HEAD}, architecture.vocab_size)
         return found
     if (model_type := hf_names.spelled_like(tensors, architecture)) is None:
@@ -80,7 +97,7 @@ def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architectu
     rules = hf_names.name_table(architecture, model_type)
     shapes = {name: shape for rule in rules for name, shape in rule.source_shapes.items()}
     if architecture.tied_embeddings:
-        _drop_tied_head(found, "lm_head.weight", rules[0].sources[0])
+        _drop_tied_head(found, "lm_head.weight", rules[0].sources[0], architecture.vocab_size)
     # Megatron has one switch for all biases, where a Llama has one for attention and one for the MLP.
     for block in (".self_attn.", ".mlp.", ".block_sparse_moe.") if architecture.add_bias_linear else ():
         biases = [name for name in shapes if block in name and name.startswith("model.") and name.endswith(".bias")]
@@ -97,7 +114,7 @@ def from_checkpoint(model: LanguageModel, checkpoint: Checkpoint, checks_vocab_s
             model.architecture, checkpoint.architecture, checks_vocab_size and checkpoint.knows_vocab_size
         )
         staged = list(_read(model, checkpoint.tensors, torch.device("cpu")))
-        _check_finite(model, staged)
+        check_finite(model, staged)
     # Every update of a run has the same settings, so each is reported once.
     unknown = checkpoint.unknown_settings
     unknown_settings.warn({name: value for name, value in unknown.items() if name not in model.unknown_settings})
@@ -108,12 +125,12 @@ def from_checkpoint(model: LanguageModel, checkpoint: Checkpoint, checks_vocab_s
 def _from_pairs(model: LanguageModel, source: Any) -> Values:
     with model.ranks.together(model.ranks.world):
         tensors = megatron_tensors(_collect(source), model.architecture)
-        _check_finite(model, _read(model, tensors, model.device))
+        check_finite(model, _read(model, tensors, model.device))
     return _read(model, tensors, model.device)
 
 
-def _from_live_model(model: LanguageModel, source: Any) -> Values:
-    ranks = model.ranks
+def readable_model(source: Any, ranks: Ranks, earlier: LanguageModel | None = None) -> LanguageModel:
+    """Our model over a live one's present weights. All ranks must call. `earlier` is what the last call returned."""
     with ranks.together(ranks.world):
         live = LiveModel(source)
         if live.adapter is not None and live.adapter.enabled:
@@ -124,56 +141,79 @@ def _from_live_model(model: LanguageModel, source: Any) -> Values:
     live.share_vision(ranks)
     with ranks.together(ranks.world):
         # Another engine's model holds packed matrices in place of Parameters, so it is read as it is.
-        packed = live.own if any(parameter.is_meta for parameter in live.first.parameters()) else None
-        inference_model = packed or live.new_inference_model(ranks)
+        if live.own and any(parameter.is_meta for parameter in live.first.parameters()):
+            model = live.own
+        elif earlier is None:
+            model = live.new_inference_model(ranks)
+        else:
+            model = earlier
+            live.bind(model, list(weights.shards(model)))
         live.check_foreign_code()
+    return model
+
+
+def _from_live_model(model: LanguageModel, source: Any) -> Values:
+    ranks = model.ranks
+    inference_model = readable_model(source, ranks)
+    with ranks.together(ranks.world):
         _check_architecture(model.architecture, inference_model.architecture, knows_vocab_size=False)
-        _check_finite(model, ((shard, shard.value()) for shard in weights.shards(inference_model)))
+        check_finite(model, ((shard, shard.value()) for shard in weights.shards(inference_model)))
     shards = {shard.name: shard for shard in weights.shards(model)}
     fetched = resharding.fetch(inference_model, {name: shard.part for name, shard in shards.items()}, ranks)
     return ((shards[name], value) for name, value in fetched)
 
 
-def _collect(source: Any) -> dict[str, LazyTensor]:
+def unchecked_pairs(source: Any) -> Iterator[object]:
     source = source.state_dict() if isinstance(source, torch.nn.Module) else source
     if not isinstance(source, Iterable):
         raise InvalidInputError(
             f"Cannot take weights from a {type(source).__name__}; pass a checkpoint, (name, tensor) pairs or a model."
         )
-    tensors = {}
-    for pair in source.items() if isinstance(source, Mapping) else source:
-        name, tensor = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
-        if isinstance(name, str) and megatron_names.is_harmless(name):
-            continue
-        if not isinstance(name, str) or not isinstance(tensor, Tensor) or tensor.is_meta:
-            raise InvalidInputError(f"Weights come as pairs of a name and a tensor, but one is {pair!r:.60}. {_KEPT}")
-        if name in tensors:
-            raise InvalidInputError(f"{name} is given twice; pass each tensor once. {_KEPT}")
-        # A generator may reuse its buffer, or count on each tensor being dropped before the next.
-        tensors[name] = in_memory(tensor.detach().to("cpu", copy=True) if isinstance(source, Iterator) else tensor)
+    yield from source.items() if isinstance(source, Mapping) else source
+
+
+def checked_pair(pair: object, earlier: Container[str]) -> tuple[str, Tensor] | None:
+    """None for an entry that is no weight, such as Transformer Engine's extra state."""
+    name, tensor = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
+    if isinstance(name, str) and megatron_names.is_harmless(name):
+        return None
+    if not isinstance(name, str) or not isinstance(tensor, Tensor) or tensor.is_meta:
+        raise InvalidInputError(f"Weights come as pairs of a name and a tensor, but one is {pair!r:.60}. {_KEPT}")
+    if name in earlier:
+        raise InvalidInputError(f"{name} is given twice; pass each tensor once. {_KEPT}")
+    return name, tensor
+
+
+def _collect(source: Any) -> dict[str, LazyTensor]:
+    tensors: dict[str, LazyTensor] = {}
+    for pair in unchecked_pairs(source):
+        if (checked := checked_pair(pair, tensors)) is not None:
+            tensors[checked[0]] = in_memory(checked[1])
     return tensors
 
 
 def _read(model: LanguageModel, tensors: Mapping[str, LazyTensor], device: torch.device) -> Values:
     for shard in weights.shards(model):
-        tensor = tensors[shard.name]
-        part = shard.part
-        rank = len(tensor.shape)
-        shape = part.shape if rank == 2 else (part.shape[0], *tensor.shape[1:])
-        value = torch.empty(shape, dtype=tensor.dtype, device=device)
-        for run, out in zip(part.rows, value.split([len(run) for run in part.rows]), strict=True):
-            stored = max(0, min(run.stop, tensor.shape[0]) - run.start)  # the vocabulary may be padded less
-            out[stored:] = 0
-            if stored:
-                tensor.fill(out[:stored], (run.start, part.columns.start, 0, 0)[:rank])
-        yield shard, value
+        yield shard, read_part(tensors[shard.name], shard.part, device)
 
 
-def _drop_tied_head(tensors: dict[str, LazyTensor], head_name: str, table_name: str) -> None:
+def read_part(tensor: LazyTensor, part: Part, device: torch.device) -> Tensor:
+    rank = len(tensor.shape)
+    shape = part.shape if rank == 2 else (part.shape[0], *tensor.shape[1:])
+    value = torch.empty(shape, dtype=tensor.dtype, device=device)
+    for run, out in zip(part.rows, value.split([len(run) for run in part.rows]), strict=True):
+        stored = max(0, min(run.stop, tensor.shape[0]) - run.start)  # the vocabulary may be padded less
+        out[stored:] = 0
+        if stored:
+            tensor.fill(out[:stored], (run.start, part.columns.start, 0, 0, 0)[:rank])
+    return value
+
+
+def _drop_tied_head(tensors: dict[str, LazyTensor], head_name: str, table_name: str, vocab_size: int) -> None:
     if (head := tensors.pop(head_name, None)) is None:
         return
     table = tensors.setdefault(table_name, head)
-    if not looks_equal(head, table, head.shape[0]):
+    if not looks_equal(head, table, vocab_size):
         raise CheckpointError(f"This model ties {head_name} to {table_name}, but the two differ. {_KEPT}")
 
 
@@ -195,24 +235,38 @@ def _check_tensors(tensors: Mapping[str, LazyTensor], shapes: Shapes, tables: se
         )
 
 
-def _check_architecture(ours: Architecture, theirs: Architecture, knows_vocab_size: bool) -> None:
+def describe(architecture: Architecture) -> dict[str, Any]:
+    """As plain JSON values, which another job can be sent."""
+
+    def plain(value: object) -> object:
+        return sorted(value) if isinstance(value, set | frozenset) else str(value)
+
+    description: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(architecture), default=plain))
+    if description["vision"]:
+        del description["vision"]["image_token"]  # it has no bearing on the weights
+    return description
+
+
+def check_description(ours: Architecture, theirs: Mapping[str, Any], knows_vocab_size: bool) -> None:
     free = {"padded_vocab_size"} | (set() if ours.learned_positions else {"max_positions"})
-    if not knows_vocab_size and theirs.padded_vocab_size >= ours.vocab_size:
+    if not knows_vocab_size and theirs["padded_vocab_size"] >= ours.vocab_size:
         free.add("vocab_size")
     if ours.experts and len(ours.experts.layers) == ours.num_layers:
         free.add("ffn_hidden_size")
-    if ours.vision and theirs.vision:  # it has no bearing on the weights
-        vision = dataclasses.replace(theirs.vision, image_token=ours.vision.image_token)
-        theirs = dataclasses.replace(theirs, vision=vision)
-    for name in (field.name for field in dataclasses.fields(ours) if field.name not in free):
-        if getattr(ours, name) != getattr(theirs, name):
+    described = describe(ours)
+    for name in {**described, **theirs}:
+        if name not in free and described.get(name) != theirs.get(name):
             raise CheckpointError(
-                f"The new weights are of another model: its {name} is {getattr(theirs, name)}, "
-                f"not {getattr(ours, name)}; load an engine for it. {_KEPT}"
+                f"The new weights are of another model: its {name} is {theirs.get(name)}, "
+                f"not {described.get(name)}; load an engine for it. {_KEPT}"
             )
 
 
-def _check_finite(model: LanguageModel, values: Values) -> None:
+def _check_architecture(ours: Architecture, theirs: Architecture, knows_vocab_size: bool) -> None:
+    check_description(ours, describe(theirs), knows_vocab_size)
+
+
+def check_finite(model: LanguageModel, values: Values) -> None:
     for shard, value in values:
         dtype = weights.precision_for(model, shard, value.dtype)
         if value.numel() and not torch.stack(value.aminmax()).to(dtype).isfinite().all():

@@ -116,18 +116,21 @@ def _moves(
         if name in request
         for part, some in holders.items()
         if me == rank or me in some
-        for boxes in _overlaps(part, request[name])
+        for boxes in overlaps(part, request[name])
     ]
     return moves, dtype
 
 
-def _overlaps(held: Part, wanted: Part) -> Iterator[tuple[Box, Box]]:
-    for rows in _shared_runs(held.rows, wanted.rows):
+def overlaps(held: Part, wanted: Part, within: range | None = None) -> Iterator[tuple[Box, Box]]:
+    """Where each box that both parts have lies in either. `within` keeps to those rows of the unsharded tensor."""
+    for rows in _shared_runs(held.rows, wanted.rows, within):
         for columns in _shared_runs((held.columns,), (wanted.columns,)):
             yield (rows[0], columns[0]), (rows[1], columns[1])
 
 
-def _shared_runs(first: tuple[range, ...], second: tuple[range, ...]) -> Iterator[tuple[slice, slice]]:
+def _shared_runs(
+    first: tuple[range, ...], second: tuple[range, ...], within: range | None = None
+) -> Iterator[tuple[slice, slice]]:
     """Where each run that both have lies in either, with its runs end to end."""
 
     def place(runs: tuple[range, ...], index: int, shared: range) -> slice:
@@ -136,5 +139,6 @@ def _shared_runs(first: tuple[range, ...], second: tuple[range, ...]) -> Iterato
 
     for i, one in enumerate(first):
         for j, other in enumerate(second):
-            if shared := range(max(one.start, other.start), min(one.stop, other.stop)):
+            runs = (one, other) if within is None else (one, other, within)
+            if shared := range(max(run.start for run in runs), min(run.stop for run in runs)):
                 yield place(first, i, shared), place(second, j, shared)

@@ -107,6 +107,7 @@ class _Game:
     def __init__(self, loaded, model, sources, seed):
         rng = self.rng = random.Random(seed)
         self.model, self.sources, self.fired = model, sources, Counter()
+        self.num_live_updates = seed
         self.stems = [self.words(20, 40), self.words(1, 20), []]
         self.routes = loaded.model.architecture.experts is not None
         options = {
@@ -200,7 +201,20 @@ class _Game:
         return Outcome(ask, result.sample_index, versions, result.generated_tokens, values, result.serialize(), **more)
 
     def update(self):
-        self.engine.update_weights(self.rng.choice(self.sources)[(self.engine.weight_version + 1) % 2])
+        engine = self.engine
+        source = self.rng.choice(self.sources)[(engine.weight_version + 1) % 2]
+        if not isinstance(source, torch.nn.Module) or (route := self.num_live_updates % 3) == 0:
+            engine.update_weights(source)
+        else:
+            self.update_in_buckets(source, in_place=route == 1)
+        self.num_live_updates += isinstance(source, torch.nn.Module)
+
+    def update_in_buckets(self, model, in_place):
+        tensors = [(name, value) for name, value in model.state_dict().items() if value is not None]
+        with self.engine.begin_weight_update(in_place=in_place) as update:
+            for start in range(0, len(tensors), 7):
+                update.add(tensors[start : start + 7])
+            update.commit()
 
     def abort(self):
         self.aborted.add(request_id := self.rng.choice(self.ids))

@@ -12,7 +12,7 @@ import typer
 from support.doc_examples import PAGES
 
 import megaroll
-from megaroll import rl
+from megaroll import inference, rl
 from megaroll.base.options import EngineOptions
 from megaroll.cli import app
 from megaroll.controllers.request import Request
@@ -20,14 +20,15 @@ from megaroll.controllers.speech.request import SpeechRequest
 from megaroll.engines.frontend.streaming import Chunk
 from megaroll.engines.scheduling.scheduler import Scheduler
 from megaroll.engines.speech.audio import SpeechChunk
+from megaroll.engines.weights.update import WeightUpdate
 from megaroll.router import app as router
 from megaroll.server import routes
 
 PINNED = Path(__file__).with_name("public_api.txt")
 RESULTS = {"result": Request, "speech result": SpeechRequest, "chunk": Chunk, "speech chunk": SpeechChunk}
-INTERNAL = {"PER_TOKEN", "decoding", "failure", "voice", "turn_start", "copy"}
+INTERNAL = {"PER_TOKEN", "decoding", "failure", "voice", "turn_start", "copy", "capture_stats"}
 # Of the other classes, only the constructor is public.
-ALL_MEMBERS = re.compile(r"Engine$|Params$|^rl\.")
+ALL_MEMBERS = re.compile(r"Engine$|LLM$|Params$|^rl\.")
 
 
 def signature(function):
@@ -62,6 +63,9 @@ def python_api():
         yield from described(name, getattr(megaroll, name))
     for name in rl.__all__:
         yield from described(f"rl.{name}", getattr(rl, name))
+    for name in inference.__all__:
+        yield from described(f"inference.{name}", getattr(inference, name))
+    yield from (f"update.{name}" + signature(getattr(WeightUpdate, name)) for name in ("add", "commit", "abort"))
     yield "scheduler.add_request" + signature(Scheduler.add_request)
     yield from fields("options", EngineOptions)
     for name, kind in RESULTS.items():  # Megatron's fields change with its releases
