@@ -35,7 +35,7 @@ class WeightManager:
         self._num_open_calls = 0
         self._transaction: Transaction | None = None  # the update that is open
         self._streaming = threading.RLock()  # threads that pass generators take turns, or each would end the other's
-        self.asleep = self._dropped = False
+        self.asleep = self._dropped = self._closed = False
         self.transfers = Transfers(weakref.proxy(self), self._model)  # a cycle would outlive the engine's `close`
 
     @property
@@ -144,8 +144,10 @@ class WeightManager:
         return transaction is not None and transaction is self._transaction
 
     def check_open(self, transaction: Transaction) -> None:
+        if self._closed:
+            raise InvalidInputError("This engine is closed; load it again.")
         if not self.is_open(transaction):
-            raise InvalidInputError("This update failed, or a later update, sleep or close ended it; begin another.")
+            raise InvalidInputError("This update failed, or a later update or sleep ended it; begin another.")
 
     def give_up_weights(self, transaction: Transaction) -> None:
         """Before the first `overwriting`: no step runs again until a whole set of weights has been stored."""
@@ -179,6 +181,7 @@ class WeightManager:
                     scheduler.abort_request(request_id)
 
     def close(self) -> None:
+        self._closed = True
         self._end_transaction()
         self.transfers.close()
 

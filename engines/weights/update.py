@@ -93,6 +93,7 @@ class Transaction:
         with self.aborted_on_failure():
             number = self._manager.agree_on_version(version)
             with ranks.together(ranks.world):
+                self._manager.check_open(self)
                 for piece in () if self._assembler is None else self._assembler.finish():
                     self.write(*piece)
                 for name, shard in self.shards.items():
