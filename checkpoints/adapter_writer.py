@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.huggingface.families import FAMILIES, Family
 from megaroll.checkpoints.huggingface.writer import matching_config
-from megaroll.models.architecture import Architecture
+from megaroll.models.architecture import Architecture, Vision
 from megaroll.models.lora.slots import output_parts
 
 
@@ -20,7 +21,8 @@ def write_peft(
     folder: Path, architecture: Architecture, tensors: Mapping[str, Tensor], rank: int, alpha: float
 ) -> None:
     """`tensors` are whole, under the names of `TrainedAdapter.shapes`. Each projection gets a copy of a shared `a`."""
-    family = _family_of(architecture)
+    family = _family_of(replace(architecture, vision=None))
+    root = _root(family, architecture)
     saved = {}
     targets = set()
     for name in (name.removesuffix(".lora_a") for name in tensors if name.endswith(".lora_a")):
@@ -29,11 +31,11 @@ def write_peft(
         b = tensors[f"{name}.lora_b"].cpu()
         parts = output_parts(architecture, name, len(b))
         for projection, rows in _projections(family.layer_modules[module], parts).items():
-            path = f"{family.root}.{family.layers}.{layer}.{projection}"
+            path = f"{root}.{family.layers}.{layer}.{projection}"
             saved[f"base_model.model.{path}.lora_A.weight"] = a.clone()
             saved[f"base_model.model.{path}.lora_B.weight"] = b[torch.from_numpy(rows)]
-            # With experts, only some layers may have the module.
-            targets.add(projection if architecture.experts is None else path)
+            # With experts, only some layers may have the module. A tower has modules of the same names.
+            targets.add(projection if architecture.experts is None and architecture.vision is None else path)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -44,6 +46,14 @@ def write_peft(
     }
     (folder / "adapter_model.safetensors").write_bytes(save(saved, {"format": "pt"}))
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+
+
+def _root(family: Family, architecture: Architecture) -> str:
+    """Where transformers' model has the language model."""
+    if (vision := architecture.vision) is None:
+        return family.root
+    is_idefics = isinstance(vision, Vision) and vision.projector.ffn_hidden_size is None
+    return "model.text_model" if is_idefics else "model.language_model"
 
 
 def _family_of(architecture: Architecture) -> Family:

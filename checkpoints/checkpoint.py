@@ -15,7 +15,7 @@ from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedErro
 from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.tokenizers import TokenizerSource, listed_end_tokens
-from megaroll.models.architecture import Architecture, Vision
+from megaroll.models.architecture import Architecture, NativeVision, Vision
 from megaroll.models.layers.registry import BLOCKS
 from megaroll.models.shapes import Shapes, tensor_shapes
 
@@ -143,7 +143,9 @@ def check_architecture(architecture: Architecture) -> None:
         checks.integer("the router's top-k", experts.topk, 1, experts.num_experts)
         if experts.group_topk:
             checks.integer("moe_router_num_groups", experts.num_groups, experts.group_topk, experts.num_experts)
-    if architecture.vision is not None:
+    if isinstance(architecture.vision, NativeVision):
+        _check_native_vision(architecture.vision, architecture)
+    elif architecture.vision is not None:
         _check_vision(architecture.vision, architecture.padded_vocab_size)
     if architecture.speech is not None:
         check_architecture(architecture.speech.fast)
@@ -161,6 +163,31 @@ def _check_vision(vision: Vision, rows: int) -> None:
             f"A pixel shuffle by {side} needs a grid of patches that it divides, and no class token; "
             "correct the model's settings."
         )
+
+
+def _check_native_vision(vision: NativeVision, language: Architecture) -> None:
+    check_architecture(vision.tower)
+    for name in ("patch_size", "temporal_patch_size", "merge_size"):
+        checks.integer(name, getattr(vision, name), 1, 2**10)
+    for name in ("image_token", "video_token", "start_token", "end_token"):
+        checks.integer(name, getattr(vision, name), 0, language.padded_vocab_size - 1)
+    checks.positive("the tower's RoPE base", vision.rope_base)
+    if vision.window is not None:
+        checks.integer("the tower's window, in tokens,", vision.window, 1)
+    section = [checks.integer("an entry of mrope_section", count, 0, 2**15) for count in vision.mrope_section]
+    layers = list(vision.deepstack_layers)
+    faults = {
+        "The tower's head size must be a multiple of 4": vision.tower.kv_channels % 4,
+        "The image and video tokens must differ": vision.image_token == vision.video_token,
+        f"mrope_section={section} must share the language model's {language.num_rope_pairs} RoPE pairs among 3 axes": (
+            len(section) != 3 or len(vision.mrope_axes(language.num_rope_pairs)) != language.num_rope_pairs
+        ),
+        f"deepstack_visual_indexes={layers} must be the tower's layers, ascending, and fewer than the decoder's": (
+            layers != sorted({*layers} & {*range(vision.tower.num_layers)}) or len(layers) >= language.num_layers
+        ),
+    }
+    for fault in filter(faults.get, faults):
+        raise CheckpointError(f"{fault}; correct the model's settings.")
 
 
 def check_tensors(tensors: Mapping[str, LazyTensor], shapes: Shapes, where: Path | str) -> None:

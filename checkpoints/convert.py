@@ -1,5 +1,6 @@
 """Converting between Hugging Face and `torch_dist`, in bounded memory."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
@@ -16,6 +17,9 @@ from megaroll.checkpoints.lazy import as_bytes
 from megaroll.checkpoints.megatron.writer import save_iteration
 from megaroll.checkpoints.source import Source, open_checkpoint
 from megaroll.checkpoints.staging import staged
+from megaroll.models.architecture import NativeVision
+
+logger = logging.getLogger(__name__)
 
 
 def convert(
@@ -43,7 +47,7 @@ def convert(
     defaults = generation_config.for_end_tokens(generation_config.read(checkpoint.path, loaded), end_tokens)
     with staged(dest) as folder:
         if to == "hf":
-            checkpoint = _with_image_token(checkpoint, loaded)
+            checkpoint = _with_exact_gelu(_with_image_token(checkpoint, loaded))
             save_huggingface(checkpoint, folder, loaded, end_tokens, defaults)
         else:
             step = checkpoint.iteration or 0
@@ -74,6 +78,21 @@ def _with_image_token(checkpoint: Checkpoint, tokenizer: Any) -> Checkpoint:
         )
     vision = replace(architecture.vision, image_token=token)
     return replace(checkpoint, architecture=replace(architecture, vision=vision))
+
+
+def _with_exact_gelu(checkpoint: Checkpoint) -> Checkpoint:
+    """transformers has no setting for the activation of Qwen-VL's mergers."""
+    vision = checkpoint.architecture.vision
+    if not isinstance(vision, NativeVision) or vision.merger_activation == "gelu":
+        return checkpoint
+    if vision.merger_activation != "gelu_tanh":
+        raise UnsupportedError(f"transformers' mergers use GELU, not {vision.merger_activation}; keep this checkpoint.")
+    logger.warning(
+        "The tower's mergers were trained with GELU's tanh approximation, as in Megatron-Bridge. transformers uses "
+        "exact GELU, and so does megaroll for this copy, unless you override projector_hidden_act=gelu_pytorch_tanh."
+    )
+    vision = replace(vision, merger_activation="gelu")
+    return replace(checkpoint, architecture=replace(checkpoint.architecture, vision=vision))
 
 
 def check_copy(original: Checkpoint, copy: Checkpoint) -> None:

@@ -7,7 +7,12 @@ from pathlib import Path
 from megaroll.base.errors import CheckpointError, one_line
 
 CONFIG_FILES = ("config.json", "generation_config.json")
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
+)
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",

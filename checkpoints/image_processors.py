@@ -8,10 +8,12 @@ from typing import Any
 
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError, UnsupportedError, one_line
+from megaroll.checkpoints import native_processors
 from megaroll.checkpoints.files import parsing, read_json
-from megaroll.models.architecture import Vision
+from megaroll.models.architecture import NativeVision, Vision
 
 FILE = "preprocessor_config.json"
+VIDEO_FILE = "video_preprocessor_config.json"
 _FILES = f"the model's processor_config.json or {FILE}"
 PLACEHOLDER = "<image>"
 MAX_TILES = 256
@@ -27,14 +29,28 @@ TILING = {"use_tiling": False, "max_num_tiles": 1, "use_thumbnail": False, "use_
 
 def read_settings(folder: Path) -> dict[str, Any] | None:
     """transformers 5 saves them within the whole processor's settings, and earlier releases apart."""
-    if (path := folder / "processor_config.json").exists() and (nested := read_json(path).get("image_processor")):
+    return _read_part(folder, "image_processor", FILE)
+
+
+def read_native_settings(folder: Path) -> dict[str, Any] | None:
+    """With those for video among them."""
+    images = read_settings(folder)
+    videos = _read_part(folder, native_processors.VIDEO, VIDEO_FILE)
+    return images | {native_processors.VIDEO: videos} if images and videos else images
+
+
+def _read_part(folder: Path, key: str, file: str) -> dict[str, Any] | None:
+    if (path := folder / "processor_config.json").exists() and (nested := read_json(path).get(key)):
         with parsing(path):
             return dict(nested)
-    return read_json(folder / FILE) if (folder / FILE).exists() else None
+    return read_json(folder / file) if (folder / file).exists() else None
 
 
 def write_settings(folder: Path, settings: Mapping[str, Any]) -> None:
-    (folder / FILE).write_text(json.dumps(dict(settings), indent=2))
+    images = dict(settings)
+    if videos := images.pop(native_processors.VIDEO, None):
+        (folder / VIDEO_FILE).write_text(json.dumps(videos, indent=2))
+    (folder / FILE).write_text(json.dumps(images, indent=2))
 
 
 def read_chat_template(folder: Path) -> str | None:
@@ -61,8 +77,12 @@ def default_settings(vision: Vision, crop: bool = False) -> dict[str, Any]:
     }
 
 
-def build(vision: Vision, settings: Mapping[str, Any] | None, options: Mapping[str, Any] | None = None) -> Any:
+def build(
+    vision: Vision | NativeVision, settings: Mapping[str, Any] | None, options: Mapping[str, Any] | None = None
+) -> Any:
     """Always Pillow's version of a processor, so that results do not depend on what else is installed."""
+    if isinstance(vision, NativeVision):
+        return native_processors.build(vision, settings, options or {})
     import transformers
 
     settings = dict(settings or default_settings(vision))

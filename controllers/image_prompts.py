@@ -1,6 +1,6 @@
 """Which images go with which prompt: given beside it, or within its chat messages."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,13 @@ from megaroll.controllers import prompts as prompt_forms
 from megaroll.controllers.params import SamplingParams
 
 PART_TYPES = ("image", "image_url", "input_image")
-SOURCE_KEYS = ("image", "image_url", "url", "path")
+VIDEO_PART_TYPES = ("video", "video_url")
+SOURCE_KEYS = ("image", "image_url", "video", "video_url", "url", "path")
+# What Qwen's own utilities read in a part. A reader refuses those that it does not implement.
+SETTINGS = (
+    *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
+    *("fps", "sample_fps", "nframes", "min_frames", "max_frames", "video_start", "video_end"),
+)
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,15 @@ class MultimodalPrompt:
 
 
 def is_image_dict(value: Any) -> bool:
-    return isinstance(value, Mapping) and "pixel_values" in value
+    return isinstance(value, Mapping) and ("pixel_values" in value or "pixel_values_videos" in value)
+
+
+def unpacked(given: Any) -> tuple[Any, bool, dict[str, Any]]:
+    """An image or a video, whether it is a video, and its own settings. A dict holds them as a chat's part does."""
+    if not isinstance(given, Mapping) or not (keys := [key for key in ("video", "image") if key in given]):
+        return given, False, {}
+    settings = {name: value for name, value in given.items() if name not in (keys[0], "type") and value is not None}
+    return given[keys[0]], keys[0] == "video", settings
 
 
 def as_images(images: Any) -> list[Any]:
@@ -56,33 +70,49 @@ def multimodal_prompts(prompts: Any, images: Any) -> Iterator[MultimodalPrompt]:
     yield from map(MultimodalPrompt, each, for_each(images, len(each)))
 
 
-def from_chat(messages: Sequence[Any], given: list[Any], as_parts: bool) -> tuple[list[Any], list[Any]]:
-    """The messages with placeholders only, and all their images in order.
+def from_chat(
+    messages: Sequence[Any], given: list[Any], as_parts: bool, marker: Callable[[bool], str] | None = None
+) -> tuple[list[Any], list[Any]]:
+    """The messages with placeholders only, and all their images and videos in order.
 
-    `given` fills the image parts that name no image. If there are none, its images start the first user message.
-    Content becomes a list of parts if `as_parts`, and otherwise text.
+    `given` fills the parts that name none. If there are no such parts, it starts the first user message.
+    Content becomes a list of parts if `as_parts`, and otherwise text. `marker(is_video)` is for a model that has
+    another placeholder than PLACEHOLDER, which is then plain text unless something is `given`.
     """
     contents = [_parts(message) for message in messages]
     sources: list[Any] = []
     for part in (part for parts in contents for part in parts or ()):
-        if part["type"] == "text":
+        if part["type"] != "text":
+            sources.append(_with_settings(part))
+        elif marker is None:
             sources += [None] * part["text"].count(PLACEHOLDER)
-        else:
-            sources.append(source_of(part))
+        elif given:
+            part["text"] = part["text"].replace(PLACEHOLDER, marker(False))
+            sources += [None] * (part["text"].count(marker(False)) + part["text"].count(marker(True)))
     open_places = sum(source is None for source in sources)
     users = [at for at, parts in enumerate(contents) if parts is not None and messages[at].get("role") == "user"]
     if given and not sources and users:
-        contents[users[0]] = [{"type": "image"}] * len(given) + (contents[users[0]] or [])
+        contents[users[0]] = [{"type": "video" if _is_video(each) else "image"} for each in given] + (
+            contents[users[0]] or []
+        )
         sources = [None] * len(given)
         open_places = len(given)
     if open_places != len(given):
         raise mismatch(open_places, len(given))
     filling = iter(given)
     rewritten = [
-        message if parts is None else {**message, "content": _content(parts, as_parts)}
+        message if parts is None else {**message, "content": _content(parts, as_parts, marker)}
         for message, parts in zip(messages, contents, strict=True)
     ]
     return rewritten, [next(filling) if source is None else source for source in sources]
+
+
+def named_in(prompt: Any) -> list[Any]:
+    """The images and videos of a chat's parts."""
+    messages = prompt if prompt_forms.is_chat(prompt) else ()
+    contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
+    parts = [part for each in contents if isinstance(each, list | tuple) for part in each if isinstance(part, Mapping)]
+    return [_with_settings(part) for part in parts if part.get("type") in PART_TYPES + VIDEO_PART_TYPES]
 
 
 def mismatch(placeholders: int, images: int) -> InvalidInputError:
@@ -107,9 +137,22 @@ def _parts(message: Any) -> list[Any] | None:
     parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
     for part in parts:
         kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind not in PART_TYPES and not (kind == "text" and isinstance(part.get("text"), str)):
-            raise InvalidInputError(f"A message's parts must be of type text or image, but one is {part!r:.80}.")
-    return parts
+        if kind not in PART_TYPES + VIDEO_PART_TYPES and not (kind == "text" and isinstance(part.get("text"), str)):
+            raise InvalidInputError(f"A message's parts must be of type text, image or video, but one is {part!r:.80}.")
+    return list(map(dict, parts))
+
+
+def _is_video(given: Any) -> bool:
+    return bool(getattr(given, "is_video", False)) or unpacked(given)[1]
+
+
+def _with_settings(part: Mapping[str, Any]) -> Any:
+    """The part's image or video, in a form that `unpacked` reads."""
+    source = source_of(part)
+    settings = {name: part[name] for name in SETTINGS if part.get(name) is not None}
+    is_video = part["type"] in VIDEO_PART_TYPES
+    is_bare = source is None or not (settings or is_video)
+    return source if is_bare else {"video" if is_video else "image": source, **settings}
 
 
 def source_of(part: Mapping[str, Any]) -> Any:
@@ -119,9 +162,17 @@ def source_of(part: Mapping[str, Any]) -> Any:
     return source["url"] if isinstance(source, Mapping) and "url" in source else source
 
 
-def _content(parts: list[Any], as_parts: bool) -> Any:
-    if as_parts:
-        return [
-            {"type": "text", "text": part["text"]} if part["type"] == "text" else {"type": "image"} for part in parts
-        ]
-    return "".join(part["text"] if part["type"] == "text" else f"{PLACEHOLDER}\n" for part in parts)
+def _content(parts: list[Any], as_parts: bool, marker: Callable[[bool], str] | None) -> Any:
+    def plain(part: Mapping[str, Any]) -> dict[str, str]:
+        if part["type"] == "text":
+            return {"type": "text", "text": part["text"]}
+        return {"type": "video" if marker and part["type"] in VIDEO_PART_TYPES else "image"}
+
+    def text(part: Mapping[str, str]) -> str:
+        if part["type"] == "text":
+            return part["text"]
+        return f"{PLACEHOLDER}\n" if marker is None else marker(part["type"] == "video")
+
+    # Some templates for images read a system message only as a string.
+    has_only_text = marker is not None and all(part["type"] == "text" for part in parts)
+    return list(map(plain, parts)) if as_parts and not has_only_text else "".join(map(text, map(plain, parts)))

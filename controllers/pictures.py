@@ -42,6 +42,14 @@ class Picture:
     def num_bytes(self) -> int:
         return len(self.content) if isinstance(self.content, bytes) else 4 * self.content.width * self.content.height
 
+    def as_file(self) -> bytes:
+        """A file with the same pixels."""
+        if isinstance(self.content, bytes):
+            return self.content
+        file = io.BytesIO()
+        self.content.save(file, "PNG", compress_level=1, exif=b"")
+        return file.getvalue()
+
     def rgb(self) -> Image.Image:
         if isinstance(self.content, Image.Image):
             return self.content
@@ -57,10 +65,19 @@ def read(image: Any) -> Picture:
         with _decoding():
             viewed = _as_viewed(image if isinstance(image, Image.Image) else _from_array(image))
         return Picture(hashlib.sha256(b"%d %d " % viewed.size + viewed.tobytes()).digest(), viewed)
-    content = _content(image)
+    content = file_content(image)
+    return Picture(hashlib.sha256(b"file " + content).digest(), content)
+
+
+def is_file(value: Any) -> bool:
+    return isinstance(value, io.IOBase | bytes | bytearray | memoryview | str | PathLike)
+
+
+def file_content(file: Any) -> bytes:
+    content = _content(file)
     if len(content) > MAX_FILE_BYTES:
         raise InvalidInputError(f"it has more than {MAX_FILE_BYTES:,} bytes; shrink it.")
-    return Picture(hashlib.sha256(b"file " + content).digest(), content)
+    return content
 
 
 def label(image: Any) -> str:
@@ -127,7 +144,7 @@ def _opened(content: bytes) -> Image.Image:
     return HeifImageFile(io.BytesIO(content))
 
 
-def _check_size(width: int, height: int) -> None:
+def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise InvalidInputError(f"it is {width:,} x {height:,}, which is more than {MAX_PIXELS:,} pixels; shrink it.")
     if not width * height or max(width, height) > MAX_ASPECT_RATIO * min(width, height):
@@ -146,7 +163,7 @@ def _from_array(array: Any) -> Image.Image:
             f"it is an array of shape {list(array.shape)} and type {array.dtype}; "
             "pass numbers of shape [height, width], with 1 to 4 channels first or last."
         )
-    _check_size(array.shape[1], array.shape[0])
+    check_size(array.shape[1], array.shape[0])
     if array.dtype != np.uint8:
         low = array.min()
         high = array.max()
@@ -166,7 +183,7 @@ def _eight_bits(values: np.ndarray, white: float) -> np.ndarray:
 
 def _as_viewed(image: Image.Image) -> Image.Image:
     """A copy of the image's current frame: upright, in sRGB, and on a white background."""
-    _check_size(*image.size)
+    check_size(*image.size)
     image.load()
     orientation = 1
     with contextlib.suppress(Exception):  # a viewer shows an image whose metadata is damaged

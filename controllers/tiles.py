@@ -39,18 +39,18 @@ class _Processed(NamedTuple):
 
 
 class ImageDict(dict[str, Any]):
-    """`pixel_values` [tiles, 3, height, width] and `num_tiles` [images]. It remembers the images until edited."""
+    """The tensors of some images, which it remembers until it is edited.
 
-    def __init__(self, images: list[Tiles], shape: tuple[int, ...]) -> None:
-        with torch.inference_mode(False):  # inference tensors have no version counter, which `unedited` reads
-            pixels = torch.cat([torch.empty(0, *shape, device="cpu"), *(image.pixels() for image in images)])
-            counts = torch.tensor([len(image.keys) for image in images], dtype=torch.int32, device="cpu")
-        super().__init__(pixel_values=pixels, num_tiles=counts)
+    They must not be inference tensors, which lack the version counter that `unedited` reads.
+    """
+
+    def __init__(self, images: list[Any], tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(tensors)
         self._images = images
         self._originals = dict(self)
 
     @property
-    def unedited(self) -> list[Tiles] | None:
+    def unedited(self) -> list[Any] | None:
         """The images that it was made of, unless a tensor has been replaced or written to."""
         same = all(not tensor._version and self.get(name) is tensor for name, tensor in self._originals.items())
         return self._images if same else None
@@ -63,7 +63,7 @@ class TileReader:
     """`processor` is an image processor of transformers, or any function from a Pillow image to its tiles."""
 
     def __init__(self, architecture: Architecture, tokenizer: Any, processor: Any) -> None:
-        assert architecture.vision is not None
+        assert isinstance(architecture.vision, Vision)
         self.processor = getattr(processor, "image_processor", processor)
         if not callable(self.processor):
             raise InvalidInputError(f"A {type(processor).__name__} is no image processor; pass one of transformers'.")
@@ -118,7 +118,11 @@ class TileReader:
         return found
 
     def image_dict(self, tiles: list[Tiles]) -> ImageDict:
-        return ImageDict(tiles, self._shape)
+        """`pixel_values` [tiles, 3, height, width] and `num_tiles` [images]."""
+        with torch.inference_mode(False):
+            pixels = torch.cat([torch.empty(0, *self._shape, device="cpu"), *(image.pixels() for image in tiles)])
+            counts = torch.tensor([len(image.keys) for image in tiles], dtype=torch.int32, device="cpu")
+        return ImageDict(tiles, {"pixel_values": pixels, "num_tiles": counts})
 
     def forget(self) -> None:
         with self._lock:
@@ -131,7 +135,9 @@ class TileReader:
             raise image_prompts.mismatch(placeholders, len(images))
         tiles = []
         length = 0
-        for number, image in enumerate(images, 1):
+        for number, (image, is_video, _) in enumerate(map(image_prompts.unpacked, images), 1):
+            if is_video:
+                raise InvalidInputError("This model takes no video; pass some of its frames as images.")
             try:
                 tiles.append(self._processed(pictures.read(image)).tiles)
             except InvalidInputError as error:
@@ -179,7 +185,7 @@ class TileReader:
         try:
             pixels = torch.as_tensor(given["pixel_values"]).detach().to("cpu", torch.float32, copy=True)
             counts = None if given.get("num_tiles") is None else torch.as_tensor(given["num_tiles"]).flatten().tolist()
-        except (TypeError, ValueError, RuntimeError) as error:
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise InvalidInputError(f"pixel_values and num_tiles must be tensors ({error}).") from error
         pixels = self._as_tiles(pixels)
         counts = [1] * len(pixels) if counts is None else counts

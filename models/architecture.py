@@ -130,13 +130,17 @@ class Architecture:
 
     experts: Experts | None = None
     blocks: tuple[LayerBlocks, ...] = ()  # of each layer, where they are not attention and then an MLP or `experts`
-    vision: "Vision | None" = None
+    vision: "Vision | NativeVision | None" = None
     speech: "Speech | None" = None
 
     @property
     def multipliers(self) -> dict[str, float]:
         """Those of MULTIPLIERS that are not 1."""
         return {name: getattr(self, name) for name in MULTIPLIERS if getattr(self, name) != 1}
+
+    @property
+    def num_rope_pairs(self) -> int:
+        return 0 if self.rope is None else -(-int(self.kv_channels * min(self.rope.percent, 1)) // 2)
 
     def blocks_of(self, layer: int) -> LayerBlocks:
         if self.blocks:
@@ -182,11 +186,7 @@ class Vision:
     image_token: int = -200  # the placeholder; Megatron's default lies outside the vocabulary
 
     def __post_init__(self) -> None:
-        # One spelling of what does not matter in a tower, so that equal towers compare equal.
-        unused = {"vocab_size": 1, "padded_vocab_size": 1, "max_positions": 1}
-        has_bias = self.tower.add_qkv_bias or self.tower.add_bias_linear
-        tower = replace(self.tower, rope=None, tied_embeddings=False, add_qkv_bias=has_bias, **unused)  # type: ignore[arg-type]
-        object.__setattr__(self, "tower", tower)
+        object.__setattr__(self, "tower", _as_tower(self.tower))
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -204,6 +204,64 @@ class Vision:
     @property
     def feature_size(self) -> int:
         return self.tower.hidden_size * self.shuffle**2
+
+
+@dataclass(frozen=True, kw_only=True)
+class NativeVision:
+    """Qwen-VL's tower, which takes an image at its own size, and how the language model reads what it gives.
+
+    The tower sees one frame at a time. A frame is `temporal_patch_size` pictures of a video, or copies of an image.
+    """
+
+    kind: Literal["qwen2_5_vl", "qwen3_vl"]  # Qwen3.5 has Qwen3-VL's
+    tower: Architecture
+    patch_size: int
+    temporal_patch_size: int
+    merge_size: int  # the side of the squares of patches that become one token each
+    merger_activation: ActivationName = "gelu"
+    rope_base: float = 10000.0  # of the tower's 2D RoPE
+    num_position_embeddings: int = 0  # of a square table that is stretched over each frame
+    window: int | None = None  # the side, in tokens, of the squares within which patches attend
+    full_attention_layers: tuple[int, ...] = ()  # those without the window
+    deepstack_layers: tuple[int, ...] = ()  # the output of the k-th is added after layer k of the language model
+
+    mrope_section: tuple[int, ...]  # the language model's RoPE pairs that turn with time, row and column
+    tokens_per_second: float | None = None  # of video on the time axis; with None, times are written as text
+    image_token: int
+    video_token: int
+    start_token: int
+    end_token: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tower", _as_tower(self.tower))
+
+    @property
+    def patch_bias(self) -> bool:
+        return self.kind == "qwen3_vl"
+
+    @property
+    def feature_size(self) -> int:
+        return self.tower.hidden_size * self.merge_size**2
+
+    @property
+    def pixels_per_patch(self) -> int:
+        return 3 * self.temporal_patch_size * self.patch_size**2
+
+    def has_window(self, layer: int) -> bool:
+        return self.window is not None and layer not in self.full_attention_layers
+
+    def mrope_axes(self, num_pairs: int) -> list[int]:
+        """Qwen2.5-VL gives each axis a run of pairs. Qwen3-VL interleaves them, and gives time those that are left."""
+        if self.kind == "qwen2_5_vl":
+            return [axis for axis, count in enumerate(self.mrope_section) for _ in range(count)]
+        return [pair % 3 if pair // 3 < self.mrope_section[pair % 3] else 0 for pair in range(num_pairs)]
+
+
+def _as_tower(layers: Architecture) -> Architecture:
+    """With one spelling of what does not matter in a tower, so that equal towers compare equal."""
+    has_bias = layers.add_qkv_bias or layers.add_bias_linear
+    layers = replace(layers, vocab_size=1, padded_vocab_size=1, max_positions=1)
+    return replace(layers, rope=None, tied_embeddings=False, add_qkv_bias=has_bias)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -87,12 +87,17 @@ with quietly(), _keeping_signals(), collector.paused():
     from megatron.core.transformer.enums import AttnMaskType
     from megatron.core.transformer.identity_op import IdentityOp
     from megatron.core.transformer.mlp import MLP, MLPSubmodules
+    from megatron.core.transformer.module import MegatronModule
     from megatron.core.transformer.moe.experts import SequentialMLP
     from megatron.core.transformer.moe.moe_layer import BaseMoELayer, MoELayer
     from megatron.core.transformer.moe.router import Router
     from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
     from megatron.core.transformer.spec_utils import ModuleSpec, build_module
-    from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+    from megatron.core.transformer.transformer_block import (
+        TransformerBlock,
+        TransformerBlockSubmodules,
+        get_num_layers_to_build,
+    )
     from megatron.core.transformer.transformer_config import TransformerConfig
     from megatron.core.transformer.transformer_layer import (
         TransformerLayer,
@@ -113,6 +118,7 @@ __all__ = [
     "IdentityOp",
     "InferenceRequest",
     "MLPSubmodules",
+    "MegatronModule",
     "MoELayer",
     "ModuleSpec",
     "MultimodalProjector",
@@ -126,6 +132,7 @@ __all__ = [
     "SequentialMLP",
     "SharedExpertMLP",
     "Status",
+    "TransformerBlock",
     "TransformerBlockSubmodules",
     "TransformerConfig",
     "TransformerLayer",

@@ -76,6 +76,10 @@ def _experts(architecture: Architecture, layout: Layout) -> dict[str, Any]:
     }
 
 
+def first_stage_size(layers: int, stages: int) -> int:
+    return _stages(layers, stages).get("num_layers_in_first_pipeline_stage", layers // stages)
+
+
 def _stages(layers: int, stages: int) -> dict[str, int]:
     """Megatron lets only the two end stages differ from the rest, so they take what does not divide."""
     if layers % stages == 0:

@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 # The packages whose modules do what their config says. Their hooks gather parameters or log, but torch's also quantize.
 MEGATRON_PACKAGES = ("megatron.core.", "transformer_engine.", "apex.", "megaroll.", "wandb.", "torch.")
+MEGATRON_PACKAGES += ("megatron.bridge.models.qwen_vl.",)  # whose forward pass `vision/native_tower.py` has
 
 _DECORATOR_PACKAGES = ("contextlib.", "functools.", "warnings.", "typing_extensions.", "nvtx.")
 _MARK = "_megaroll_preserves_outputs"

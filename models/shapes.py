@@ -2,12 +2,13 @@
 
 from megaroll.base.errors import LayoutError
 from megaroll.base.options import Layout
-from megaroll.models.architecture import Architecture, Projector, Speech, Vision
+from megaroll.models.architecture import Architecture, NativeVision, Projector, Speech, Vision
+from megaroll.models.config import first_stage_size
 from megaroll.models.layers.block import Shapes, linear_shapes, norm_shapes, under
 from megaroll.models.layers.decoder_layer import layer_shapes
 from megaroll.models.layers.registry import BLOCKS
 
-__all__ = ["Shapes", "check_layout", "tensor_shapes", "tp_axis", "vision_shapes"]
+__all__ = ["Shapes", "check_deepstack", "check_layout", "tensor_shapes", "tp_axis", "vision_shapes"]
 
 # As `Block.tp_axes`, outside the layers. `encoder` is an affine projector; another has the names of an MLP.
 _TP_AXES = {
@@ -40,8 +41,10 @@ def tensor_shapes(architecture: Architecture) -> Shapes:
     return shapes
 
 
-def vision_shapes(vision: Vision, outputs: int) -> Shapes:
-    """Under the names of Megatron's LLaVAModel, for a language model of width `outputs`."""
+def vision_shapes(vision: Vision | NativeVision, outputs: int) -> Shapes:
+    """Under the names of Megatron's LLaVAModel or Bridge's Qwen3VLModel, for a language model of width `outputs`."""
+    if isinstance(vision, NativeVision):
+        return under("vision_model", _native_tower(vision, outputs))
     hidden_size = vision.tower.hidden_size
     norm = norm_shapes(vision.tower.normalization, hidden_size)
     shapes: Shapes = {"conv1.weight": (hidden_size, 3, vision.patch_size, vision.patch_size)}
@@ -68,9 +71,10 @@ def check_layout(architecture: Architecture, layout: Layout) -> None:
     tp = layout.tensor_parallel
     ep = layout.expert_parallel
     sizes = _sharded_sizes(architecture, tp)
-    if architecture.vision is not None:
-        sizes["projector channels"] = architecture.vision.projector.ffn_hidden_size or architecture.hidden_size
-        _check_tp(_sharded_sizes(architecture.vision.tower, tp), tp, "vision tower")
+    if (vision := architecture.vision) is not None:
+        if isinstance(vision, Vision):
+            sizes["projector channels"] = vision.projector.ffn_hidden_size or architecture.hidden_size
+        _check_tp(_sharded_sizes(vision.tower, tp), tp, "vision tower")
     if architecture.speech is not None:
         _check_tp(_sharded_sizes(architecture.speech.fast, tp), tp, "fast transformer")
     _check_tp(sizes, tp, "model")
@@ -78,11 +82,22 @@ def check_layout(architecture: Architecture, layout: Layout) -> None:
         raise LayoutError(
             f"PP {layout.pipeline_parallel} is more than the model's {architecture.num_layers} layers; lower it."
         )
+    if isinstance(vision, NativeVision):
+        check_deepstack(vision, first_stage_size(architecture.num_layers, layout.pipeline_parallel))
     experts = architecture.experts
     if experts is None and ep > 1:
         raise LayoutError(f"EP {ep} needs a mixture of experts, but this model is dense; use EP 1.")
     if experts is not None and experts.num_experts % ep:
         raise LayoutError(f"EP {ep} does not divide the model's {experts.num_experts} experts; choose one that does.")
+
+
+def check_deepstack(vision: NativeVision, num_first_layers: int) -> None:
+    """As in Megatron-Bridge, the features do not travel between stages."""
+    if (needed := len(vision.deepstack_layers)) > num_first_layers:
+        raise LayoutError(
+            f"The first pipeline stage has {num_first_layers} layers, but deepstack features enter the first "
+            f"{needed}; use fewer stages."
+        )
 
 
 def _sharded_sizes(architecture: Architecture, tp: int) -> dict[str, int]:
@@ -105,6 +120,27 @@ def _layers(architecture: Architecture) -> Shapes:
     for layer in range(architecture.num_layers):
         shapes |= under(f"decoder.layers.{layer}", layer_shapes(architecture, architecture.blocks_of(layer)))
     return shapes
+
+
+def _native_tower(vision: NativeVision, outputs: int) -> Shapes:
+    hidden_size = vision.tower.hidden_size
+    size = vision.feature_size
+
+    def merger(norm_size: int) -> Shapes:
+        shapes = under("patch_norm", norm_shapes(vision.tower.normalization, norm_size))
+        shapes |= under("linear_fc1", linear_shapes(size, size, True))
+        return shapes | under("linear_fc2", linear_shapes(outputs, size, True))
+
+    side = vision.patch_size
+    shapes: Shapes = {"patch_embed.proj.weight": (hidden_size, 3, vision.temporal_patch_size, side, side)}
+    if vision.patch_bias:
+        shapes["patch_embed.proj.bias"] = (hidden_size,)
+    if vision.num_position_embeddings:
+        shapes["pos_embed.weight"] = (vision.num_position_embeddings, hidden_size)
+    shapes |= _layers(vision.tower)
+    for index in range(len(vision.deepstack_layers)):
+        shapes |= under(f"decoder.deepstack_merger_list.{index}", merger(size))
+    return shapes | under("merger", merger(hidden_size))
 
 
 def _speech(speech: Speech, hidden_size: int) -> Shapes:

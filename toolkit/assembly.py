@@ -8,8 +8,7 @@ from megaroll.base.errors import InvalidInputError
 from megaroll.checkpoints import image_processors
 from megaroll.controllers.speech.controller import SpeechController
 from megaroll.controllers.text import TextGenerationController
-from megaroll.controllers.tiles import TileReader
-from megaroll.controllers.vlm import VLMTextGenerationController
+from megaroll.controllers.vlm import Reader, VLMTextGenerationController, new_reader
 from megaroll.engines.speech.engine import SpeechEngine
 from megaroll.engines.text import TextEngine
 from megaroll.engines.vlm import VLMEngine
@@ -17,7 +16,7 @@ from megaroll.models.language_model import LanguageModel
 from megaroll.models.speech.model import SpeechModel
 from megaroll.models.vision.model import VisionLanguageModel
 
-_readers: "weakref.WeakKeyDictionary[Any, TileReader]" = weakref.WeakKeyDictionary()  # by a trainer's first chunk
+_readers: "weakref.WeakKeyDictionary[Any, Reader]" = weakref.WeakKeyDictionary()  # by a trainer's first chunk
 
 
 def new_engine(model: LanguageModel, tokenizer: Any, options: Mapping[str, Any], trainer: Any = None) -> TextEngine:
@@ -38,9 +37,9 @@ def new_engine(model: LanguageModel, tokenizer: Any, options: Mapping[str, Any],
     return VLMEngine(controller, **options)
 
 
-def tile_reader(trainer: Any, inference_model: VisionLanguageModel) -> TileReader:
+def tile_reader(trainer: Any, inference_model: VisionLanguageModel) -> Reader:
     """That of the engine that was last attached to `trainer`, or else the model's own."""
     if trainer not in _readers:
         processor = image_processors.build(inference_model.vision, inference_model.image_settings)
-        _readers[trainer] = TileReader(inference_model.architecture, inference_model.tokenizer, processor)
+        _readers[trainer] = new_reader(inference_model.architecture, inference_model.tokenizer, processor)
     return _readers[trainer]

@@ -12,7 +12,15 @@ from megaroll.models.architecture import Architecture
 
 logger = logging.getLogger(__name__)
 
-VISION_FAMILIES = ("idefics3", "smolvlm", "llava")
+# The vision-language models at native resolution, and the family of each one's language model.
+NATIVE_FAMILIES = {
+    "qwen2_5_vl": "qwen2",
+    "qwen3_vl": "qwen3",
+    "qwen3_vl_moe": "qwen3_moe",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+VISION_FAMILIES = ("idefics3", "smolvlm", "llava", *NATIVE_FAMILIES)
 SPEECH_FAMILY = "fish_qwen3_omni"
 _OLDER_NAMES = ("rope_theta", "rope_scaling", "head_dim")  # that a family with RoPE takes, and may not list
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints import unknown_settings
-from megaroll.checkpoints.huggingface.config import SPEECH_FAMILY, VISION_FAMILIES
+from megaroll.checkpoints.huggingface.config import NATIVE_FAMILIES, SPEECH_FAMILY, VISION_FAMILIES
 from megaroll.checkpoints.huggingface.families import FAMILIES
 from megaroll.checkpoints.huggingface.key_sets import ANY, NONE, Keys
 
@@ -20,9 +20,13 @@ _VISION_LANGUAGE = ANY.plus(
     harmless="vocab_size hidden_size eos_token_id ignore_index",
 )
 _IDEFICS = _VISION_LANGUAGE.plus(read="scale_factor")
+_NATIVE = _VISION_LANGUAGE.plus(
+    read="video_token_id vision_start_token_id vision_end_token_id", harmless="vision_token_id"
+)
 
 BY_MODEL_TYPE: dict[str, Keys] = {
     **{model_type: family.keys for model_type, family in FAMILIES.items()},
+    **dict.fromkeys(NATIVE_FAMILIES, _NATIVE),
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
     "llava": _VISION_LANGUAGE.plus(read="image_token_index projector_hidden_act multimodal_projector_bias").plus(
@@ -39,11 +43,17 @@ TOWER = (
     .plus(harmless="projection_dim vision_use_head initializer_factor dropout size max_image_size use_base_siglip")
     .plus(harmless="vocab_size tie_word_embeddings eos_token_id")
 )
+NATIVE_TOWER = (
+    ANY.plus(read="depth hidden_size intermediate_size num_heads hidden_act in_channels out_hidden_size")
+    .plus(read="patch_size temporal_patch_size spatial_merge_size rope_parameters num_position_embeddings")
+    .plus(read="window_size fullatt_block_indexes tokens_per_second deepstack_visual_indexes")
+    .plus(harmless="in_chans spatial_patch_size vocab_size tie_word_embeddings eos_token_id")  # leftovers
+)
 ROPE = (
     NONE.plus(read="rope_type type rope_theta factor original_max_position_embeddings partial_rotary_factor")
     .plus(read="attention_factor beta_fast beta_slow mscale mscale_all_dim truncate low_freq_factor high_freq_factor")
-    # Only types of RoPE and families that we refuse use these.
-    .plus(harmless="short_factor long_factor mrope_section")
+    .plus(read="mrope_section", harmless="mrope_interleaved")  # the model's class decides the second
+    .plus(harmless="short_factor long_factor")  # of a type of RoPE that we refuse
 )
 SPEECH_PART = (
     ANY.plus(read="n_layer dim intermediate_size n_head n_local_heads head_dim vocab_size max_seq_len norm_eps")
@@ -83,7 +93,8 @@ def without_silenced(
         for part in path:
             section = section.get(part) or {}
         # A vision-language model gives its other plain overrides to its language model.
-        if key in section and (path or (outer is not None and key not in outer)):
+        is_languages = outer is _NATIVE and key in BY_MODEL_TYPE.get(NATIVE_FAMILIES[settings["model_type"]], NONE)
+        if key in section and (path or (outer is not None and key not in outer and not is_languages)):
             del section[key], rest[name]
     return settings, rest
 
@@ -101,6 +112,17 @@ def _sections(
         yield "", {**settings, **overrides}, BY_MODEL_TYPE[model_type]
         for name in ("text_config", "audio_decoder_config"):
             yield f"{name}.", part(name), SPEECH_PART
+    elif model_type in NATIVE_FAMILIES:
+        family = {"model_type": NATIVE_FAMILIES[model_type]}
+        flat = {
+            name: value for name, value in overrides.items() if name not in _NATIVE.plus(read="projector_hidden_act")
+        }
+        # Qwen2.5-VL's files have the language model's keys at the top, and some repeat them there.
+        top = {name: value for name, value in settings.items() if name not in _NATIVE.read | _NATIVE.harmless}
+        yield from _text_sections("", top | family)
+        yield "vision_config.", part("vision_config"), NATIVE_TOWER
+        text = {name: value for name, value in part("text_config").items() if name not in _NATIVE.read}
+        yield from _text_sections("text_config.", text | flat | family)
     elif model_type in VISION_FAMILIES:
         keys = BY_MODEL_TYPE[model_type]
         yield "", settings, keys

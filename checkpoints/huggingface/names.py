@@ -10,7 +10,7 @@ from megaroll.checkpoints.huggingface import vision_names
 from megaroll.checkpoints.huggingface.families import EXPERT, FAMILIES, Family
 from megaroll.checkpoints.huggingface.rules import Rule, rule_for, without_numbers
 from megaroll.checkpoints.lazy import LazyTensor, stack
-from megaroll.models.architecture import Architecture, Vision
+from megaroll.models.architecture import Architecture, NativeVision, Vision
 from megaroll.models.shapes import Shapes, tensor_shapes, vision_shapes
 
 _BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)$")  # older versions saved these constants
@@ -30,8 +30,8 @@ def name_table(architecture: Architecture, model_type: str) -> list[Rule]:
     return rules + (vision_rules(architecture.vision, architecture.hidden_size) if architecture.vision else [])
 
 
-def vision_rules(vision: Vision, outputs: int) -> list[Rule]:
-    return rules_for(vision_shapes(vision, outputs), vision_names.MODULES, vision.tower, False)
+def vision_rules(vision: Vision | NativeVision, outputs: int) -> list[Rule]:
+    return rules_for(vision_shapes(vision, outputs), vision_names.modules_of(vision), vision.tower, False)
 
 
 def rules_for(
@@ -53,6 +53,8 @@ def normalize(tensors: Mapping[str, LazyTensor], model_type: str, architecture: 
     roots = (f"{family.root}.", "lm_head.", vision_names.TOWER, vision_names.PROJECTOR)
     if (vision := architecture.vision) is not None:
         tensors = vision_names.used(vision_names.normalize(tensors), vision)
+    if isinstance(vision, NativeVision) and architecture.experts is not None:
+        tensors = _with_outputs_first(tensors, architecture.hidden_size, architecture.experts.ffn_hidden_size)
     for name, tensor in family.from_stored(architecture, dict(tensors)).items():
         if _BUFFERS.search(name):
             continue
@@ -119,6 +121,15 @@ def is_missing_bias(config: Any, name: str) -> bool:
     """Whether `name`, of the table, is a bias that Megatron's model has and transformers' lacks. It is then zero."""
     is_bias = name.startswith("model.") and name.endswith(".bias")
     return is_bias and not FAMILIES[config.model_type].has_bias(config, in_attention=".self_attn." in name)
+
+
+def _with_outputs_first(tensors: Mapping[str, LazyTensor], hidden_size: int, width: int) -> dict[str, LazyTensor]:
+    """Qwen3-VL's published experts have their inputs first. One of the two matrices may be square, but never both."""
+    shapes = {".experts.gate_up_proj": (hidden_size, 2 * width), ".experts.down_proj": (width, hidden_size)}
+    stacked = {name: shape for name in tensors for ending, shape in shapes.items() if name.endswith(ending)}
+    if any(tensors[name].shape[1:] != shape for name, shape in stacked.items()):
+        return dict(tensors)
+    return {**tensors, **{name: stack([each.transposed() for each in tensors[name].unbind()]) for name in stacked}}
 
 
 def _other_spellings(family: Family) -> dict[str, list[str]]:

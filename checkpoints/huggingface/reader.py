@@ -16,13 +16,14 @@ from megaroll.checkpoints.files import INCOMPLETE, parsing, read_json
 from megaroll.checkpoints.huggingface import config as hf_config
 from megaroll.checkpoints.huggingface import keys as hf_keys
 from megaroll.checkpoints.huggingface import names as hf_names
+from megaroll.checkpoints.huggingface import native_vision as hf_native
 from megaroll.checkpoints.huggingface import speech as hf_speech
 from megaroll.checkpoints.huggingface import vision as hf_vision
 from megaroll.checkpoints.lazy import LazyTensor, looks_equal, zeros
 from megaroll.checkpoints.pickles import load_archive
 from megaroll.checkpoints.safetensors_files import open_safetensors
 from megaroll.checkpoints.tokenizers import TokenizerSource
-from megaroll.models.architecture import Architecture
+from megaroll.models.architecture import Architecture, NativeVision, Vision
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # best first; each may be sharded under an index
 
@@ -75,7 +76,10 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Des
             config = SimpleNamespace(dtype=getattr(torch, str(merged.get("dtype")), None))
             architecture = hf_speech.to_architecture(merged)
         else:
-            if settings.get("model_type") in hf_config.VISION_FAMILIES:
+            vision: Vision | NativeVision | None
+            if settings.get("model_type") in hf_config.NATIVE_FAMILIES:
+                config, vision = hf_native.parse(settings, overrides)
+            elif settings.get("model_type") in hf_config.VISION_FAMILIES:
                 config, vision = hf_vision.parse(settings, overrides)
             else:
                 config, vision = hf_config.parse_config(settings, overrides), None

@@ -13,9 +13,9 @@ from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints import image_processors
 from megaroll.checkpoints.huggingface import config as hf_config
-from megaroll.checkpoints.huggingface import spellings, vision_names
+from megaroll.checkpoints.huggingface import native_vision, spellings, vision_names
 from megaroll.checkpoints.lazy import LazyTensor, in_memory
-from megaroll.models.architecture import Architecture, Projector, Vision
+from megaroll.models.architecture import Architecture, NativeVision, Projector, Vision
 
 logger = logging.getLogger(__name__)
 
@@ -120,7 +120,9 @@ def write_processor(folder: Path, vision: Vision, image_settings: Mapping[str, A
     (folder / "processor_config.json").write_text(json.dumps(settings, indent=2))
 
 
-def image_settings(folder: Path, vision: Vision) -> dict[str, Any]:
+def image_settings(folder: Path, vision: Vision | NativeVision) -> dict[str, Any]:
+    if isinstance(vision, NativeVision):
+        return native_vision.image_settings(folder, vision)
     if (settings := image_processors.read_settings(folder)) is not None:
         return settings
     logger.warning("%s has no %s, so images are processed as is usual for its kind.", folder, image_processors.FILE)

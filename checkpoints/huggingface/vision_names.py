@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from megaroll.checkpoints.lazy import LazyTensor, View
-from megaroll.models.architecture import Vision
+from megaroll.models.architecture import NativeVision, Vision
 
 TOWER, PROJECTOR = "vision_tower.", "multi_modal_projector."
 
@@ -31,7 +31,22 @@ MODULES = {
     "vision_projection.encoder.linear_fc1": [f"{PROJECTOR}linear_1"],
     "vision_projection.encoder.linear_fc2": [f"{PROJECTOR}linear_2"],
 }
+_NATIVE_LAYER = {
+    "input_layernorm": ["norm1"],
+    "self_attention.linear_qkv": ["attn.qkv"],
+    "self_attention.linear_proj": ["attn.proj"],
+    "pre_mlp_layernorm": ["norm2"],
+}
+_NATIVE_MLPS = {
+    "qwen2_5_vl": {"mlp.linear_fc1": ["mlp.gate_proj", "mlp.up_proj"], "mlp.linear_fc2": ["mlp.down_proj"]},
+    "qwen3_vl": {"mlp.linear_fc1": ["mlp.linear_fc1"], "mlp.linear_fc2": ["mlp.linear_fc2"]},
+}
+_NATIVE_MERGERS = {
+    "qwen2_5_vl": {"patch_norm": "ln_q", "linear_fc1": "mlp.0", "linear_fc2": "mlp.2"},
+    "qwen3_vl": {"patch_norm": "norm", "linear_fc1": "linear_fc1", "linear_fc2": "linear_fc2"},
+}
 _PREFIXES = [
+    (re.compile(r"^(model\.)?visual\."), TOWER),
     (re.compile(r"^(model\.)?vision_(tower|model)\.(vision_model\.)?"), TOWER),
     (re.compile(r"^(model\.)?(multi_modal_projector|connector\.modality_projection)\."), PROJECTOR),
     (re.compile(r"^language_model\.lm_head\."), "lm_head."),
@@ -43,6 +58,8 @@ _PUBLISHED = {
         "model.": "language_model.model.",
         "lm_head.": "language_model.lm_head.",
     },
+    "qwen2_5_vl": {TOWER: "visual."},
+    "qwen3_vl": {TOWER: "model.visual.", "model.": "model.language_model."},
     "idefics3": {
         TOWER: "model.vision_model.",
         PROJECTOR: "model.connector.modality_projection.",
@@ -51,6 +68,19 @@ _PUBLISHED = {
 }
 _CLASS_EMBEDDING, _CLASS_TOKEN = f"{TOWER}embeddings.class_embedding", f"{TOWER}embeddings.class_token"
 LAYER_NUMBER = re.compile(r"vision_(?:tower\.encoder|model\.decoder)\.layers\.(\d+)\.")
+
+
+def modules_of(vision: Vision | NativeVision) -> dict[str, list[str]]:
+    """MODULES, or the same for a native-resolution tower."""
+    if isinstance(vision, Vision):
+        return MODULES
+    modules = {name: [name] for name in ("patch_embed.proj", "pos_embed")}
+    for ours, theirs in (_NATIVE_LAYER | _NATIVE_MLPS[vision.kind]).items():
+        modules[f"decoder.layers.{{}}.{ours}"] = [f"blocks.{{}}.{name}" for name in theirs]
+    for ours, name in _NATIVE_MERGERS[vision.kind].items():
+        modules[f"merger.{ours}"] = [f"merger.{name}"]
+        modules[f"decoder.deepstack_merger_list.{{}}.{ours}"] = [f"deepstack_merger_list.{{}}.{name}"]
+    return {f"vision_model.{ours}": [TOWER + name for name in theirs] for ours, theirs in modules.items()}
 
 
 def normalize(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
@@ -76,16 +106,16 @@ def published(tensors: Mapping[str, LazyTensor], model_type: str) -> dict[str, L
     return result
 
 
-def is_unused(name: str, vision: Vision | None) -> bool:
+def is_unused(name: str, vision: Vision | NativeVision | None) -> bool:
     """Whether a tensor, in either spelling, lies past the layer that the image features are taken from."""
-    if vision is None:
+    if not isinstance(vision, Vision):
         return False
     if layer := LAYER_NUMBER.match(name):
         return int(layer[1]) >= vision.tower.num_layers
     return name.startswith(f"{TOWER}post_layernorm.") and not vision.final_norm
 
 
-def used(tensors: Mapping[str, LazyTensor], vision: Vision | None) -> dict[str, LazyTensor]:
+def used(tensors: Mapping[str, LazyTensor], vision: Vision | NativeVision | None) -> dict[str, LazyTensor]:
     return {name: tensor for name, tensor in tensors.items() if not is_unused(name, vision)}
 
 

@@ -12,12 +12,13 @@ from megaroll.checkpoints.architectures import differences
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.huggingface import config as hf_config
 from megaroll.checkpoints.huggingface import names as hf_names
+from megaroll.checkpoints.huggingface import native_vision as hf_native
 from megaroll.checkpoints.huggingface import vision as hf_vision
 from megaroll.checkpoints.huggingface.families import FAMILIES
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.safetensors_files import write_safetensors
 from megaroll.checkpoints.tokenizers import load_tokenizer
-from megaroll.models.architecture import Architecture
+from megaroll.models.architecture import Architecture, NativeVision
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,11 @@ def save_huggingface(
         "eos_token_id": end_tokens[0] if len(end_tokens) == 1 else end_tokens or None,
     }
     config.update(tokens | {"dtype": checkpoint.dtype, "architectures": [FAMILIES[config.model_type].model_class]})
-    settings = hf_vision.matching_settings(vision, _as_json(config)) if vision else _as_json(config)
+    settings = _as_json(config)
+    if isinstance(vision, NativeVision):
+        settings = hf_native.matching_settings(architecture, settings)
+    elif vision is not None:
+        settings = hf_vision.matching_settings(vision, settings)
 
     tensors: dict[str, LazyTensor] = {}
     for rule in hf_names.name_table(architecture, config.model_type):
@@ -45,7 +50,10 @@ def save_huggingface(
         if tensors.pop(name).read().any():
             raise UnsupportedError(f"{config.model_type} models have no place for {name}; keep this one in torch_dist.")
     tensors = hf_names.as_stored(tensors, config.model_type, architecture)
-    if vision is not None:
+    if isinstance(vision, NativeVision):
+        tensors = hf_native.published_tensors(tensors, architecture, settings["model_type"])
+        hf_native.write_processor(folder, checkpoint.image_settings or {}, settings["model_type"])
+    elif vision is not None:
         tensors = hf_vision.published_tensors(tensors, vision, settings["model_type"])
         hf_vision.write_processor(folder, vision, checkpoint.image_settings or {}, settings["model_type"])
     _write_shards(folder, tensors)

@@ -14,15 +14,17 @@ from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedErro
 from megaroll.checkpoints import hub, unknown_settings
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.files import parsing, read_json
+from megaroll.checkpoints.huggingface import native_vision as hf_native
 from megaroll.checkpoints.huggingface import reader as hf_reader
+from megaroll.checkpoints.huggingface.config import NATIVE_FAMILIES
 from megaroll.checkpoints.lazy import LazyTensor, looks_equal
 from megaroll.checkpoints.megatron import args as megatron_args
 from megaroll.checkpoints.megatron import config as megatron_config
-from megaroll.checkpoints.megatron import known_settings, model_classes
+from megaroll.checkpoints.megatron import known_settings, model_classes, native_vision
 from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.tokenizers import TokenizerSource
-from megaroll.models.architecture import Architecture
+from megaroll.models.architecture import Architecture, NativeVision, Vision
 
 _EMBEDDINGS, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 # Megatron's config has no place for these, or one that each bridge fills in its own way.
@@ -72,13 +74,16 @@ def open_checkpoint(
     """An override goes to config.json, and to Megatron's config if the trainer saved a field of that name."""
     megatron_fields = _followed_fields(base, overrides)
     arguments = {name: overrides.get(name, value) for name, value in base.unknown_arguments.items()}
-    config_keys = read_json(base.folder / "config.json").keys()
+    settings = read_json(base.folder / "config.json")
+    if settings.get("model_type") in NATIVE_FAMILIES and megatron_fields:
+        megatron_fields = native_vision.language_settings(megatron_fields)
+    config_keys = settings.keys()
     other_names = {*megatron_fields, *arguments} - config_keys
     config_changes = {name: value for name, value in overrides.items() if name not in other_names}
     config, architecture, unknown = hf_reader.read_config(base.folder, base.config_changes | config_changes)
-    if architecture.vision or architecture.speech:
+    if isinstance(architecture.vision, Vision) or architecture.speech:
         raise UnsupportedError(
-            f"Only a text model is read from {folder}; have the trainer export Hugging Face weights."
+            f"Only a text model or Qwen-VL is read from {folder}; have the trainer export Hugging Face weights."
         )
     if multipliers := architecture.multipliers:
         raise UnsupportedError(
@@ -106,6 +111,12 @@ def open_checkpoint(
             f"{folder} holds no model, and {base.folder} has not all of its weights. If they are still being written, "
             "wait; otherwise have the trainer save the model."
         )
+    image_settings = None
+    if isinstance(vision := architecture.vision, NativeVision):
+        if not native_vision.has_their_tower(tensors):
+            architecture = replace(architecture, vision=native_vision.as_trained(vision))
+        tensors = native_vision.with_our_names(tensors, vision, architecture.hidden_size)
+        image_settings = hf_native.image_settings(base.folder, vision)
     rows = tensors[_EMBEDDINGS].shape[0]
     vocab_size = max(rows, architecture.vocab_size) if base.added_tokens else architecture.vocab_size
     architecture = replace(architecture, vocab_size=vocab_size, padded_vocab_size=max(rows, vocab_size))
@@ -123,6 +134,7 @@ def open_checkpoint(
         tokenizer_source=TokenizerSource(
             places=(base.folder,), kind="HuggingFaceTokenizer", special_tokens=base.added_tokens
         ),
+        image_settings=image_settings,
         end_tokens=hf_reader.end_tokens(base.folder, config, vocab_size, overrides),
         saved_layout=megatron_settings.saved_layout(base.megatron_fields) if base.megatron_fields else None,
         unknown_settings=unknown | known_settings.find_unknown(megatron_fields) | unknown_settings.find(arguments, ()),

@@ -21,10 +21,10 @@ from megaroll.base.options import Layout, Precision
 from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES, count_tokens
 from megaroll.checkpoints.huggingface import vision_names
 from megaroll.checkpoints.lazy import zeros
-from megaroll.checkpoints.megatron import live_architecture
+from megaroll.checkpoints.megatron import live_architecture, native_vision
 from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.models import compat, foreign_code, weights
-from megaroll.models.architecture import Vision
+from megaroll.models.architecture import NativeVision, Vision
 from megaroll.models.config import transformer_config
 from megaroll.models.executors.tracing import is_identity, unknown_submodule
 from megaroll.models.language_model import LanguageModel
@@ -58,13 +58,14 @@ class LiveModel:
         self.wrappers: list[Any] = []
         self.chunks: list[Any] = []
         self._llava: Any = None  # the first chunk, if it is one; `chunks` then holds the language models
-        self._vision: Vision | None = None
+        self._vision: Vision | NativeVision | None = None
         self._overrides: Mapping[str, Any] = {}  # those of the last `new_inference_model`
         for part in model if isinstance(model, list | tuple | torch.nn.ModuleList) and len(model) else [model]:
             while not isinstance(part, compat.GPTModel) and isinstance(getattr(part, "module", None), torch.nn.Module):
                 self.wrappers.append(part)
                 part = getattr(part, "_orig_mod", part.module)  # torch.compile's `module` is that of what it wraps
-            if hasattr(part, "vision_model") and isinstance(getattr(part, "language_model", None), compat.GPTModel):
+            has_tower = hasattr(part, "vision_model") or native_vision.model_type_of(getattr(part, "config", None))
+            if has_tower and isinstance(getattr(part, "language_model", None), compat.GPTModel):
                 if self._llava is None:
                     self._llava = part
                 part = part.language_model
@@ -100,6 +101,11 @@ class LiveModel:
 
     def shards(self, inference_model: LanguageModel) -> list[weights.Shard]:
         """Those of `inference_model`, and the adapter's."""
+        if self._llava is not None and native_vision.model_type_of(self.first.config) == "qwen2_5_vl":
+            raise UnsupportedError(
+                "The tower of Bridge's Qwen2.5-VL is transformers', whose Parameters are not ours; use Megatron's own "
+                "functions to finalize and clip its gradients and to save it, or train rl.training_model."
+            )
         return [*weights.shards(inference_model), *(() if self.adapter is None else self.adapter.shards())]
 
     def vocab_size(self, given: int | None, tokenizer: Any = None) -> int:
@@ -114,6 +120,10 @@ class LiveModel:
         if self.first not in _vocab_sizes:
             logger.warning("All %d rows of the embeddings count as tokens; pass vocab_size if some are padding.", rows)
         return _vocab_sizes.setdefault(self.first, rows)
+
+    def freeze_tower(self) -> None:
+        if self._llava is not None:
+            self._llava.requires_grad_(False)
 
     def remember_vocab_size(self, vocab_size: int) -> None:
         _vocab_sizes[self.first] = vocab_size
@@ -145,7 +155,12 @@ class LiveModel:
         for name, tensor in () if self._llava is None else self._llava.named_parameters():
             if not name.startswith("language_model.") and (path := _path(name, 0)):
                 _check_readable(name, tensor)
-                found[path] = tensor
+                if not name.startswith("visual."):
+                    found[path] = tensor
+        if (visual := getattr(self._llava, "visual", None)) is not None:
+            vision = live_architecture.of_vision(self._llava)
+            assert isinstance(vision, NativeVision)
+            found |= native_vision.of_their_tower(visual, vision, self.first.config.hidden_size, self.groups.tp)
         return found
 
     def share_vision(self, ranks: Ranks) -> None:
@@ -224,7 +239,9 @@ class LiveModel:
                 raise InvalidInputError(
                     f"{shard.path} is on {tensor.device}; move it back to {inference_model.device} first."
                 )
-            if tensor is not shard.tensor:
+            if shard.attribute in shard.module._parameters:  # `setattr` would refuse one that is made of Parameters
+                shard.module._parameters[shard.attribute] = tensor
+            elif tensor is not shard.tensor:
                 setattr(shard.module, shard.attribute, tensor)
         trained.follow(inference_model, self.adapter)
 
@@ -289,6 +306,8 @@ class LiveModel:
             for name, child in model.named_children():
                 if name in _FORWARD_PARTS:
                     foreign_code.check_tree(child, name)
+                elif name == "visual" and model is self._llava:
+                    foreign_code.check_tree(child, name, (*foreign_code.MEGATRON_PACKAGES, "transformers."))
 
     def differentiable(self) -> LanguageModel:
         """A model that reads the trainer's Parameters at each call. All ranks must call, the first time."""

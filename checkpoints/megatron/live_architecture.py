@@ -13,11 +13,11 @@ from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.megatron import config as megatron_config
-from megaroll.checkpoints.megatron import known_settings, model_classes
+from megaroll.checkpoints.megatron import known_settings, model_classes, native_vision
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron import vision as megatron_vision
 from megaroll.models import compat
-from megaroll.models.architecture import Architecture, Llama3Scaling, Vision
+from megaroll.models.architecture import Architecture, Llama3Scaling, NativeVision, Vision
 from megaroll.models.layers import activation, rope
 from megaroll.models.layers.core_attention import CoreAttention
 from megaroll.models.layers.experts import ExactRouter
@@ -53,13 +53,16 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any], warns: bo
         "rope_scaling": model.rotary_scaling,
         "qk_l2_norm": model.config.qk_l2_norm or any(kind.__name__ == "L2Norm" for kind in modules),
     }
+    is_native = native_vision.model_type_of(model.config) is not None
+    if is_native:
+        settings = native_vision.language_settings(settings)
     checks.known_names("config override", overrides, sorted({*settings, *megatron_settings.DEFAULTS}))
     settings |= overrides
     model_classes.refuse_stray_yarn(settings)
     architecture = megatron_config.to_architecture(settings, model.vocab_size, model.vocab_size)
     if warns:
         unknown_settings.warn(known_settings.find_unknown(settings))
-    if model.position_embedding_type != "rope":
+    if model.position_embedding_type != "rope" and not is_native:
         return architecture
     theirs = model.rotary_pos_emb.inv_freq.cpu().double()
     for candidate in _scalings(architecture, theirs):
@@ -70,8 +73,10 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any], warns: bo
     )
 
 
-def of_vision(llava: Any) -> Vision | None:
-    """Of a LLaVAModel. None on the pipeline stages that do not hold the tower."""
+def of_vision(llava: Any) -> Vision | NativeVision | None:
+    """Of a LLaVAModel, or of one of Bridge's Qwen-VL models. None on a pipeline stage that does not know the tower."""
+    if model_type := native_vision.model_type_of(config := llava.language_model.config):
+        return native_vision.of_settings(model_type, vars(config))
     if (tower := llava.vision_model) is None:
         return None
     projection, kind = llava.vision_projection, getattr(tower.config, "vision_model_type", None)

@@ -22,7 +22,7 @@ _HARMLESS = re.compile(
     r"^(chained_\d+\.)?optimizer[._]|^(rng_state|rerun_state_machine|mtp\.)"
     r"|_extra_state|\.(inv_freq|local_tokens_per_expert|global_tokens_per_expert|ga_steps)$"
 )
-_STACKED_LAYERS = re.compile(r"((?:vision_model\.)?decoder\.layers)\.(\D.*)")
+_STACKED_LAYERS = re.compile(r"((?:vision_model\.)?decoder\.(?:layers|deepstack_merger_list))\.(\D.*)")
 _EXPERTS = re.compile(r"(.*\.mlp\.experts)\.(?:experts\.)?(?:(\d+)\.)?(linear_fc[12]\.[a-z_]+)(\d+)?")
 _GROUPED_GEMM = re.compile(r"(.*\.mlp\.experts)\.weight([12])")
 

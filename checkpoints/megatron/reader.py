@@ -17,6 +17,7 @@ from megaroll.checkpoints.megatron import (
     known_settings,
     legacy,
     model_classes,
+    native_vision,
     torch_dist,
     trainer_args,
     vision_settings,
@@ -29,7 +30,7 @@ from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron import vision as megatron_vision
 from megaroll.checkpoints.megatron.vocabulary import Vocabulary
 from megaroll.checkpoints.tokenizers import megatron_tokenizer
-from megaroll.models.architecture import MULTIPLIERS
+from megaroll.models.architecture import MULTIPLIERS, NativeVision, Vision
 
 NOTES_VERSION = 3  # of the "megaroll" entry that our writer adds to the common state
 _EMBEDDINGS = "embedding.word_embeddings.weight"
@@ -104,6 +105,9 @@ def open_megatron(folder: Path, iteration: int | str | None, overrides: Mapping[
 
 def _interpret(saved: Saved, folder: Path, iteration: int | str | None, overrides: Mapping[str, Any]) -> Checkpoint:
     given = _with_overrides(saved, overrides)
+    vision: Vision | NativeVision | None = architectures.from_plain(saved.notes.get("architecture", {}).get("vision"))
+    if model_type := native_vision.model_type_of(given):
+        vision, given = native_vision.of_settings(model_type, given), native_vision.language_settings(given)
     unknown = known_settings.find_unknown(given)
     config, warnings = _config(saved, given, overrides, is_fork=bool(unknown))
     tensors = megatron_names.normalize(saved.tensors, config.get("num_moe_experts") or 0)
@@ -112,8 +116,8 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
         raise UnsupportedError(f"{folder} is not a whole GPT model: it has no {_EMBEDDINGS} (first tensor: {example}).")
     if config.get("enable_gpt_oss"):  # ModelOpt turns YaRN on, but builds the embedding that the arguments name
         config["add_position_table"] = _POSITIONS in tensors
-    vision = image_settings = None
-    if megatron_vision.has_tower(tensors):
+    image_settings = None
+    if vision is None and megatron_vision.has_tower(tensors):
         config, is_nemo = vision_settings.language_config(config, tensors), saved.format == "nemo2"
         vision, tensors = megatron_vision.read(config, tensors, is_nemo)
         image_settings = image_processors.read_settings(folder) or vision_settings.image_settings(
@@ -121,6 +125,10 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
         )
     rows = tensors[_EMBEDDINGS].shape[0]
     vocab = _vocabulary(saved, folder, config, overrides, rows)
+    if isinstance(vision, NativeVision):
+        tensors = native_vision.with_our_names(tensors, vision, config["hidden_size"])
+        image_settings, more_warnings = native_vision.image_settings(folder, vocab.source, vision)
+        warnings += more_warnings
     end_tokens = dict.fromkeys([*yaml_configs.end_tokens(config), *vocab.end_tokens])
     architecture = megatron_config.to_architecture(config, rows, min(vocab.size or rows, rows))
     multipliers = saved.notes.get("multipliers", {})

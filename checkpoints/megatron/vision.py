@@ -41,7 +41,7 @@ def read(config: Mapping[str, Any], tensors: Tensors, is_nemo: bool) -> tuple[Vi
     except KeyError as error:
         raise CheckpointError(f"The checkpoint has no {error.args[0]}; copy it again.") from None
     if theirs := vision_names.used(theirs, vision):
-        tensors |= _joined(theirs, hf_names.vision_rules(vision, config["hidden_size"]))
+        tensors |= joined(theirs, hf_names.vision_rules(vision, config["hidden_size"]))
     return vision, vision_names.used(tensors, vision)
 
 
@@ -88,7 +88,7 @@ def _apart(tensors: Tensors) -> tuple[Tensors, Tensors]:
     return ours, vision_names.normalize(theirs)
 
 
-def _joined(theirs: Tensors, rules: list[Rule]) -> Tensors:
+def joined(theirs: Tensors, rules: list[Rule]) -> Tensors:
     """Under our names. What no rule takes stays as it is, so that the check of all tensors reports it."""
     rules = [rule for rule in rules if theirs.keys() >= set(rule.sources)]
     taken = {name for rule in rules for name in rule.sources}

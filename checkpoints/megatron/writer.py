@@ -31,7 +31,7 @@ from megaroll.checkpoints.megatron.names import FUSED_NORMS
 from megaroll.checkpoints.megatron.reader import NOTES_VERSION
 from megaroll.checkpoints.staging import staged
 from megaroll.checkpoints.tokenizers import NullTokenizer
-from megaroll.models.architecture import Architecture, LayerBlocks
+from megaroll.models.architecture import Architecture, LayerBlocks, Vision
 from megaroll.models.layers.decoder_layer import layer_shapes
 from megaroll.models.shapes import tensor_shapes
 
@@ -80,7 +80,7 @@ def save_iteration(
         with open(staging / _DATA_FILE, "wb") as file:
             metadata, dtype = _write_tensors(file, architecture, read)
         (staging / ".metadata").write_bytes(pickle.dumps(metadata))
-        if architecture.vision is not None:
+        if isinstance(architecture.vision, Vision):
             args |= vision_settings.to_args(architecture.vision) | {"decoder_seq_length": architecture.max_positions}
         if image_settings is not None:
             image_processors.write_settings(staging, image_settings)
@@ -112,7 +112,9 @@ def _unsaid(architecture: Architecture, args: Mapping[str, Any], fields: Mapping
     """Notes of what Megatron has no setting for. A release that would leave them out refuses their version."""
     rows = architecture.padded_vocab_size
     said = megatron_config.to_architecture(megatron_args.to_config(args) | dict(fields), rows, architecture.vocab_size)
-    names = architectures.differences(replace(architecture, vision=None), said)
+    if isinstance(architecture.vision, Vision):
+        said = replace(said, vision=architecture.vision)
+    names = architectures.differences(architecture, said)
     if not names:
         return {}
     logger.warning(

@@ -1,6 +1,6 @@
 """Turns prompts with images into requests, with a multimodal placeholder for each of the images' tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from megaroll.base.errors import InvalidInputError
@@ -12,7 +12,7 @@ from megaroll.controllers.text import TextGenerationController
 from megaroll.controllers.vlm import VLMTextGenerationController as Controller
 from megaroll.engines.frontend.intake import Intake, Params, RequestGroup, TokenizerSettings
 
-# Given a controller, a prompt and its images, returns the prompt's tokens, any continuation's, and the image dict.
+# Given a controller, a prompt and its images, returns the prompt's tokens, any continuation's, and the tiles.
 _Tokenize = Callable[[Controller, Any, Any], tuple[list[int], list[int] | None, Any]]
 
 
@@ -23,8 +23,12 @@ class ImageIntake(Intake):
         self, prompt: object, given: Params, index: int, seed: int, streamed: bool, settings: TokenizerSettings
     ) -> RequestGroup:
         def tokenize(controller: Controller, prompt: Any, images: Any) -> tuple[list[int], None, Any]:
-            tokens, images = controller.tokenize_prompt(prompt, images, max_length=self.max_length, **settings)
-            return self._with_bos(tokens, given), None, images
+            if type(controller).tokenize_prompt is Controller.tokenize_prompt:  # its dict would copy all pixels
+                tokens, tiles = controller.tokens_and_tiles(prompt, images, max_length=self.max_length, **settings)
+            else:
+                made = controller.tokenize_prompt(prompt, images, max_length=self.max_length, **settings)
+                tokens, tiles = controller.tiles.expand(*made, self.max_length)
+            return self._with_bos(tokens, given), None, tiles
 
         return self._with_images(prompt, tokenize, given, index, seed, streamed)
 
@@ -34,17 +38,16 @@ class ImageIntake(Intake):
         def tokenize(controller: Controller, prompt: Any, images: Any) -> tuple[list[int], list[int], Any]:
             prompt, images = controller.with_images(prompt, images, settings.get("chat_settings"))
             tokens, ending = controller.tokenize_pair(prompt, continuation, max_length=self.max_length, **settings)
-            if controller.tiles.token in ending:
+            if not {*controller.model.placeholder_tokens}.isdisjoint(ending):
                 raise InvalidInputError("The continuation has an image placeholder; move the image to the prompt.")
             from_text = isinstance(prompt, str) or prompt_forms.is_chat(prompt)
             tokens, tiles = controller.tiles.expand(tokens, images, self.max_length, from_text)
-            return tokens, ending, controller.tiles.image_dict(tiles)
+            return tokens, ending, tiles
 
         return self._with_images(prompt, tokenize, params, index, 0, False)
 
-    def continued(self, prompt: Any, tokens: list[int]) -> MultimodalPrompt:
-        images = image_prompts.from_chat(prompt, [], True)[1] if prompt_forms.is_chat(prompt) else None
-        return MultimodalPrompt(tokens, images)
+    def continued(self, prompt: Any, tokens: list[int], images: Sequence[Any] = ()) -> MultimodalPrompt:
+        return MultimodalPrompt(tokens, [*image_prompts.named_in(prompt), *images])
 
     def with_encoder_prompt(self, prompt: object, encoder_prompt: object) -> MultimodalPrompt:
         return MultimodalPrompt(prompt, encoder_prompt)
@@ -57,8 +60,7 @@ class ImageIntake(Intake):
 
         def tokens_and_continuation(controller: TextGenerationController) -> tuple[list[int], list[int] | None]:
             assert isinstance(controller, Controller)
-            tokens, continuation, image_dict = tokenize(controller, multimodal.prompt, multimodal.images)
-            tokens, tiles = controller.tiles.expand(tokens, image_dict, self.max_length)
+            tokens, continuation, tiles = tokenize(controller, multimodal.prompt, multimodal.images)
             placeholders.extend(controller.tiles.placeholders(tokens, tiles))
             return tokens, continuation
 

@@ -166,8 +166,8 @@ class Intake:
 
         return self._samples(prompt, tokenize, params, index, 0, False)
 
-    def continued(self, prompt: object, tokens: list[int]) -> object:
-        """The prompt that goes on from `tokens`, which start with the tokens of `prompt`."""
+    def continued(self, prompt: object, tokens: list[int], images: Sequence[Any] = ()) -> object:
+        """The prompt that goes on from `tokens`, which start with the tokens of `prompt`, and then hold `images`."""
         return tokens
 
     def with_encoder_prompt(self, prompt: object, encoder_prompt: object) -> object:

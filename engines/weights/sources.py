@@ -17,10 +17,11 @@ from megaroll.checkpoints.huggingface import speech as hf_speech
 from megaroll.checkpoints.huggingface import vision_names
 from megaroll.checkpoints.lazy import LazyTensor, in_memory, looks_equal, zeros
 from megaroll.checkpoints.megatron import names as megatron_names
+from megaroll.checkpoints.megatron import native_vision
 from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.checkpoints.source import Source, open_checkpoint
 from megaroll.models import weights
-from megaroll.models.architecture import Architecture
+from megaroll.models.architecture import Architecture, NativeVision
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.parallel import resharding
 from megaroll.models.parallel.ranks import Ranks
@@ -87,6 +88,8 @@ def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architectu
     if any("decoder.layers." in name for name in tensors):
         found = megatron_names.normalize(tensors, architecture.experts.num_experts if architecture.experts else 0)
         found = vision_names.used(found, architecture.vision)
+        if isinstance(architecture.vision, NativeVision):
+            found = native_vision.with_our_names(found, architecture.vision, architecture.hidden_size)
         if architecture.tied_embeddings:
             _drop_tied_head(found, _HEAD, _EMBEDDING, architecture.vocab_size)
         _check_tensors(found, tensor_shapes(architecture), {_EMBEDDING, _HEAD}, architecture.vocab_size)

@@ -21,8 +21,12 @@ from megaroll.ops.training import training_kernels_for
 
 _BLOCK_SIZE = 16
 
-_table = functools.lru_cache(4)(RotaryEmbedding.table)
 _of_this_forward: "ContextVar[dict[tuple[int, ...], WholeSequences] | None]" = ContextVar("sequences", default=None)
+
+
+@functools.lru_cache(4)
+def _table(rope: RotaryEmbedding, num_positions: int, device: torch.device) -> Tensor:
+    return rope.table(num_positions, device)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import combinations, forked, rl_loop
+from support.tiny_qwen_vl import save_tiny_qwen_vl
 from support.tiny_vlm import IMAGE_TOKEN, save_tiny_vlm
 
 import megaroll
@@ -33,6 +34,7 @@ ONCE_A_GAME = ["fcfs", "priority", "lpm", "left a stream"]  # too few games run 
 ALL = [(world, *case) for world, cases in CASES.items() for case in cases]
 PRECISIONS = {"bfloat16": (("compute_dtype", "bfloat16"),), "int8": (("quantization", "int8"),)}
 ALL += [(2, "dense-int8", 1, 2, 1), (2, "vision-bfloat16", 2, 1, 1), (4, "experts-bfloat16-int8", 2, 1, 2)]
+ALL += [(1, "mrope", 1, 1, 1), (4, "mrope", 1, 2, 2)]
 TRAINED = [case for case in ALL if "int8" not in case[1]]  # a training pass never quantizes
 
 
@@ -74,9 +76,12 @@ def models(tiny, tmp_path_factory):
         "experts": [tiny("qwen3_moe"), tiny("qwen3_moe", seed=1)],
         "granite": [tiny("granitemoe"), tiny("granitemoe", seed=1)],
         "vision": [save_tiny_vlm("clip", tmp_path_factory.mktemp("clip"), seed) for seed in (0, 1)],
+        "mrope": [save_tiny_qwen_vl("qwen3_vl_moe", tmp_path_factory.mktemp("qwen"), seed) for seed in (0, 1)],
     }
     models = {
-        name: combinations.Model(pair, save_adapters(pair[0], tmp_path_factory.mktemp("adapters")), name == "vision")
+        name: combinations.Model(
+            pair, save_adapters(pair[0], tmp_path_factory.mktemp("adapters")), name in ("vision", "mrope")
+        )
         for name, pair in folders.items()
     }
     for name in (case[1] for case in ALL):

@@ -12,7 +12,7 @@ from megaroll.rows import field_key, parse_json
 
 FIELDS = ("image", "images", "image_path", "image_url")
 _URL = re.compile(r"data:|\w+://", re.IGNORECASE)
-_PART_KEYS = ("image", "image_url", "url", "path")
+_PART_KEYS = ("image", "image_url", "video", "video_url", "url", "path")
 
 
 def of_row(record: dict[str, Any], folder: Path) -> tuple[str, ...]:
@@ -37,10 +37,12 @@ def located(prompt: Any, folder: Path) -> Any:
     def moved(part: Any) -> Any:
         if not isinstance(part, dict):
             return part
-        found = {key: value for key, value in part.items() if key in _PART_KEYS}
-        return part | {
-            key: path_from(folder, value) if isinstance(value, str) else moved(value) for key, value in found.items()
-        }
+        return part | {key: source(value) for key, value in part.items() if key in _PART_KEYS}
+
+    def source(value: Any) -> Any:
+        if isinstance(value, list):  # the frames of a video
+            return list(map(source, value))
+        return path_from(folder, value) if isinstance(value, str) else moved(value)
 
     if not isinstance(prompt, list):
         return prompt
@@ -52,6 +54,7 @@ def named_in(prompt: Any) -> list[str]:
     parts = [part for message in prompt for part in _parts(message)] if isinstance(prompt, list) else []
     values = [part.get(key) for part in parts if isinstance(part, dict) for key in _PART_KEYS]
     values = [value.get("url") if isinstance(value, dict) else value for value in values]
+    values = [each for value in values for each in (value if isinstance(value, list) else [value])]
     return [value for value in values if isinstance(value, str)]
 
 

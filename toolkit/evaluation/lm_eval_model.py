@@ -10,10 +10,12 @@ from typing import Any
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.base.extras import needing
+from megaroll.controllers.image_prompts import MultimodalPrompt
 from megaroll.controllers.params import SamplingParams
 from megaroll.controllers.sampling import derive_seed
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.engines.text import TextEngine
+from megaroll.evaluation import lm_eval_images
 from megaroll.evaluation.model import NOTHING_TO_SCORE, Model
 from megaroll.loading import load
 
@@ -60,6 +62,8 @@ class LMEvalModel(TemplateLM):
             pretrained = load(pretrained, **options)
         self._model = pretrained if isinstance(pretrained, Model) else Model(pretrained)
         self._text = Tokenizer(self._model.tokenizer)
+        if self.engine.model.architecture.vision is not None:
+            self.MULTIMODAL = True  # lm-eval also asks whether it is there
         if not self._text:
             raise InvalidInputError("lm-eval's tasks are text, and this model has no tokenizer; name one.")
         self.tokenizer = self._text.wrapped if hasattr(self._text.wrapped, "chat_template") else None
@@ -91,9 +95,9 @@ class LMEvalModel(TemplateLM):
         return f"megaroll-{derive_seed(getattr(self.tokenizer, 'chat_template', None), self._chat_settings):x}"
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        if add_special_tokens is None:  # a chat template may have put the first token there already
-            add_special_tokens = self._add_bos_token is not False and not string.startswith(self._prefix_text)
-        return list(self._encode(string, add_special_tokens))
+        return list(
+            self._encode(string, self._adds_special(string) if add_special_tokens is None else add_special_tokens)
+        )
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         return render_chat(self._text, chat_history, add_generation_prompt, **self._chat_settings)
@@ -101,7 +105,10 @@ class LMEvalModel(TemplateLM):
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
         if any(request.args == ("", "") for request in requests):  # which lm-eval would crash on
             raise InvalidInputError(NOTHING_TO_SCORE)
-        return super().loglikelihood(requests, disable_tqdm=True)
+        if all(len(request.args) == 2 for request in requests):
+            return super().loglikelihood(requests, disable_tqdm=True)
+        pairs = map(self._pair_with_images, requests)
+        return [(found.log_prob, found.is_greedy) for found in self._model.likelihoods(pairs, len(requests))]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
         texts = ([self._prefix_token, *self.tok_encode(request.args[0])] for request in requests)
@@ -113,13 +120,20 @@ class LMEvalModel(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
-        prompts = []
+        prompts: list[Any] = []
         each = []
         repeats = Counter[str]()
         end_text = self._text.decode([self.eot_token_id], skip_special_tokens=False) if self.tokenizer else None
         for request in requests:
-            context, settings = request.args
-            tokens = self.tok_encode(context) or [self._prefix_token]
+            context, settings = request.args[:2]
+            images = lm_eval_images.images_of(request)
+            tokens = (
+                self._with_placeholders(context, images) if images else self.tok_encode(context) or [self._prefix_token]
+            )
+            if images and "max_length" in settings:
+                raise UnsupportedError(
+                    "A task with images cannot have the generation setting max_length; use max_gen_toks."
+                )
             params = sampling_params(settings, self.max_gen_toks)
             assert params.max_tokens is not None
             if (room := self._model.fitting(len(tokens) + params.max_tokens) - params.max_tokens) < 1:
@@ -127,18 +141,47 @@ class LMEvalModel(TemplateLM):
                     f"The task generates up to {params.max_tokens:,} tokens, but max_length is {self.max_length:,}; "
                     "raise it, or lower max_gen_toks."
                 )
-            prompts.append(tokens[-room:])
+            prompts.append(tokens if images else tokens[-room:])  # an image is never cut
             repeats[context] += 1
             seed = derive_seed(self.seed if params.seed is None else params.seed, prompts[-1], repeats[context])
             max_tokens = settings["max_length"] - len(prompts[-1]) if "max_length" in settings else params.max_tokens
             each.append(dataclasses.replace(params, seed=seed, max_tokens=max(1, max_tokens)))
+            if images:
+                prompts[-1] = MultimodalPrompt(tokens, images)
         texts = []
         for request, params, (result,) in zip(requests, each, self._model.completions(prompts, each), strict=True):
+            if (
+                result.finish_reason == "length"
+                and len(result.generated_tokens) < (params.max_tokens or 0)
+                and len(request.args) > 2
+            ):
+                raise InvalidInputError(
+                    f"A question with its images has {len(result.prompt_tokens):,} tokens, and max_length cuts its "
+                    "answer short; raise max_length, or shrink the images with processor_options."
+                )
             # Decoded without the prompt, as lm-eval's other back ends do: some tokenizers then drop a leading space.
             text = self._text.decode(result.generated_tokens, request.args[1].get("skip_special_tokens", True))
             stops = [*(params.stop or ()), *([end_text] if end_text and not params.ignore_eos else [])]
             texts.append(postprocess_generated_text(text, stops, None))
         return texts
+
+    def _adds_special(self, text: str) -> bool:
+        """A chat template may have put the first token there already."""
+        return self._add_bos_token is not False and not text.startswith(self._prefix_text)
+
+    def _with_placeholders(self, text: str, images: list[Any]) -> list[int]:
+        return lm_eval_images.tokenize(self.engine.text_generation_controller, text, images, self._adds_special(text))
+
+    def _pair_with_images(self, request: Instance) -> tuple[Any, list[int]]:
+        """A choice with no context is also scored without its images."""
+        context, continuation = request.args[:2]
+        if not context:
+            return [self._prefix_token], self.tok_encode(continuation, add_special_tokens=False)
+        if not (images := lm_eval_images.images_of(request)):
+            return self._encode_pair(context, continuation)
+        encode = functools.partial(self._with_placeholders, images=images)
+        tokens, ending = self._text.encode_pair(context, continuation, encode)
+        return MultimodalPrompt(tokens, images), ending
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         if not context.strip():  # all of it goes with the continuation, so there is no boundary
@@ -155,6 +198,7 @@ class LMEvalModel(TemplateLM):
 def render_chat(
     tokenizer: Tokenizer, chat_history: list[dict[str, str]], add_generation_prompt: bool = True, **settings: Any
 ) -> str:
+    chat_history = lm_eval_images.with_image_parts(chat_history, tokenizer.wrapped)
     return tokenizer.render_chat(chat_history, continue_final_message=not add_generation_prompt, **settings)
 
 

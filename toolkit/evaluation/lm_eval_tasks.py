@@ -18,7 +18,7 @@ import yaml
 from megaroll.base import logs
 from megaroll.base.errors import InvalidInputError, MegarollError, UnsupportedError, one_line
 from megaroll.controllers.tokenizer import Tokenizer
-from megaroll.evaluation import lm_eval_results
+from megaroll.evaluation import lm_eval_images, lm_eval_results
 from megaroll.evaluation.lm_eval_model import LMEvalModel, render_chat, sampling_params
 from megaroll.evaluation.model import Model
 from megaroll.evaluation.tasks import Outcome, digest
@@ -107,6 +107,10 @@ class LMEvalTask:
     def run(self, model: Model) -> Outcome:
         _seed_as_lm_eval_does()
         backend = LMEvalModel(model, seed=self._options.seed, add_bos_token=self._options.add_bos_token)
+        if any(getattr(task, "MULTIMODAL", False) for task in self._tasks.values()) and not hasattr(
+            backend, "MULTIMODAL"
+        ):
+            raise InvalidInputError(f"The task {self.name} has images, but this is a text model; choose another task.")
         results = evaluate(
             lm=backend,
             task_dict=self._loaded,
@@ -120,8 +124,8 @@ class LMEvalTask:
         options = self._options
         if getattr(task, "UNSAFE_CODE", False) and not allow_unsafe_code:
             raise InvalidInputError("it runs the code that the model writes; pass --allow-unsafe-code if it may.")
-        if getattr(task, "MULTIMODAL", False):
-            raise UnsupportedError("it has images or audio, and the lm-eval back end takes only text.")
+        if task.get_config("doc_to_audio"):
+            raise UnsupportedError("it has audio, and the lm-eval back end takes only text and images.")
         shots = task.get_config("num_fewshot")
         if shots != 0:  # as in lm-eval, a task that asks for no examples gets none
             task.set_config("num_fewshot", (shots or 0) if options.num_fewshot is None else options.num_fewshot)
@@ -214,9 +218,10 @@ def _checked_rows(task: Any, limit: int | None) -> Iterator[Any]:
             target = task.doc_to_target(row)
             if is_local and task.OUTPUT_TYPE == "multiple_choice":
                 _check_choices(task.doc_to_choice(row), None if task.multiple_input else target)
-        yield row
+            images = lm_eval_images.checked_digests(task.doc_to_image(row)) if task.config.doc_to_image else None
+        yield row if images is None else [lm_eval_images.without_images(row), images]
     if task.config.num_fewshot:
-        yield from task.fewshot_docs() or ()
+        yield from map(lm_eval_images.without_images, task.fewshot_docs() or ())
 
 
 def _always_shows(template: str, name: str) -> bool:

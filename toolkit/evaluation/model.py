@@ -1,7 +1,7 @@
 """An engine as evaluation uses it: log-likelihoods and completions, where any failure is an error."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megaroll.base.errors import CheckpointError, FailureKind, InvalidInputError
@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     from megaroll.controllers.request import Request
     from megaroll.engines.text import TextEngine
 
-Pair = tuple[list[int], list[int]]  # a context and its continuation
+Pair = tuple[Any, list[int]]  # a context, as tokens or a MultimodalPrompt, and its continuation
 
 NOTHING_TO_SCORE = "A continuation has no tokens, so its score of 0 would win any comparison; give it some text."
 _TOKENS_PER_CALL = 1 << 21  # each token costs a few Python objects until its call ends
+_PAIRS_WITH_IMAGES_PER_CALL = 256  # the pixels of more would be evicted, and processed again
 
 
 class Likelihood(NamedTuple):
@@ -98,6 +99,8 @@ class Model:
         context, continuation = pair
         if not continuation:
             raise InvalidInputError(NOTHING_TO_SCORE)
+        if not isinstance(context, Sized):  # it has images, which are never cut
+            return pair
         room = self.fitting(len(context) + len(continuation) - 1) + 1 - len(continuation)
         if room < 1:
             raise InvalidInputError(
@@ -127,6 +130,13 @@ def _chunks(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
     chunk = list[Pair]()
     size = 0
     for pair in pairs:
+        if not isinstance(pair[0], Sized) or (chunk and not isinstance(chunk[-1][0], Sized)):
+            if len(chunk) >= _PAIRS_WITH_IMAGES_PER_CALL:
+                yield chunk
+                chunk = []
+                size = 0
+            chunk.append(pair)
+            continue
         if size > _TOKENS_PER_CALL and (
             pair[0] != chunk[-1][0] or len(pair[0]) == 1
         ):  # a question's choices stay together

@@ -89,6 +89,22 @@ class EnvironmentCalls:
             raise RuntimeError(repr(error)) from error
 
 
+def followed_by(function: Environment, edit: Callable[[Any], Any]) -> Environment:
+    """`function`, whose reply is edited where it is returned. It is async if `function` is."""
+
+    async def awaited(reply: Any) -> Any:
+        return edit(await reply)
+
+    async def async_call(sample: Sample) -> Any:
+        return await awaited(function(sample))
+
+    def call(sample: Sample) -> Any:
+        reply = function(sample)
+        return awaited(reply) if inspect.isawaitable(reply) else edit(reply)
+
+    return async_call if inspect.iscoroutinefunction(function) else call
+
+
 def wait_briefly(calls: Iterable[Future[Any]]) -> None:
     futures.wait(list(calls), _POLL_SECONDS, futures.FIRST_COMPLETED)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from megaroll.base import checks
-from megaroll.base.errors import InvalidInputError, RankError, UnsupportedError
+from megaroll.base.errors import InvalidInputError, RankError
 from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.models.lora.trained import TARGETS, TrainedAdapter
 
@@ -30,8 +30,6 @@ def add_lora(
             checks.one_of("A target", target, list(TARGETS))
         if live.adapter is not None:
             raise InvalidInputError("This model has an adapter already; load the model again for another.")
-        if inference_model.architecture.vision is not None:
-            raise UnsupportedError("rl.add_lora takes text models only; train this model's own weights instead.")
         if any(hasattr(wrapper, "bucket_groups") for wrapper in live.wrappers):
             raise InvalidInputError("DistributedDataParallel has listed the Parameters; add the adapter before it.")
         adapter = TrainedAdapter(inference_model, rank, alpha, targets, checks.integer("seed", seed))
@@ -39,6 +37,7 @@ def add_lora(
             raise InvalidInputError(f"The model has none of {targets} outside its experts; choose other targets.")
     if len(set(ranks.exchange(ranks.world, (rank, alpha, tuple(adapter.shapes), seed)))) > 1:
         raise RankError("The ranks made different calls to add_lora; pass the same arguments on each.")
+    live.freeze_tower()
     for chunk in live.chunks:
         chunk.requires_grad_(False)
         if not live.own:

@@ -14,13 +14,14 @@ from megaroll.base.errors import InvalidInputError
 from megaroll.controllers import prompts as prompt_forms
 from megaroll.controllers.params import SamplingParams
 from megaroll.controllers.request import Request
+from megaroll.controllers.vlm import VLMTextGenerationController, with_files
 from megaroll.engines.core import EngineCore
 from megaroll.engines.frontend.agreement import require_equal
 from megaroll.engines.frontend.calls import Call
 from megaroll.engines.frontend.intake import RequestGroup, TokenizerSettings, tokenizer_settings
 from megaroll.engines.text import TextEngine
 from megaroll.models.parallel.heartbeat import Cause
-from megaroll.rl.environments import Environment, EnvironmentCalls, wait_briefly
+from megaroll.rl.environments import Environment, EnvironmentCalls, followed_by, wait_briefly
 from megaroll.rl.samples import Group, Rollouts, Sample, carried_by
 
 logger = logging.getLogger(__name__)
@@ -44,8 +45,8 @@ def rollout(
     """Draw a group of `sampling_params.n` samples for each prompt, after continuing the unfinished ones of `resume`.
 
     It stops once `min_groups` are finished. A `step` takes the place of the count of calls in the seeds.
-    After each turn, `environment(sample)` returns the chat messages, text or token ids to go on with, or None to end
-    the sample. It runs on one rank: beside generation if it is async or has `environment_threads`.
+    After each turn, `environment(sample)` returns the chat messages, image, text or token ids to go on with, or None to
+    end the sample. It runs on one rank: beside generation if it is async or has `environment_threads`.
     Ranks call as they do `engine.generate`.
     """
     if not isinstance(engine, TextEngine):
@@ -62,7 +63,9 @@ def rollout(
             raise InvalidInputError("resume must be the result of an earlier rollout.")
         if environment is not None:
             limit = core.ranks.heartbeat.timeout_seconds
-            run.environment = EnvironmentCalls(environment, environment_threads, environment_timeout, limit)
+            has_images = engine.model.architecture.vision is not None and callable(environment)
+            function = followed_by(environment, with_files) if has_images else environment
+            run.environment = EnvironmentCalls(function, environment_threads, environment_timeout, limit)
         settings = tokenizer_settings(add_special_tokens, chat_template_kwargs, tools)
         run.chat_settings = settings["chat_settings"]
         return (run.resume(resume) if resume else []) + run.start(prompts, sampling_params, settings, number)
@@ -97,6 +100,7 @@ class _Reply(NamedTuple):
 
     tokens: list[int] | None = None
     error: str | None = None
+    images: tuple[Any, ...] = ()
 
 
 class _Run:
@@ -209,7 +213,9 @@ class _Run:
         """Its current turn, with its tokens so far. Sampling is seeded by position, so resuming changes no token."""
         start = sample.turn_start
         params = dataclasses.replace(sample.sampling_params, n=1)
-        context = self._intake.continued(sample.prompt, sample.prompt_tokens + sample.tokens[:start])
+        context = self._intake.continued(
+            sample.prompt, sample.prompt_tokens + sample.tokens[:start], sample.environment_images
+        )
         (request,) = self._intake.for_generating(context, params, sample.prompt_index, 0, False, {})
         request.sample_index = sample.sample_index
         request.generated_tokens = sample.tokens[start:]
@@ -284,6 +290,11 @@ class _Run:
             with self._ranks.heartbeat.callback(Cause.TOKENIZING):
                 if prompt_forms.is_chat(messages):
                     last = sample.tokens[-1]
+                    if isinstance(controller, VLMTextGenerationController):
+                        tokens, images = controller.next_turn_with_images(
+                            sample.prompt, last, messages, self.chat_settings
+                        )
+                        return _Reply(tokens, images=tuple(images))
                     return _Reply(controller.tokenize_next_turn(sample.prompt, last, messages, self.chat_settings))
                 return _Reply(controller.tokenize_text(reply or [], add_special_tokens=False))
         except Exception as error:
@@ -300,6 +311,7 @@ class _Run:
         if len(sample.prompt_tokens) + len(sample.tokens) + len(reply.tokens) >= self._engine.max_length:
             return self._finish(call, turn, "length")
         sample.tokens += reply.tokens
+        sample.environment_images += reply.images
         sample.mask += [False] * len(reply.tokens)
         sample.log_probs += [0.0] * len(reply.tokens)
         sample.weight_versions += [-1] * len(reply.tokens)

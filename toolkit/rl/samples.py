@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from megaroll.base import checks
+from megaroll.controllers.image_prompts import named_in
 from megaroll.controllers.params import SamplingParams
 
 if TYPE_CHECKING:
     from megaroll.rl.environments import EnvironmentCalls
 
-VERSION = 2  # of a pickled Rollouts; 2 added `Sample.waiting_after`
+VERSION = 3  # of a pickled Rollouts; 2 added `Sample.waiting_after`, and 3 `Sample.environment_images`
 
 
 @dataclass(kw_only=True)
@@ -34,6 +35,7 @@ class Sample:
     num_cached_tokens: int = 0  # over all turns
     finish_reason: str | None = None  # None while unfinished
     error: str | None = None
+    environment_images: tuple[Any, ...] = ()  # those of its replies, as the bytes of files
     turn_start: int = 0  # where the model's latest turn starts in `tokens`
     waiting_after: str | None = None  # while the environment's reply is awaited: the finish reason of that turn
 
@@ -41,6 +43,11 @@ class Sample:
     def text(self) -> str:
         """Of the model's last finished turn."""
         return self.turns[-1] if self.turns else ""
+
+    @property
+    def images(self) -> list[Any]:
+        """The prompt's images and videos, and then the environment's."""
+        return [*named_in(self.prompt), *self.environment_images]
 
     def copy(self) -> "Sample":
         lists: dict[str, Any] = {name: list(value) for name, value in vars(self).items() if isinstance(value, list)}
@@ -72,7 +79,12 @@ class Rollouts:
     def __reduce__(self) -> tuple[Any, ...]:
         """The version goes first, so that it is checked before anything that a later release may have added."""
         is_waiting = any(sample.waiting_after for group in self.unfinished for sample in group)
-        return _unpickled, (VERSION if is_waiting else 1,), {"groups": self.groups, "unfinished": self.unfinished}
+        has_images = any(sample.environment_images for group in self.groups + self.unfinished for sample in group)
+        return (
+            _unpickled,
+            (VERSION if has_images else 2 if is_waiting else 1,),
+            {"groups": self.groups, "unfinished": self.unfinished},
+        )
 
     @property
     def samples(self) -> list[Sample]:
@@ -85,6 +97,11 @@ class Rollouts:
     @property
     def tokens(self) -> list[list[int]]:
         return [sample.tokens for sample in self.samples]
+
+    @property
+    def images(self) -> list[list[Any]]:
+        """For `log_probs`."""
+        return [sample.images for sample in self.samples]
 
     @property
     def prompt_ids(self) -> Tensor:

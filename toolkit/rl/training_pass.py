@@ -13,7 +13,6 @@ from megaroll.base.errors import InvalidInputError, RankError
 from megaroll.base.rounding import cdiv
 from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.controllers import prompts as prompt_forms
-from megaroll.engines.frontend import intake
 from megaroll.models.executors.autograd import AutogradExecutor, SequenceParallelExecutor
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.parallel import collectives, mappings
@@ -52,7 +51,7 @@ def log_probs(
     """For each continuation, its tokens' log-probabilities at `temperature`: float32, and differentiable.
 
     Both are token ids. Every rank of a replica passes the same, gets all values, and calls `backward()` on the
-    same loss. Replicas that share experts call together. `images` are the prompts', as `generate` takes them.
+    same loss. Replicas that share experts call together. `images` are as `generate` takes them, or `Rollouts.images`.
 
     The result is a list of tensors. It becomes a tuple, with a like list of entropies after it for `return_entropy`,
     and then a dict of the routers' losses for `return_aux_losses`. `routed_experts` replays a rollout's routing.
@@ -78,8 +77,8 @@ def log_probs(
         live.check_foreign_code(runs_own_modules=live.own is not None and not settings.sequence_parallel)
         if return_aux_losses and experts is None:
             raise InvalidInputError("This model has no experts, and so no auxiliary losses; leave that argument out.")
-        prompts, placeholders = with_images(live.first, inference_model, prompts, images)
-        pairs = [_checked(inference_model, *pair, vocab_size) for pair in intake.pairs(prompts, continuations)]
+        given, placeholders = with_images(live.first, inference_model, prompts, continuations, images, vocab_size)
+        pairs = [_checked(inference_model, *pair, vocab_size) for pair in given]
         trajectories = [Trajectory(*pair, own) for pair, own in zip(pairs, placeholders, strict=True)]
         if routed_experts is not None:
             trajectories = microbatches.with_routes(trajectories, routed_experts, experts)
@@ -193,7 +192,7 @@ def _run_microbatch(
         executor = SequenceParallelExecutor(sequences, routes, group, length)
     if model.pre_process:
         hidden = model.embed(*torch.tensor([tree.tokens, tree.position_ids], dtype=torch.int32, device=device))
-        hidden = mappings.scatter_tokens(embed_with_images(model, hidden, tree.placeholders), group)
+        hidden = mappings.scatter_tokens(embed_with_images(model, hidden, tree.placeholders, settings.recompute), group)
     else:
         shape = (cdiv(length, collectives.size_of(group)), model.config.hidden_size)
         hidden = mappings.receive(mappings.new_link(device), shape, model.activation_dtype, stages)

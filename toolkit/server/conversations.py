@@ -5,7 +5,7 @@ from typing import Any
 
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
-from megaroll.controllers.image_prompts import PART_TYPES, source_of
+from megaroll.controllers.image_prompts import PART_TYPES, SETTINGS, VIDEO_PART_TYPES, source_of
 from megaroll.engines.frontend.intake import TokenizerSettings, tokenizer_settings
 from megaroll.server import images
 from megaroll.server.fields import Fields
@@ -65,12 +65,16 @@ async def _content(content: Any, loader: images.Loader) -> str | list[dict[str, 
     for part in content:
         part = {"type": "text", "text": part} if isinstance(part, str) else part
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind in PART_TYPES:
-            parts.append({"type": "image", "image": await loader.load(source_of(part))})
+        if kind in PART_TYPES + VIDEO_PART_TYPES:
+            kind = "image" if kind in PART_TYPES else "video"
+            settings = {name: part[name] for name in SETTINGS if part.get(name) is not None}
+            parts.append({"type": kind, kind: await loader.load(source_of(part)), **settings})
         elif kind in ("text", "input_text") and isinstance(part.get("text"), str):
             parts.append({"type": "text", "text": part["text"]})
         else:
-            raise InvalidInputError(f"A message's parts must be of type text or image_url, but one is {part!r:.80}.")
+            raise InvalidInputError(
+                f"A message's parts must be of type text, image_url or video_url, but one is {part!r:.80}."
+            )
     return "\n".join(part["text"] for part in parts) if all(part["type"] == "text" for part in parts) else parts
 
 

@@ -176,7 +176,7 @@ def test_a_bad_request_fails_alone(engine, expected, tmp_path):
         "max_length is 1,024": ("<image>" * 60, [A] * 60),
         "tower takes tiles of [3, 16, 16]": ("<image>", {"pixel_values": torch.zeros(1, 3, 8, 8)}),
         "NaN": ("<image>", {"pixel_values": torch.full((1, 3, 16, 16), torch.nan)}),
-        "type text or image": ([{"role": "user", "content": [{"type": "video"}]}], None),
+        "type text, image or video": ([{"role": "user", "content": [{"type": "audio"}]}], None),
     }
     prompts, images = zip(*cases.values(), (PROMPTS[0], A), strict=True)
     *failed, good = engine.generate(prompts, images, SEEDED)

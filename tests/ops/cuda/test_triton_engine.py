@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from support import new_blocks
+from support import new_blocks, tiny_qwen_vl
 from support.lora import peft_log_probs, save_peft
 from support.paths import FIXTURES
 from support.results import bits, mixed_requests
@@ -320,6 +320,21 @@ def test_images_match_transformers_and_the_trainers_bits(device, tmp_path):
     assert result.generated_tokens == tokens, result.error
     assert result.generated_log_probs == pytest.approx(log_probs, abs=1e-4)
     (values,) = rl.log_probs(rl.training_model(folder, device=device), [prompt], [tokens], images=[image])
+    assert values.tolist() == result.generated_log_probs
+
+
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])
+def test_qwen_vl_matches_transformers_and_the_trainers_bits(device, tmp_path, kind):
+    folder, images = tiny_qwen_vl.save_tiny_qwen_vl(kind, tmp_path), [picture(0, 33, 9), picture(1, 8, 16)]
+    reference = tiny_qwen_vl.Reference(folder)
+    prompt, pixels = reference.inputs(chat("Why?", *images))
+    with megaroll.load(folder, device=device, dtype="float32", max_batch_tokens=12, **SMALL) as engine:
+        (result,) = engine.generate([prompt], [images], lasting(2))
+    expected = reference.log_probs(prompt, result.generated_tokens, pixels).tolist()
+    assert result.generated_log_probs == pytest.approx(expected, abs=1e-4), result.error
+    (values,) = rl.log_probs(
+        rl.training_model(folder, device=device), [prompt], [result.generated_tokens], images=[images]
+    )
     assert values.tolist() == result.generated_log_probs
 
 
