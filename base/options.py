@@ -10,6 +10,7 @@ from megaroll.base.errors import InvalidInputError
 POLICIES = ("fcfs", "priority", "lpm")
 COMPUTE_DTYPES = ("auto", "float32", "bfloat16")
 QUANTIZATIONS = ("int8",)
+SPECULATIONS = ("ngram", "mtp")
 MAX_TIMEOUT_SECONDS = 7 * 86_400
 
 
@@ -52,7 +53,7 @@ class EngineOptions:
     max_lora_rank: int = 64
     max_lora_extra_vocab: int = 256
     prefix_caching: bool | None = None
-    speculation: bool | None = None
+    speculation: bool | str | None = None
     timeout_seconds: float = 1800.0
 
     def __post_init__(self) -> None:
@@ -77,9 +78,12 @@ class EngineOptions:
         checks.flag("deterministic", self.deterministic)
         checks.flag("share_prompts", self.share_prompts)
         checks.flag("softmax_over_padding", self.softmax_over_padding)
-        for name in ("prefix_caching", "speculation"):
-            if getattr(self, name) is not None:
-                checks.flag(name, getattr(self, name))
+        if self.prefix_caching is not None:
+            checks.flag("prefix_caching", self.prefix_caching)
+        if isinstance(self.speculation, str):
+            checks.one_of("speculation", self.speculation, SPECULATIONS)
+        elif self.speculation is not None:
+            checks.flag("speculation", self.speculation)
         for name in ("config_overrides", "processor_options"):
             if not isinstance(getattr(self, name), Mapping | None):
                 raise InvalidInputError(f"{name} must be a dict of settings and their values.")

@@ -26,6 +26,7 @@ def _essence(model: Architecture) -> Architecture:
     return replace(
         model,
         rope=rope,
+        mtp_layers=0,
         softmax_scale=None if model.softmax_scale == model.kv_channels**-0.5 else model.softmax_scale,
         padded_vocab_size=model.vocab_size,
         add_qkv_bias=model.add_qkv_bias or model.add_bias_linear,

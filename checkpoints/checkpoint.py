@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -35,6 +35,8 @@ class Checkpoint:
     tensors: Mapping[str, LazyTensor] = field(repr=False)
     tokenizer_source: TokenizerSource
     codec_tensors: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)  # of a speech model
+    # The MTP layers' tensors, if any. Only `with_mtp` looks at them, so a fault in them stops nothing else.
+    find_mtp: Callable[[], Mapping[str, LazyTensor]] = field(default=dict, repr=False)
     iteration: int | str | None = None
     iteration_folder: Path | None = None  # the run's folder for that iteration: `path`, or one above it
     end_tokens: tuple[int, ...] = ()  # those that the settings name; a tokenizer may add its own
@@ -61,6 +63,24 @@ class Checkpoint:
     def read(self, name: str, rows: slice = slice(None), columns: slice = slice(None)) -> torch.Tensor:
         """A part of one tensor, on the CPU and in its stored precision."""
         return self.tensors[name].read(rows, columns)
+
+    def with_mtp(self, most: int = MAX_LAYERS) -> "Checkpoint":
+        """With its first multi-token prediction layers as a part of the model, if it has any."""
+        found = self.find_mtp()
+        count = min(most, len({name.split(".")[2] for name in found}))
+        tensors = {name: tensor for name, tensor in found.items() if int(name.split(".")[2]) < count}
+        if not count or self.architecture.mtp_layers:
+            return self
+        architecture = replace(self.architecture, mtp_layers=count)
+        return replace(self, architecture=architecture, tensors={**self.tensors, **tensors})
+
+    def keeping_mtp(self) -> "Checkpoint":
+        """`with_mtp`, for a caller that only passes the layers on."""
+        try:
+            return self.with_mtp()
+        except MegarollError as error:
+            logger.warning("The multi-token prediction layers are left out, as megaroll cannot read them. %s", error)
+            return self
 
     def warn(self, max_length: int | None = None) -> None:
         """Log what a user must know about the settings. Called once a load, as a command may open a folder often."""

@@ -41,7 +41,7 @@ def convert(
     checkpoint.architecture.require_text("convert")
     checkpoint.warn()
     loaded = checkpoint.load_tokenizer(tokenizer)
-    checkpoint = checkpoint.with_tokenizer(loaded)
+    checkpoint = checkpoint.with_tokenizer(loaded).keeping_mtp()
     eos = getattr(loaded, "eos_token_id", None)
     end_tokens = list(checkpoint.end_tokens or ([] if eos is None else [eos]))
     defaults = generation_config.for_end_tokens(generation_config.read(checkpoint.path, loaded), end_tokens)
@@ -61,7 +61,7 @@ def convert(
                 checkpoint.image_settings,
                 defaults,
             )
-        check_copy(checkpoint, open_checkpoint(folder))
+        check_copy(checkpoint, open_checkpoint(folder).with_mtp())
     return dest
 
 

@@ -8,9 +8,12 @@ import torch
 from megaroll.base import machine
 from megaroll.base.errors import InvalidInputError
 from megaroll.base.options import EngineOptions
-from megaroll.base.rounding import power_of_two
+from megaroll.base.rounding import cdiv, power_of_two
+from megaroll.engines.scheduling.cache_sizes import CacheSizes
+from megaroll.engines.scheduling.window_blocks import blocks_per_sequence
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.parallel.groups import GATHERED_TOKENS
+from megaroll.models.state import bytes_per_token, windowed
 from megaroll.ops import native
 from megaroll.ops.backends import uses_triton
 
@@ -26,6 +29,22 @@ _CPU = Defaults(128, 512, 0.5, 128)
 _GPU = Defaults(512, 8192, 0.9, 1024)
 _GPU_DRAFT_ROWS = 16  # the smallest tile of a product
 _MAX_AUTOMATIC_TOKENS = 1 << 22  # for small models, whose blocks cost less than keeping track of them
+# With `kv_cache_tokens`: a cache of few tokens has room for few sequences, which need few slots.
+_TOKENS_PER_STATE_SLOT = 32
+_MIN_STATE_SLOTS = 8
+
+
+class _Costs(NamedTuple):
+    """In bytes on this rank."""
+
+    token: int
+    window: int  # in tokens, of the layers that have blocks of their own
+    window_token: int
+    slot: int
+
+    def of(self, sizes: CacheSizes) -> int:
+        paged = sizes.num_blocks * max(1, self.token) + sizes.num_window_blocks * self.window_token
+        return paged * sizes.block_size + sizes.num_state_slots * self.slot
 
 
 def defaults(model: LanguageModel) -> Defaults:
@@ -50,20 +69,79 @@ def num_threads(options: EngineOptions) -> int:
     return share if unasked else min(share, torch.get_num_threads())
 
 
-def num_blocks(options: EngineOptions, model: LanguageModel) -> int:
-    token_bytes = max(1, model.cache_bytes_per_token)  # a stage may have no layer with a cache
-    fitting = _spare_memory(options, model) // token_bytes
-    if options.kv_cache_tokens is None:
-        fraction = options.kv_cache_memory_fraction or defaults(model).memory_fraction
-        tokens = min(int(fitting * fraction), _MAX_AUTOMATIC_TOKENS)
-        if tokens < max(2, options.block_size):
-            raise InvalidInputError("No memory is left for the KV cache; free some, or raise kv_cache_memory_fraction.")
-        return tokens // options.block_size
-    if options.kv_cache_tokens > fitting:
-        raise InvalidInputError(
-            f"kv_cache_tokens is {options.kv_cache_tokens:,}, but free memory holds {fitting:,} tokens; lower it."
-        )
-    return -(-options.kv_cache_tokens // options.block_size)
+def cache_sizes(options: EngineOptions, model: LanguageModel) -> CacheSizes:
+    """This rank's proposal. One budget covers all pools, and recurrent state takes at most half of it."""
+    costs = _costs(options, model)
+    spare = _spare_memory(options, model)
+    fraction = _memory_fraction(options, model)
+    size = options.block_size
+    if (tokens := options.kv_cache_tokens) is not None:
+        blocks = cdiv(tokens, size)
+        sizes = CacheSizes(blocks, size, costs.window, _window_blocks(options, model, costs, blocks, blocks))
+        if tokens > (fitting := (spare - costs.slot) * blocks * size // costs.of(sizes)):
+            raise InvalidInputError(
+                f"kv_cache_tokens is {tokens:,}, but free memory holds {max(0, fitting):,} tokens; lower it."
+            )
+        slots = _state_slots(options, model, costs, int((spare - costs.of(sizes)) * fraction))
+        return sizes._replace(num_state_slots=min(slots, max(_MIN_STATE_SLOTS, tokens // _TOKENS_PER_STATE_SLOT)))
+    slots = _state_slots(options, model, costs, int(spare * fraction))
+    token_bytes = max(1, costs.token + costs.window_token)  # a stage may have no layer with a cache
+    blocks = _automatic_blocks(options, model, spare - int(slots * costs.slot / fraction), token_bytes)
+    sizes = CacheSizes(blocks, size, costs.window, 0, slots)
+    if not costs.window or blocks < blocks_per_sequence(costs.window, size):
+        return sizes._replace(num_window_blocks=sizes.min_window_blocks)
+    # What the windowed layers do without goes to the others, which then hold more or longer sequences.
+    window_blocks = max(sizes.min_window_blocks, _window_blocks(options, model, costs, blocks, blocks * 4 // 5))
+    most = _MAX_AUTOMATIC_TOKENS // size
+    blocks = blocks + (blocks - window_blocks) * costs.window_token // costs.token if costs.token else most
+    return sizes._replace(num_blocks=min(blocks, most), num_window_blocks=window_blocks)
+
+
+def _costs(options: EngineOptions, model: LanguageModel) -> _Costs:
+    longest = options.max_length or model.architecture.max_positions
+    apart = windowed(model.states)
+    if (window := max((state.window or 0 for state in apart), default=0)) >= longest:
+        apart = []
+    token, window_token = (
+        bytes_per_token(states, model.kernels, model.activation_dtype)
+        for states in ([state for state in model.states if state not in apart], apart)
+    )
+    if options.speculation == "mtp" and model.mtp is not None:
+        token += model.mtp.layers[0].body.cache_bytes_per_token
+    return _Costs(token, window if apart else 0, window_token, model.state_bytes_per_slot)
+
+
+def _memory_fraction(options: EngineOptions, model: LanguageModel) -> float:
+    return options.kv_cache_memory_fraction or defaults(model).memory_fraction
+
+
+def _automatic_blocks(options: EngineOptions, model: LanguageModel, spare: int, token_bytes: int) -> int:
+    tokens = min(int(spare // token_bytes * _memory_fraction(options, model)), _MAX_AUTOMATIC_TOKENS)
+    if tokens < max(2, options.block_size):
+        raise InvalidInputError("No memory is left for the KV cache; free some, or raise kv_cache_memory_fraction.")
+    return tokens // options.block_size
+
+
+def _window_blocks(options: EngineOptions, model: LanguageModel, costs: _Costs, blocks: int, most: int) -> int:
+    """Enough for a full batch if `most` allows, and for the prefix cache at least a quarter of `blocks`."""
+    if not costs.window:
+        return 0
+    if not costs.token:
+        return blocks
+    sequences = options.max_batch_size or defaults(model).batch_size
+    step_tokens = (options.max_batch_tokens or defaults(model).batch_tokens) * model.ranks.num_stages
+    # Each sequence also has a block of the watermark.
+    for_batch = sequences * (blocks_per_sequence(costs.window, options.block_size) + 1)
+    return min(most, max(for_batch + cdiv(step_tokens, options.block_size), blocks // 4))
+
+
+def _state_slots(options: EngineOptions, model: LanguageModel, costs: _Costs, budget: int) -> int:
+    """For each sequence its own, its latest snapshot and that of a prompt, and some for draft tokens."""
+    if not costs.slot:
+        return 0
+    wanted = 3 * (options.max_batch_size or defaults(model).batch_size) + 2 * _GPU_DRAFT_ROWS
+    share = budget // 2 if costs.token or costs.window_token else budget * 15 // 16
+    return max(1, min(wanted, share // costs.slot))
 
 
 def commits_cache(model: LanguageModel) -> bool:
@@ -71,13 +149,15 @@ def commits_cache(model: LanguageModel) -> bool:
     return uses_triton(model.device)
 
 
-def num_blocks_on_waking(options: EngineOptions, model: LanguageModel, first_blocks: int) -> int:
+def num_blocks_on_waking(options: EngineOptions, model: LanguageModel, first: CacheSizes) -> int:
     """The first size, unless that came from free memory of which a trainer has since taken too much."""
     if options.kv_cache_tokens is not None or not commits_cache(model):
-        return first_blocks
-    if first_blocks * options.block_size * model.cache_bytes_per_token <= _spare_memory(options, model):
-        return first_blocks
-    return num_blocks(options, model)
+        return first.num_blocks
+    spare = _spare_memory(options, model)
+    if (total := _costs(options, model).of(first)) <= spare:
+        return first.num_blocks
+    # The other pools shrink with the blocks, so each token accounts for its share of them.
+    return _automatic_blocks(options, model, spare, cdiv(total, first.num_blocks * first.block_size))
 
 
 def _spare_memory(options: EngineOptions, model: LanguageModel) -> int:

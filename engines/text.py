@@ -19,8 +19,10 @@ from megaroll.engines.frontend.driver import Driver
 from megaroll.engines.frontend.intake import Intake, tokenizer_settings
 from megaroll.engines.frontend.streaming import Chunk, as_chunk, in_thread
 from megaroll.engines.lora.library import AdapterLibrary
+from megaroll.engines.scheduling.cache_sizes import CacheSizes
 from megaroll.engines.scheduling.scheduler import Limits, Scheduler
-from megaroll.engines.scheduling.speculation import Drafter
+from megaroll.engines.scheduling.speculation import Drafter, MtpDrafter, NgramDrafter
+from megaroll.engines.step import mtp
 from megaroll.engines.step.loop import StepLoop
 from megaroll.engines.step.model_input import StepPlan
 from megaroll.engines.step.output_processor import OutputProcessor
@@ -63,28 +65,28 @@ class TextEngine(AbstractEngine):
                 options | {"max_batch_size": max_batch_size, "random_seed": random_seed}
             )
             check_precision(model, chosen.precision)
-            num_blocks = sizing.num_blocks(chosen, model)
+            if chosen.speculation == "mtp":
+                mtp.check_model(model)
+            sizes = sizing.cache_sizes(chosen, model)
         if "timeout_seconds" in options:  # or else that of `load` stays, for an engine that is built on its model
             ranks.heartbeat.timeout_seconds = chosen.timeout_seconds
         # All ranks use the smallest cache, and rank 0's entropy.
-        proposals = ranks.exchange(ranks.world, (num_blocks, secrets.randbits(64)))
-        num_blocks = min(blocks for blocks, _ in proposals)
+        proposals = ranks.exchange(ranks.world, (sizes, secrets.randbits(64)))
+        sizes = CacheSizes.smallest([each for each, _ in proposals])
         self.random_seed = random_seed
-        self.max_length = sizing.max_length(chosen, model, num_blocks * chosen.block_size)
+        self.max_length = sizing.max_length(chosen, model, sizes.num_blocks * chosen.block_size)
 
         limits = Limits(
             max_batch_size=chosen.max_batch_size or sizing.defaults(model).batch_size,
             max_batch_tokens=chosen.max_batch_tokens or sizing.defaults(model).batch_tokens,
-            num_blocks=num_blocks,
-            block_size=chosen.block_size,
             policy=chosen.policy,
             prefix_caching=chosen.prefix_caching is not False,
             max_loras=chosen.max_loras,
+            **sizes._asdict(),
         )
-        draft_rows = sizing.draft_rows(chosen, model)
-        self.scheduler = Scheduler(limits, controller.finish, Drafter(draft_rows) if draft_rows else None)
+        self.scheduler = Scheduler(limits, controller.finish, _drafter(chosen, model))
         with ranks.together(ranks.world):
-            runner = parts.runner(model, num_blocks, chosen)
+            runner = parts.runner(model, sizes, chosen)
         runner.warm_up()
         output_processor = parts.output_processor(self.scheduler, controller, runner)
         driver = Driver(StepLoop(self.scheduler, parts.plan, runner, output_processor), chosen.share_prompts)
@@ -213,7 +215,7 @@ class TextEngine(AbstractEngine):
 
     def reset_prefix_cache(self) -> None:
         with self.scheduler.lock:
-            self.scheduler.pool.forget_prefixes()
+            self.scheduler.forget_prefixes()
 
     def add_lora(self, request: LoRARequest) -> None:
         """Check an adapter and read it into host memory, ahead of its first use. All ranks must call."""
@@ -282,6 +284,14 @@ class TextEngine(AbstractEngine):
     @property
     def _driver(self) -> Driver:
         return self._core.driver
+
+
+def _drafter(options: EngineOptions, model: LanguageModel) -> Drafter | None:
+    if not (rows := sizing.draft_rows(options, model)):
+        return None
+    if options.speculation != "mtp":
+        return NgramDrafter(rows)
+    return MtpDrafter(rows, model.architecture.experts is not None, model.ranks.ep_group != model.ranks.replica)
 
 
 def either(sampling_params: object, common_inference_params: object) -> object:

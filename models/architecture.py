@@ -130,6 +130,7 @@ class Architecture:
 
     experts: Experts | None = None
     blocks: tuple[LayerBlocks, ...] = ()  # of each layer, where they are not attention and then an MLP or `experts`
+    mtp_layers: int = 0  # of multi-token prediction. They draft, and change no output; see `Checkpoint.with_mtp`
     vision: "Vision | NativeVision | None" = None
     speech: "Speech | None" = None
 
@@ -147,6 +148,25 @@ class Architecture:
             return self.blocks[layer]
         has_experts = self.experts is not None and layer in self.experts.layers
         return LayerBlocks("attention", "experts" if has_experts else "mlp")
+
+    def of_mtp_layer(self) -> "Architecture":
+        """The decoder layer in an MTP layer, as a model of its own: the last attention and MLP, with no window."""
+        mixers, mlps = zip(*map(self.blocks_of, reversed(range(self.num_layers))), strict=True)
+        mixer = next((name for name in mixers if name and "attention" in name), "attention")
+        mlp = next(filter(None, mlps), None)
+        single = replace(
+            self,
+            num_layers=1,
+            rope=self.rope and replace(self.rope, skipped_layers=()),
+            window=None,
+            window_layers=(),
+            embedding_multiplier=1.0,
+            experts=replace(self.experts, layers=(0,)) if self.experts and mlp and "experts" in mlp else None,
+            blocks=(),
+            mtp_layers=0,
+            vision=None,
+        )
+        return single if single.blocks_of(0) == (mixer, mlp) else replace(single, blocks=(LayerBlocks(mixer, mlp),))
 
     def require_text(self, user: str) -> None:
         """Refuse a model that makes no text."""

@@ -20,6 +20,7 @@ from megaroll.models.layers.norm import Norm
 from megaroll.models.layers.rope import RotaryEmbedding
 from megaroll.models.layers.spec import decoder_spec
 from megaroll.models.lora import active
+from megaroll.models.mtp import MtpBlock
 from megaroll.models.parallel import collectives, mappings
 from megaroll.models.parallel.ranks import Ranks
 from megaroll.models.training import sequences
@@ -89,6 +90,7 @@ class LanguageModel(compat.GPTModel):
         self.activation_dtype = self.kernels.activation_dtype(config.params_dtype)
         # Before each of these layers (or after the last) the hidden states go round the other ranks.
         self.virtual_stage_starts = list(itertools.accumulate(map(len, chunks[:-1]))) if chunks else []
+        self.mtp = MtpBlock(self, LanguageModel) if architecture.mtp_layers and self.post_process else None
         self.eval()
 
     def setup_embeddings_and_output_layer(self) -> None:

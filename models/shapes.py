@@ -15,6 +15,7 @@ _TP_AXES = {
     "word_embeddings.weight": 0,
     "codebook_embeddings.weight": 0,
     "output_layer.weight": 0,
+    "eh_proj.weight": 0,
     "encoder.weight": 0,
     "encoder.bias": 0,
 }
@@ -34,6 +35,8 @@ def tensor_shapes(architecture: Architecture) -> Shapes:
     shapes |= under("decoder.final_layernorm", norm_shapes(architecture.normalization, hidden_size))
     if not architecture.tied_embeddings:
         shapes["output_layer.weight"] = table
+    for depth in range(architecture.mtp_layers):
+        shapes |= under(f"mtp.layers.{depth}", _mtp_layer(architecture.of_mtp_layer()))
     if architecture.vision is not None:
         shapes |= vision_shapes(architecture.vision, hidden_size)
     if architecture.speech is not None:
@@ -141,6 +144,15 @@ def _native_tower(vision: NativeVision, outputs: int) -> Shapes:
     for index in range(len(vision.deepstack_layers)):
         shapes |= under(f"decoder.deepstack_merger_list.{index}", merger(size))
     return shapes | under("merger", merger(hidden_size))
+
+
+def _mtp_layer(single: Architecture) -> Shapes:
+    norm = norm_shapes(single.normalization, single.hidden_size)
+    shapes = under("enorm", norm) | under("hnorm", norm)
+    shapes["eh_proj.weight"] = (single.hidden_size, 2 * single.hidden_size)
+    return (
+        shapes | under("transformer_layer", layer_shapes(single, single.blocks_of(0))) | under("final_layernorm", norm)
+    )
 
 
 def _speech(speech: Speech, hidden_size: int) -> Shapes:

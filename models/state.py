@@ -37,6 +37,7 @@ class StageCache:
     """The state of some blocks. Layers of one shape share a cache of the kernels'.
 
     With `scratch`, they also share one layer of it, for sequences that run whole and are never continued.
+    With `num_window_blocks`, those with a sliding window have that many blocks, and block tables, of their own.
     """
 
     def __init__(
@@ -47,23 +48,32 @@ class StageCache:
         num_blocks: int,
         block_size: int,
         scratch: bool = False,
+        num_window_blocks: int = 0,
     ) -> None:
         self.is_allocated = True
         self.caches: list[KVCache] = []
         self._layers: dict[State, CacheLayer] = {}
-        for (num_groups, head_size, kv_dtype), alike in _by_shape(states, dtype).items():
-            num_layers = 1 if scratch else len(alike)
-            cache = kernels.kv_cache(num_layers, num_groups, head_size, num_blocks, block_size, kv_dtype)
-            self.caches.append(cache)
-            for index, state in enumerate(alike):
-                self._layers[state] = CacheLayer(cache, 0 if scratch else index)
+        states = list(states)
+        apart = windowed(states) if num_window_blocks else []
+        for some, blocks in ([each for each in states if each not in apart], num_blocks), (apart, num_window_blocks):
+            for (num_groups, head_size, kv_dtype), alike in _by_shape(some, dtype).items():
+                num_layers = 1 if scratch else len(alike)
+                cache = kernels.kv_cache(num_layers, num_groups, head_size, blocks, block_size, kv_dtype)
+                self.caches.append(cache)
+                for index, state in enumerate(alike):
+                    self._layers[state] = CacheLayer(cache, 0 if scratch else index)
+        self._window_caches = {self._layers[state].cache for state in apart}
 
     def __getitem__(self, state: State) -> CacheLayer:
         return self._layers[state]
 
-    def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
+    def has_window_blocks(self, state: PagedKV) -> bool:
+        return self._layers[state].cache in self._window_caches
+
+    def copy_blocks(self, pairs: Sequence[tuple[int, int]], window_pairs: Sequence[tuple[int, int]] = ()) -> None:
         for cache in self.caches:
-            cache.copy_blocks(pairs)
+            if own := window_pairs if cache in self._window_caches else pairs:
+                cache.copy_blocks(own)
 
     def release(self) -> None:
         self.is_allocated = False
@@ -74,6 +84,10 @@ class StageCache:
         for cache in self.caches:
             cache.allocate()
         self.is_allocated = True
+
+
+def windowed(states: Iterable[State]) -> list[PagedKV]:
+    return [state for state in states if isinstance(state, PagedKV) and state.window]
 
 
 def bytes_per_token(states: Iterable[State], kernels: Kernels, dtype: torch.dtype) -> int:

@@ -63,6 +63,11 @@ class Shard:
         return isinstance(self.module, HasMatrix) and self.attribute == "weight"
 
     @property
+    def is_mtp(self) -> bool:
+        """An update may leave these out. They then keep their values, which can only cost speed."""
+        return self.name.startswith("mtp.")
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.module.matrix_dtype if self.tensor.is_meta else self.tensor.dtype
 
@@ -110,6 +115,8 @@ def _own_part(whole: tuple[int, ...], local: tuple[int, ...], axis: int | None, 
 def load(model: LanguageModel, read: Read, dtype: torch.dtype | None) -> None:
     """Give `model` its weights, in `dtype` or else as stored. Matrices are kept only in the kernels' form."""
     model.chosen_dtype = dtype
+    if model.mtp is not None:
+        model.mtp.add_embeddings(model)
     for shard in shards(model):
         if not shard.is_matrix:
             store(model, shard, torch.cat([shard.read(read, run) for run in shard.part.rows]))
@@ -135,7 +142,7 @@ def load_for_training(model: LanguageModel, read: Read, dtype: torch.dtype) -> N
         value: Any = torch.zeros(blank.shape, dtype=dtype if is_parameter else torch.float32, device=model.device)
         value[: shard.part.shape[0]] = torch.cat([shard.read(read, run) for run in shard.part.rows])
         if is_parameter:
-            value = torch.nn.Parameter(value)
+            value = torch.nn.Parameter(value, not shard.is_mtp)  # no loss of ours reaches the MTP layers
             vars(value).update(vars(blank), tensor_model_parallel=blank.shape != shapes[shard.name])
             if shard.name == _EMBEDDING and model.architecture.tied_embeddings and model.ranks.num_stages > 1:
                 value.shared_embedding = True
@@ -176,8 +183,9 @@ def tie(model: LanguageModel) -> None:
 
 
 def drop_matrices(model: LanguageModel) -> None:
-    for module in model.modules():
-        if isinstance(module, HasMatrix):
+    """All but those of the MTP layers, which the next update need not bring."""
+    for name, module in model.named_modules():
+        if isinstance(module, HasMatrix) and not name.startswith("mtp.layers."):
             module.matrix = None
             if module.weight is not None:
                 live_matrices.forget(module.weight)
@@ -192,8 +200,11 @@ def _make_matrix(model: LanguageModel, shard: Shard, dtype: torch.dtype) -> None
 
 def _unsharded_name(model: LanguageModel, name: str) -> str:
     """Number layers and experts across all ranks."""
-    if name == "output_layer.weight" and model.architecture.tied_embeddings:
+    if name == "mtp.word_embeddings.weight" or (name == "output_layer.weight" and model.architecture.tied_embeddings):
         return _EMBEDDING
+    if match := re.fullmatch(r"(mtp\.layers\.\d+)\.transformer_layer\.(.*)", name):
+        inner = _unsharded_name(model.get_submodule(match[1]).body, f"decoder.layers.0.{match[2]}")
+        return inner.replace("decoder.layers.0", f"{match[1]}.transformer_layer", 1)
     if not (match := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name)):
         return name
     layer = model.decoder.layers[int(match[1])]

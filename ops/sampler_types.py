@@ -1,6 +1,6 @@
 """The sampling metadata that the kernels take, an entry for each token to sample or score, and their output."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -93,5 +93,9 @@ class SamplerOutput(NamedTuple):
 
 class SamplerFuture(Protocol):
     """A sampler's output that the device may still be computing."""
+
+    @property
+    def tokens(self) -> Any:
+        """Without waiting: a tensor on the device, or an array once they are on the host."""
 
     def wait(self) -> SamplerOutput: ...

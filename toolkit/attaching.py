@@ -38,7 +38,8 @@ def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None
         trainer.finish_gathers()
         trainer.share_vision(ranks)
         with ranks.together(ranks.world):
-            inference_model = trainer.new_inference_model(ranks, vocab_size, chosen.config_overrides)
+            mtp_layers = int(chosen.speculation == "mtp")
+            inference_model = trainer.new_inference_model(ranks, vocab_size, chosen.config_overrides, mtp_layers)
             set_precision(inference_model, trainer.precision(chosen.precision))
             weights = TrainerWeights(trainer, inference_model)
             weights.refresh()

@@ -59,6 +59,9 @@ def load(
         checkpoint, tokenizer = open_for(
             layout, ranks, source, iteration, chosen.config_overrides, tokenizer, options.get("max_length")
         )
+        if chosen.speculation == "mtp":
+            with ranks.together(ranks.world):
+                checkpoint = checkpoint.with_mtp(most=1)
         # Before the weights load, since memory lies on the NUMA node that first touches it.
         ranks.pin(sizing.num_threads(chosen) if place.type == "cpu" else None)
         model = build_model(checkpoint, layout, ranks, place, stored, precision=chosen.precision)

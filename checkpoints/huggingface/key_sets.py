@@ -45,7 +45,8 @@ ANY = (
     .plus(harmless="remove_invalid_values return_dict_in_generate task_specific_params")
 )
 TEXT = ANY.plus(read="vocab_size tie_word_embeddings eos_token_id is_causal").plus(
-    read="num_hidden_layers hidden_size num_attention_heads max_position_embeddings"
+    read="num_hidden_layers hidden_size num_attention_heads max_position_embeddings",
+    harmless="num_nextn_predict_layers mtp_num_hidden_layers",  # the tensors tell how many MTP layers there are
 )
 DECODER = (
     TEXT.plus(read="intermediate_size num_key_value_heads head_dim rms_norm_eps hidden_act")

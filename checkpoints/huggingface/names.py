@@ -25,7 +25,7 @@ _FUSED_EXPERTS = {
 
 def name_table(architecture: Architecture, model_type: str) -> list[Rule]:
     """A rule for each tensor of `tensor_shapes`. The first is that of the embeddings."""
-    shapes = tensor_shapes(replace(architecture, vision=None))
+    shapes = tensor_shapes(replace(architecture, vision=None, mtp_layers=0))
     rules = [FAMILIES[model_type].rule(architecture, name, shape) for name, shape in shapes.items()]
     return rules + (vision_rules(architecture.vision, architecture.hidden_size) if architecture.vision else [])
 

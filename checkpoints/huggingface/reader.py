@@ -15,6 +15,7 @@ from megaroll.checkpoints.checkpoint import Checkpoint, check_architecture, chec
 from megaroll.checkpoints.files import INCOMPLETE, parsing, read_json
 from megaroll.checkpoints.huggingface import config as hf_config
 from megaroll.checkpoints.huggingface import keys as hf_keys
+from megaroll.checkpoints.huggingface import mtp as hf_mtp
 from megaroll.checkpoints.huggingface import names as hf_names
 from megaroll.checkpoints.huggingface import native_vision as hf_native
 from megaroll.checkpoints.huggingface import speech as hf_speech
@@ -41,7 +42,8 @@ def open_huggingface(folder: Path, overrides: Mapping[str, Any] | None = None) -
     if architecture.speech is not None:
         return _open_speech(folder, architecture, unknown)
     vision = architecture.vision
-    stored = hf_names.normalize(open_weights(folder), config.model_type, architecture)
+    stored, mtp_layers = hf_mtp.split(open_weights(folder), architecture.num_layers)
+    stored = hf_names.normalize(stored, config.model_type, architecture)
     if architecture.tied_embeddings and "lm_head.weight" in stored:
         architecture = replace(architecture, tied_embeddings=_head_is_copy(stored, config.model_type, architecture))
         if architecture.tied_embeddings:
@@ -56,6 +58,7 @@ def open_huggingface(folder: Path, overrides: Mapping[str, Any] | None = None) -
         format="huggingface",
         architecture=architecture,
         tensors={rule.name: rule.join(stored) for rule in rules},
+        find_mtp=lambda: hf_mtp.megatron_tensors(mtp_layers, config.model_type, architecture, folder),
         tokenizer_source=TokenizerSource(
             places=(folder,), chat_template=image_processors.read_chat_template(folder) if vision else None
         ),

@@ -11,6 +11,7 @@ from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.architectures import differences
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.huggingface import config as hf_config
+from megaroll.checkpoints.huggingface import mtp as hf_mtp
 from megaroll.checkpoints.huggingface import names as hf_names
 from megaroll.checkpoints.huggingface import native_vision as hf_native
 from megaroll.checkpoints.huggingface import vision as hf_vision
@@ -56,6 +57,10 @@ def save_huggingface(
     elif vision is not None:
         tensors = hf_vision.published_tensors(tensors, vision, settings["model_type"])
         hf_vision.write_processor(folder, vision, checkpoint.image_settings or {}, settings["model_type"])
+    if architecture.mtp_layers:
+        mtp_tensors, mtp_settings = hf_mtp.as_stored(checkpoint, config.model_type)
+        tensors |= mtp_tensors
+        settings.get("text_config", settings).update(mtp_settings)
     _write_shards(folder, tensors)
     (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True))
     (folder / "generation_config.json").write_text(json.dumps(tokens | dict(generation_config), indent=2))

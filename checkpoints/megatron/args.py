@@ -108,6 +108,8 @@ def from_architecture(model: Architecture) -> tuple[dict[str, Any], dict[str, An
         "num_experts": None,
     }
     fields: dict[str, Any] = {}
+    if model.mtp_layers:
+        args["mtp_num_layers"] = model.mtp_layers
     if model.experts:
         args |= _expert_args(model.experts, model.num_layers)
     if model.rope:

@@ -21,6 +21,7 @@ from megaroll.checkpoints.lazy import LazyTensor, looks_equal
 from megaroll.checkpoints.megatron import args as megatron_args
 from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron import known_settings, model_classes, native_vision
+from megaroll.checkpoints.megatron import mtp as megatron_mtp
 from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.tokenizers import TokenizerSource
@@ -105,7 +106,8 @@ def open_checkpoint(
     if base.rope_scaling == "unknown" and is_scaled and not overrides.keys() & _HF_ROPE_KEYS:
         raise _unknown_scaling(config.rope_parameters)
 
-    tensors = megatron_names.normalize(stored, architecture.experts.num_experts if architecture.experts else 0)
+    num_experts = architecture.experts.num_experts if architecture.experts else 0
+    tensors = megatron_names.normalize(stored, num_experts)
     if _EMBEDDINGS not in tensors:
         raise CheckpointError(
             f"{folder} holds no model, and {base.folder} has not all of its weights. If they are still being written, "
@@ -131,6 +133,7 @@ def open_checkpoint(
         iteration=iteration,
         architecture=architecture,
         tensors=tensors,
+        find_mtp=lambda: megatron_mtp.normalize(stored, num_experts),
         tokenizer_source=TokenizerSource(
             places=(base.folder,), kind="HuggingFaceTokenizer", special_tokens=base.added_tokens
         ),

@@ -9,6 +9,7 @@ from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.files import parsing
 from megaroll.checkpoints.lazy import LazyTensor, concatenate, looks_equal
 from megaroll.checkpoints.megatron import args as megatron_args
+from megaroll.checkpoints.megatron import mtp as megatron_mtp
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron.names import EXPERT, LAYER, normalize, renumbered
 from megaroll.checkpoints.pickles import load_archive, refuse_tensor_object
@@ -79,7 +80,9 @@ class _Ranks:
             for key in filter(_PARAMETER.search, model):
                 refuse_tensor_object(model[key], key, path)
         found = ({key: value for key, value in model.items() if isinstance(value, LazyTensor)} for model in models)
-        return [normalize(tensors, self._local_experts) for tensors in found]
+        return [
+            normalize(each, self._local_experts) | megatron_mtp.normalize(each, self._local_experts) for each in found
+        ]
 
     def _join_ranks(self, shards: Sequence[Tensors]) -> Tensors:
         tensors = {name: self._join(name, shards[: self._tp]) for name in shards[0] if not EXPERT.search(name)}

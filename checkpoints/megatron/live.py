@@ -22,6 +22,7 @@ from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES, count_tokens
 from megaroll.checkpoints.huggingface import vision_names
 from megaroll.checkpoints.lazy import zeros
 from megaroll.checkpoints.megatron import live_architecture, native_vision
+from megaroll.checkpoints.megatron import mtp as megatron_mtp
 from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.models import compat, foreign_code, weights
 from megaroll.models.architecture import NativeVision, Vision
@@ -98,6 +99,13 @@ class LiveModel:
         """The one that `rl.add_lora` gave it."""
         adapter = getattr(self.first, "lora", None)
         return adapter if isinstance(adapter, trained.TrainedAdapter) else None
+
+    @property
+    def mtp_layers(self) -> int:
+        if self.own:
+            return self.own.architecture.mtp_layers
+        # Under PP, a trainer's own MTP stage has a copy of the embeddings, which `bind` refuses.
+        return len(getattr(getattr(self.chunks[-1], "mtp", None), "layers", ()))
 
     def shards(self, inference_model: LanguageModel) -> list[weights.Shard]:
         """Those of `inference_model`, and the adapter's."""
@@ -190,9 +198,16 @@ class LiveModel:
         return found
 
     def new_inference_model(
-        self, ranks: Ranks, vocab_size: int | None = None, overrides: Mapping[str, Any] | None = None
+        self,
+        ranks: Ranks,
+        vocab_size: int | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        mtp_layers: int = 0,
     ) -> LanguageModel:
-        """Our model on the trainer's process groups, with its very Parameters. It does not communicate."""
+        """Our model on the trainer's process groups, with its very Parameters. It does not communicate.
+
+        It has the trainer's first `mtp_layers`, or as many as there are.
+        """
         self._overrides = overrides or {}
         if self.own:
             architecture = self.own.architecture
@@ -200,6 +215,7 @@ class LiveModel:
             architecture = live_architecture.of_language_model(self.chunks, self._overrides)
         vision = architecture.vision or self._vision
         architecture = replace(architecture, vocab_size=vocab_size or architecture.vocab_size, vision=vision)
+        architecture = replace(architecture, mtp_layers=min(mtp_layers, self.mtp_layers))
         groups = copy.copy(self.groups)
         groups.embd = None
         tp, pp, ep = (collectives.size_of(getattr(groups, kind, None)) for kind in ("tp", "pp", "ep"))
@@ -221,7 +237,9 @@ class LiveModel:
         vision = inference_model.architecture.vision
         tensors = {path: tensor for path, tensor in self.tensors().items() if not vision_names.is_unused(path, vision)}
         faults = [f"it has no {shard.path}" for shard in shards if shard.path not in tensors]
-        faults += [f"{path} is unknown" for path in sorted(tensors.keys() - {shard.path for shard in shards})]
+        unused = tensors.keys() - {shard.path for shard in shards}
+        has_all_mtp = inference_model.architecture.mtp_layers == self.mtp_layers > 0
+        faults += [f"{path} is unknown" for path in sorted(unused) if has_all_mtp or not path.startswith("mtp.")]
         faults += [
             f"{shard.path} is {list(tensor.shape)}, not {list(shard.tensor.shape)}"
             for shard in shards
@@ -326,6 +344,25 @@ class LiveModel:
         with ranks.together(ranks.world):
             return self._new_differentiable(ranks)
 
+    def with_mtp(self) -> LanguageModel:
+        """`differentiable`, or if that lacks the trainer's MTP layers, a model to save and load them with."""
+        inference_model = self.differentiable()
+        if inference_model.architecture.mtp_layers == self.mtp_layers:
+            return inference_model
+        self._vision = inference_model.architecture.vision
+        return self.new_model_keeping_mtp(inference_model.ranks)
+
+    def new_model_keeping_mtp(self, ranks: Ranks) -> LanguageModel:
+        """`new_inference_model`, for a caller that only passes the MTP layers on."""
+        try:
+            return self.new_inference_model(ranks, mtp_layers=self.mtp_layers)
+        except UnsupportedError as error:
+            if not self.mtp_layers:
+                raise
+            without = self.new_inference_model(ranks)
+            logger.warning("The multi-token prediction layers are left out, as megaroll cannot read them. %s", error)
+            return without
+
     def _new_differentiable(self, ranks: Ranks) -> LanguageModel:
         inference_model = _inference_models[self.first] = self.new_inference_model(ranks)
         if self.adapter is not None:
@@ -344,7 +381,8 @@ def _path(name: str, first_layer: int) -> str | None:
     """Where an inference model has the trainer's tensor `name`, or None if it has no bearing on the outputs."""
     if name.endswith((".experts.weight1", ".experts.weight2")):
         raise UnsupportedError("The legacy GroupedMLP is not supported; use Transformer Engine's grouped experts.")
-    path = next(iter(megatron_names.normalize({name: zeros((1,), torch.float32)})), None)
+    named = {name: zeros((1,), torch.float32)}
+    path = next(iter(megatron_names.normalize(named) or megatron_mtp.normalize(named)), None)
     return path and megatron_names.renumbered(path, megatron_names.LAYER, first_layer)
 
 

@@ -113,7 +113,7 @@ def of_vision(llava: Any) -> Vision | NativeVision | None:
 
 def changed_field(before: Architecture, now: Architecture) -> str | None:
     """The first that differs and bears on the language model's outputs."""
-    free = {"vocab_size", "vision"} | (set() if before.learned_positions else {"max_positions"})
+    free = {"vocab_size", "vision", "mtp_layers"} | (set() if before.learned_positions else {"max_positions"})
     names = (field.name for field in fields(before) if field.name not in free)
     return next((name for name in names if getattr(before, name) != getattr(now, name)), None)
 

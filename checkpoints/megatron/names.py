@@ -19,7 +19,7 @@ LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
 EXPERT = re.compile(r"(?<=\.local_experts\.)\d+")
 _WRAPPERS = re.compile(r"^(module\.|model\.|language_model\.)+")
 _HARMLESS = re.compile(
-    r"^(chained_\d+\.)?optimizer[._]|^(rng_state|rerun_state_machine|mtp\.)"
+    r"^(chained_\d+\.)?optimizer[._]|^(rng_state|rerun_state_machine)"
     r"|_extra_state|\.(inv_freq|local_tokens_per_expert|global_tokens_per_expert|ga_steps)$"
 )
 _STACKED_LAYERS = re.compile(r"((?:vision_model\.)?decoder\.(?:layers|deepstack_merger_list))\.(\D.*)")
@@ -30,11 +30,11 @@ _GROUPED_GEMM = re.compile(r"(.*\.mlp\.experts)\.weight([12])")
 def normalize(tensors: Mapping[str, LazyTensor], num_experts: int = 0) -> dict[str, LazyTensor]:
     """Accepts local and Transformer Engine names, stacked layers and every grouping of experts.
 
-    What does not shape the model's output is dropped. Layers and experts keep the numbers that
+    What does not shape the output is dropped; see `mtp.py`. Layers and experts keep the numbers that
     they came with. `num_experts` is how many a layer has among `tensors`.
     """
     named: Named = ((_WRAPPERS.sub("", name), tensor) for name, tensor in tensors.items())
-    named = ((name, tensor) for name, tensor in named if not is_harmless(name))
+    named = ((name, tensor) for name, tensor in named if not (is_harmless(name) or name.startswith("mtp.")))
     result = {}
     for name, tensor in _single_experts(_single_layers(named), num_experts):
         for fused, local in FUSED_NORMS.items():
@@ -49,6 +49,10 @@ def normalize(tensors: Mapping[str, LazyTensor], num_experts: int = 0) -> dict[s
 def is_harmless(name: str) -> bool:
     """Whether a stored entry is known to have no bearing on the next token."""
     return bool(_HARMLESS.search(_WRAPPERS.sub("", name)))
+
+
+def is_mtp(name: str) -> bool:
+    return _WRAPPERS.sub("", name).startswith("mtp.")
 
 
 def renumbered(name: str, number: re.Pattern[str], offset: int) -> str:

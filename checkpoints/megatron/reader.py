@@ -25,6 +25,7 @@ from megaroll.checkpoints.megatron import (
     yaml_configs,
 )
 from megaroll.checkpoints.megatron import config as megatron_config
+from megaroll.checkpoints.megatron import mtp as megatron_mtp
 from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron import vision as megatron_vision
@@ -141,6 +142,7 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
         iteration=iteration,
         architecture=replace(architecture, vision=vision),
         tensors=tensors,
+        find_mtp=lambda: megatron_mtp.normalize(saved.tensors, config.get("num_moe_experts") or 0),
         tokenizer_source=vocab.source,
         end_tokens=tuple(token for token in end_tokens if token is not None and 0 <= token < rows),
         saved_layout=megatron_settings.saved_layout(config),

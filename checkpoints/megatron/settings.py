@@ -148,7 +148,7 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(REFUSED) | {
     "moe_input_jitter_eps": None,
     "moe_shared_expert_intermediate_size": None,
     "moe_shared_expert_gate": False,
-    "mtp_num_layers": None,  # those layers follow the main model, which runs without them
+    "mtp_num_layers": None,  # the tensors tell how many there are
     "tensor_model_parallel_size": 1,
     "pipeline_model_parallel_size": 1,
     "expert_model_parallel_size": 1,

@@ -47,9 +47,12 @@ _BACKENDS = {
     "common_backend_version": 1,
 }
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
+_IN_MTP = re.compile(r"mtp\.layers\.\d+\.transformer_layer\.")
 _EXPERT = re.compile(r"local_experts\.(\d+)\.")
 # Modules that have an `_extra_state`, with either spec or only with Transformer Engine's. Loading asks for each.
-_STATEFUL = re.compile(r"(.*\.(linear_(qkv|proj|fc1|fc2)|(q|k|final|pre_mlp)_layernorm|encoder))\.weight")
+_STATEFUL = re.compile(
+    r"(.*\.(linear_(qkv|proj|fc1|fc2)|(q|k|final|pre_mlp)_layernorm|encoder|eh_proj|[eh]norm))\.weight"
+)
 
 
 def save_iteration(
@@ -160,6 +163,9 @@ def _stored_as(name: str, architecture: Architecture) -> tuple[list[str], Index,
     """A tensor's keys, its position in the stack of layers and experts under them, and that stack's size."""
     if architecture.vision is not None:
         return _stored_in_llava(name, replace(architecture, vision=None), architecture.vision.tower)
+    if (in_mtp := _IN_MTP.match(name)) is not None:  # never stacked with other layers
+        keys, at, size = _stored_as(_IN_MTP.sub("decoder.layers.0.", name), architecture.of_mtp_layer())
+        return [key.replace("decoder.layers.", in_mtp[0], 1) for key in keys], at[1:], size[1:]
     experts, layer = architecture.experts, _LAYER.match(name)
     position: Index = ()
     stack: Index = ()

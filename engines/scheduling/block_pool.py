@@ -1,4 +1,4 @@
-"""The KV cache's blocks, as integers: who holds them, and which can be found again by their prefix."""
+"""A cache's blocks or state slots, as integers: who holds them, and which can be found again by their prefix."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -36,7 +36,7 @@ class BlockPool:
             self._idle.pop(block, None)
             self.holders[block] += 1
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], evict_first: bool = False) -> None:
         for block in reversed(blocks):  # a prefix's end is evicted before its start, without which it is useless
             assert self.holders[block] > 0
             self.holders[block] -= 1
@@ -44,6 +44,8 @@ class BlockPool:
                 continue
             if block in self._keys:
                 self._idle[block] = None
+                if evict_first:
+                    self._idle.move_to_end(block, last=False)
             else:
                 self._free.append(block)
 
@@ -54,9 +56,18 @@ class BlockPool:
             self._keys[block] = key
 
     def withdraw(self, block: int) -> None:
-        """Remove a block from the prefix cache, because its only holder is about to overwrite it."""
+        """Remove a block from the prefix cache, as when its only holder is about to overwrite it."""
         if block in self._keys:
             del self._by_key[self._keys.pop(block)]
+            if block in self._idle:
+                del self._idle[block]
+                self._free.append(block)
+
+    def is_published(self, block: int) -> bool:
+        return block in self._keys
+
+    def get(self, key: bytes) -> int | None:
+        return self._by_key.get(key)
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the longest published prefix."""

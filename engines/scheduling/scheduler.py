@@ -1,6 +1,7 @@
 """Decides which tokens run in the next step, and in which KV blocks. It works on integers, and holds no tensor."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,9 +17,13 @@ from megaroll.engines.lora.slot_pool import SlotPool
 from megaroll.engines.lora.slot_queue import SlotQueue
 from megaroll.engines.scheduling import prefix_groups
 from megaroll.engines.scheduling.block_pool import BlockPool
+from megaroll.engines.scheduling.cache_sizes import CacheSizes
 from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
+from megaroll.engines.scheduling.side_pool import SidePool
 from megaroll.engines.scheduling.speculation import Drafter
+from megaroll.engines.scheduling.state_slots import StateAccess, StateSlots
 from megaroll.engines.scheduling.waiting import WaitingQueue
+from megaroll.engines.scheduling.window_blocks import WindowBlocks
 from megaroll.models import compat
 
 
@@ -31,6 +36,9 @@ class Limits:
     policy: str = "fcfs"
     prefix_caching: bool = True
     max_loras: int = 1
+    window: int = 0  # of the layers that have blocks of their own, if there are any
+    num_window_blocks: int = 0
+    num_state_slots: int = 0
 
 
 class Load(NamedTuple):
@@ -44,6 +52,10 @@ class Load(NamedTuple):
 class Step:
     chunks: list[ScheduledChunk] = field(default_factory=list)
     block_copies: list[tuple[int, int]] = field(default_factory=list)
+    window_block_copies: list[tuple[int, int]] = field(default_factory=list)
+    has_windows: bool = False
+    states: list[StateAccess] = field(default_factory=list)  # for each chunk, if the model has recurrent layers
+    draft_depths: list[int] | None = None  # see `Drafter.depths`
     num_tokens: int = 0
     preempted: bool = False
     decodes: list[Sequence] = field(default_factory=list)  # in place of chunks, if it was launched ahead
@@ -61,7 +73,10 @@ class Scheduler(compat.Scheduler):
     ) -> None:
         super().__init__(limits.max_batch_size)
         self.limits = limits
-        self.pool = BlockPool(limits.num_blocks)
+        self._first_sizes = CacheSizes(
+            limits.num_blocks, limits.block_size, limits.window, limits.num_window_blocks, limits.num_state_slots
+        )
+        self._make_pools()
         self.lock = threading.RLock()
         self.accept: Callable[..., Request] | None = None  # the engine sets it; it makes and queues a request
         self.num_preemptions = 0
@@ -141,8 +156,9 @@ class Scheduler(compat.Scheduler):
         A scheduled sequence is in flight until `update_from_output`.
         A pipeline has a step in flight for each stage, so each step takes only its share of the sequences.
         """
-        step = Step()
-        max_chunks = cdiv(min(len(self._sequences), self.max_batch_size), num_stages)
+        step = Step(has_windows=self.windows is not None)
+        side_pools = self._side_pools
+        max_chunks = cdiv(min(len(self._sequences), self._max_running), num_stages)
         running = sorted(self._running.values(), key=attrgetter("rank"))
 
         def has_room() -> bool:
@@ -151,12 +167,16 @@ class Scheduler(compat.Scheduler):
         for sequence in running:
             if not sequence.blocks or sequence.in_flight or not has_room():
                 continue
+            if side_pools and not self._make_side_room(sequence, running, step):
+                continue
             if sequence.num_computed < sequence.writable_until or self._make_room(sequence, running, step):
                 self.take(sequence, step)
         while self.waiting_request_pool and not step.preempted and has_room() and (admitted := self._admit()):
             self.take(admitted, step)
         self._admissible.put_back()
         self._add_drafts(step)
+        if self.states is not None:
+            self.states.end_step()
         return step
 
     def would_admit(self) -> bool:
@@ -169,7 +189,7 @@ class Scheduler(compat.Scheduler):
 
     def would_draft(self, num_sequences: int) -> bool:
         """Whether a decode step of that many sequences has rows to spare for draft tokens."""
-        return self._drafter is not None and num_sequences < self._drafter.spare_rows
+        return self._drafter is not None and self._drafter.is_active and num_sequences < self._drafter.spare_rows
 
     def reserve_next_blocks(self, sequences: list[Sequence]) -> bool:
         """Give each a block for the token that is being sampled, unless that would take a preemption."""
@@ -179,7 +199,14 @@ class Scheduler(compat.Scheduler):
             return False
         for sequence in lacking:
             sequence.blocks.append(self.pool.allocate())
-        return True
+        return self.windows is None or self.windows.reserve_next(sequences)
+
+    def next_state_slots(self, sequences: list[Sequence]) -> list[int]:
+        """The slots that they write in a step that is now launched ahead, since their own may be snapshots."""
+        assert self.states is not None
+        slots = [self.states.slot_to_write(sequence) for sequence in sequences]
+        self.states.end_step()
+        return slots
 
     def take_decodes(self, sequences: list[Sequence]) -> Step:
         """The step that was launched ahead for the sequences' newest tokens, less those that no longer run."""
@@ -190,11 +217,15 @@ class Scheduler(compat.Scheduler):
             sequence.in_flight = True
             if sequence.num_computed % block_size == 0:
                 self._publish(sequence)
+                if self.states is not None:
+                    self.states.publish_decoded(sequence)
         return Step(num_tokens=len(taken), decodes=taken)
 
     def unfinished_step(self) -> Step:
         """After planning has raised, with no other step in flight: the sequences that it had taken by then."""
         self._admissible.put_back()
+        if self.states is not None:
+            self.states.end_step()
         taken = [sequence for sequence in self._running.values() if sequence.in_flight]
         return Step([ScheduledChunk(sequence, 0, 0, []) for sequence in taken])
 
@@ -215,14 +246,24 @@ class Scheduler(compat.Scheduler):
             num_missing = cdiv(len(fork.tokens), block_size) - len(shared)
             # A fork that scores needs blocks for its own tokens, and one for a copy of the last block that it shares.
             lacks_blocks = not fork.generates and num_missing >= self.pool.num_available
-            if lacks_blocks or len(self._running) >= self.max_batch_size:
+            lacks_prefix = self._side_pools and not all(
+                each.can_fork(parent, fork.num_shared) for each in self._side_pools
+            )
+            if lacks_blocks or lacks_prefix or len(self._running) >= self._max_running:
                 self._waiting.push(fork)
                 continue
             self._start(fork, shared, num_missing, fork.num_shared)
             fork.keys = parent.keys[: fork.num_published]
+            fork.likely_hits = parent.likely_hits
+            for each in self._side_pools:
+                each.start(fork, parent)
 
     def update_from_output(self, step: Step) -> None:
         """Called after a step's tokens are committed. Its sequences can now be scheduled again, or aborted."""
+        for sequence, _, _, draft in step.chunks if step.states else ():
+            if draft and sequence.blocks and self.states is not None:
+                self._publish(sequence)
+                self.states.accept_draft(sequence)
         for sequence in step.sequences:
             sequence.in_flight = False
             if self._drafter is not None:
@@ -257,20 +298,35 @@ class Scheduler(compat.Scheduler):
         """Preempt every running sequence and empty the prefix cache. No step may be in flight."""
         for sequence in list(self._running.values()):
             self._preempt(sequence)
-        self.pool.forget_prefixes()
+        self.forget_prefixes()
+
+    def forget_prefixes(self) -> None:
+        """Empty the prefix cache."""
+        for pool in self.pools:
+            pool.forget_prefixes()
 
     def forget_history(self) -> None:
         """Drop what earlier requests have left that changes how many steps a request takes."""
         with self.lock:
-            self.pool.forget_prefixes()
+            self.forget_prefixes()
             if self._drafter is not None:
                 self._drafter.forget_rates()
 
     def resize_pool(self, num_blocks: int) -> None:
         """After `forget_all_kv`."""
         assert not self._running
-        self.limits = replace(self.limits, num_blocks=num_blocks)
-        self.pool = BlockPool(num_blocks)
+        sizes = self._first_sizes.scaled_to(num_blocks)
+        self.limits = replace(
+            self.limits,
+            num_blocks=num_blocks,
+            num_window_blocks=sizes.num_window_blocks,
+            num_state_slots=sizes.num_state_slots,
+        )
+        self._make_pools()
+
+    @property
+    def pools(self) -> list[BlockPool]:
+        return [self.pool, *(each.pool for each in self._side_pools)]
 
     def load(self) -> Load:
         used_blocks = self.pool.num_blocks - self.pool.num_available
@@ -284,6 +340,18 @@ class Scheduler(compat.Scheduler):
 
     def update_requests_pools(self, result_dict: Any = None) -> None:
         """Does nothing: the pools are always up to date."""
+
+    def _make_pools(self) -> None:
+        limits = self.limits
+        self.pool = BlockPool(limits.num_blocks)
+        self.windows: WindowBlocks | None = None
+        self.states: StateSlots | None = None
+        if limits.num_window_blocks:
+            self.windows = WindowBlocks(limits.num_window_blocks, limits.block_size, limits.window)
+        if limits.num_state_slots:
+            self.states = StateSlots(limits.num_state_slots, limits.block_size, limits.prefix_caching)
+        self._side_pools: list[SidePool] = [each for each in (self.windows, self.states) if each is not None]
+        self._max_running = min(limits.max_batch_size, self.states.max_sequences if self.states else sys.maxsize)
 
     def _queue_with_forks(self, samples: list[Sequence]) -> None:
         first, *forks = samples
@@ -310,12 +378,16 @@ class Scheduler(compat.Scheduler):
         end = len(sequence.tokens)
         if end > start + 1:
             end = min(end, start + self.limits.max_batch_tokens - step.num_tokens)
+        if self.windows is not None:
+            end = self.windows.take(sequence, end, step.window_block_copies)
         sequence.num_computed = end
         sequence.in_flight = True
         step.chunks.append(ScheduledChunk(sequence, start, end, []))
         step.num_tokens += end - start
         if end // self.limits.block_size > sequence.num_published:
             self._publish(sequence)
+        if self.states is not None:
+            step.states.append(self.states.take(step.chunks[-1]))
 
     def _publish(self, sequence: Sequence) -> None:
         # Published before they are computed: a layer writes all its keys before any token attends,
@@ -325,7 +397,25 @@ class Scheduler(compat.Scheduler):
             self._extend_keys(sequence)
             for index in range(sequence.num_published, full_blocks):
                 self.pool.publish(sequence.blocks[index], sequence.keys[index])
+            if self.windows is not None:
+                self.windows.publish(sequence, range(sequence.num_published, full_blocks))
             sequence.num_published = full_blocks
+
+    def _make_side_room(self, sequence: Sequence, running: list[Sequence], step: Step) -> bool:
+        """These pools get back some of what a step takes, so it preempts only if nothing else can run."""
+        while not all(each.has_room(sequence) for each in self._side_pools):
+            if step.chunks or not self._preempt_last(sequence, running, step):
+                return False
+        return True
+
+    def _preempt_last(self, needy: Sequence, running: list[Sequence], step: Step) -> bool:
+        """Preempt the sequence of the lowest rank, unless it is in flight. Returns whether `needy` should try again."""
+        victim = next(other for other in reversed(running) if other.blocks)
+        if victim.in_flight:
+            return False
+        self._preempt(victim)
+        step.preempted = True
+        return victim is not needy
 
     def _make_room(self, sequence: Sequence, running: list[Sequence], step: Step) -> bool:
         """Get the block that a running sequence writes next, preempting sequences of lower rank if need be."""
@@ -340,12 +430,7 @@ class Scheduler(compat.Scheduler):
                 blocks[index : index + 1] = [fresh]
                 sequence.num_sent_blocks = min(sequence.num_sent_blocks, index)
                 break
-            victim = next(other for other in reversed(running) if other.blocks)
-            if victim.in_flight:
-                return False
-            self._preempt(victim)
-            step.preempted = True
-            if victim is sequence:
+            if not self._preempt_last(sequence, running, step):
                 return False
         # A fork may be the last holder of a published block of its parent's, which it is about to overwrite.
         self.pool.withdraw(blocks[index])
@@ -355,7 +440,7 @@ class Scheduler(compat.Scheduler):
     def _next_to_admit(self) -> tuple[Sequence, list[int], int] | None:
         """The next waiting sequence if there is room for it, its cached blocks, and how many more it needs."""
         running = self._running.values()
-        if len(running) >= self.max_batch_size or (sequence := self._first_that_fits_the_pool()) is None:
+        if len(running) >= self._max_running or (sequence := self._first_that_fits_the_pool()) is None:
             return None
         cached = self._cached_blocks(sequence)
         num_missing = cdiv(len(sequence.tokens), self.limits.block_size) - len(cached)
@@ -363,7 +448,9 @@ class Scheduler(compat.Scheduler):
             num_slots = len(running) + sequence.num_slots + sum([each.num_slots - 1 for each in running if each.forks])
             num_idle = sum(self.pool.holders[block] == 0 for block in cached)
             # The watermark is one free block per sequence slot, so that the next step need not preempt at once.
-            if num_slots > self.max_batch_size or num_idle + num_missing + num_slots > self.pool.num_available:
+            if num_slots > self._max_running or num_idle + num_missing + num_slots > self.pool.num_available:
+                return None
+            if not all(each.can_admit(sequence, len(cached), num_slots) for each in self._side_pools):
                 return None
         return sequence, cached, num_missing
 
@@ -386,14 +473,25 @@ class Scheduler(compat.Scheduler):
         num_cached_tokens = len(cached) * self.limits.block_size
         if not sequence.was_admitted:
             sequence.request.num_cached_tokens = num_cached_tokens
+        if self._side_pools and self.limits.prefix_caching:
+            last_hit = sequence.first_logits // self.limits.block_size
+            sequence.likely_hits = len(self.pool.find(islice(sequence.keys, last_hit))), last_hit
         self._start(sequence, cached, num_missing, num_cached_tokens)
+        for each in self._side_pools:
+            each.start(sequence, None)
         return sequence
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         if not self.limits.prefix_caching:
             return []
         self._extend_keys(sequence)
-        return self.pool.find(islice(sequence.keys, sequence.first_logits // self.limits.block_size))
+        blocks = self.pool.find(islice(sequence.keys, sequence.first_logits // self.limits.block_size))
+        while self._side_pools:  # a hit is the longest prefix that every pool has
+            hit = min(each.longest_hit(sequence.keys, len(blocks)) for each in self._side_pools)
+            if hit == len(blocks):
+                break
+            del blocks[hit:]
+        return blocks
 
     def _extend_keys(self, sequence: Sequence) -> None:
         extend_keys(sequence.keys, sequence.tokens, self.limits.block_size, sequence.request.decoding.salts)
@@ -401,7 +499,7 @@ class Scheduler(compat.Scheduler):
     def _add_drafts(self, step: Step) -> None:
         """Tokens that a grammar forces are fed as draft tokens too, so that each still gets its log-probability."""
         drafts = self._drafter.propose(step.chunks) if self._drafter else [[] for _ in step.chunks]
-        for chunk, draft in zip(step.chunks, drafts, strict=True):
+        for index, (chunk, draft) in enumerate(zip(step.chunks, drafts, strict=True)):
             request = chunk.sequence.request
             guide = request.decoding.guide
             if guide is not None and chunk.end == len(chunk.sequence.tokens) and not chunk.sequence.forks:
@@ -409,13 +507,29 @@ class Scheduler(compat.Scheduler):
                 draft = guide.draft(request.generated_tokens, draft)[:room]
             if not draft:
                 continue
-            blocks = chunk.sequence.blocks
-            size = self.limits.block_size
-            del draft[self.limits.max_batch_tokens - step.num_tokens :]
-            while chunk.end + len(draft) > len(blocks) * size and self.pool.num_available > len(self._running):
-                blocks.append(self.pool.allocate())
-            chunk.draft.extend(draft[: len(blocks) * size - chunk.end])
-            step.num_tokens += len(chunk.draft)
+            count = min(len(draft), self.limits.max_batch_tokens - step.num_tokens)
+            end = self._grow(chunk.sequence, chunk.end + count)
+            if self.windows is not None:
+                end = self.windows.grow(chunk.sequence, end)
+            count = end - chunk.end
+            if self.states is not None:
+                count = self.states.add_draft(chunk, count, step.states[index])
+            chunk.draft.extend(draft[:count])
+            step.num_tokens += count
+        if self._drafter is not None and (depths := self._drafter.depths(step.chunks)) is not None:
+            for index, (sequence, _, end, draft) in enumerate(step.chunks):
+                if depths[index] > 1:  # for each token but the first, the MTP layer writes a position further on
+                    end += len(draft)
+                    depths[index] = 1 + self._grow(sequence, end + depths[index] - 1) - end
+            step.draft_depths = depths
+
+    def _grow(self, sequence: Sequence, end: int) -> int:
+        """Add blocks for the positions before `end`, if that leaves the watermark. Returns how far they reach."""
+        blocks = sequence.blocks
+        size = self.limits.block_size
+        while end > len(blocks) * size and self.pool.num_available > len(self._running):
+            blocks.append(self.pool.allocate())
+        return min(end, len(blocks) * size)
 
     def _start(self, sequence: Sequence, shared: list[int], num_missing: int, num_computed: int) -> None:
         """Run a waiting sequence whose first `num_computed` tokens are in blocks of the cache or of its parent."""
@@ -441,6 +555,8 @@ class Scheduler(compat.Scheduler):
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
+        for each in self._side_pools:
+            each.release(sequence)
         sequence.blocks = []
         sequence.num_computed = 0
         sequence.num_published = 0

@@ -7,6 +7,15 @@ from typing import NamedTuple
 from megaroll.controllers.request import Request
 
 
+class Draft(NamedTuple):
+    """What an MTP layer expects after a sequence of `length` tokens that ends in `last_token`."""
+
+    length: int
+    last_token: int
+    tokens: list[int]
+    chances: list[float]  # of each token together with those before it
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     request: Request
@@ -25,6 +34,16 @@ class Sequence:
     in_flight: bool = False
     abort_after_step: bool = False
 
+    # For layers with a sliding window: a second block table, whose first `num_passed` blocks have been given back.
+    window_blocks: list[int] = field(default_factory=list)
+    num_passed: int = 0
+    # For recurrent layers: the slot with the state after `num_computed` tokens, and others by their number of tokens.
+    state_slot: int | None = None
+    other_states: dict[int, int] = field(default_factory=dict)  # for its forks if it scores, else for its draft tokens
+    latest_snapshots: dict[bool, bytes] = field(default_factory=dict)  # their keys, by whether the edge is a sparse one
+    # For both: the numbers of blocks after which it left an earlier prompt, and after which its own prompt ends.
+    likely_hits: tuple[int, ...] = ()
+
     # While it runs it has a sequence slot, under which a GPU keeps its state from step to step.
     slot: int = -1
     num_sent_blocks: int = 0  # this many first `blocks` are in that slot's block table
@@ -40,6 +59,9 @@ class Sequence:
     # For speculative decoding.
     samples: list["Sequence"] = field(default_factory=list)  # all those of its prompt
     token_string: str = ""  # one character for each token
+    draft: Draft | None = None  # from its last step
+    num_drafts: int = 0
+    num_draft_hits: int = 0  # those whose first token was sampled
 
     @classmethod
     def of(cls, request: Request, notify: Callable[[], None]) -> "Sequence":

@@ -12,6 +12,7 @@ from megaroll.base.rounding import round_up
 from megaroll.controllers.sampling import as_array
 from megaroll.controllers.speech import sampling
 from megaroll.engines import sizing
+from megaroll.engines.scheduling.cache_sizes import CacheSizes
 from megaroll.engines.speech.step import SpeechInput
 from megaroll.engines.step.model_input import ModelInput
 from megaroll.engines.step.runner import Runner
@@ -31,12 +32,12 @@ class SpeechRunner(Runner):
     model: SpeechModel
 
     @torch.inference_mode(False)
-    def __init__(self, model: SpeechModel, num_blocks: int, options: EngineOptions) -> None:
-        super().__init__(model, num_blocks, options)
+    def __init__(self, model: SpeechModel, sizes: CacheSizes, options: EngineOptions) -> None:
+        super().__init__(model, sizes, options)
         self.can_run_ahead = False  # the next step needs all of a frame, and the sampler its history
         self._head: Matrix | None = None
         if model.post_process:
-            max_frames = min(options.max_batch_size or sizing.defaults(model).batch_size, num_blocks)
+            max_frames = min(options.max_batch_size or sizing.defaults(model).batch_size, sizes.num_blocks)
             self._fast = FastDecoder(model.audio_decoder, max_frames, options.deterministic)
             self._stages.append(self._fast.stage)
 

@@ -1,7 +1,8 @@
 """Async scheduling: the next decode step is launched before this one is read, so a GPU stays busy while the host works.
 
 That step takes its input tokens on the device. The scheduler is told of it one step later, and only for the sequences
-that went on as assumed. For any other sequence the step wrote a KV slot that nobody reads, and its output is ignored.
+that went on as assumed. Any other sequence has ended or been preempted: the step wrote a KV slot or a state that nobody
+reads, and its output is ignored.
 """
 
 import itertools
@@ -12,6 +13,7 @@ import numpy as np
 from megaroll.engines.scheduling.scheduler import Scheduler, Step
 from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
 from megaroll.engines.step.model_input import SampleSlot, StepPlan, send_new_blocks
+from megaroll.engines.step.mtp import MtpInput
 from megaroll.models.stages.batch import Batch, as_numpy
 from megaroll.ops.sampler_types import NONE, LogitsEdits
 
@@ -45,7 +47,8 @@ class Lookahead:
         if not slots or scheduler.would_draft(len(slots)):
             return None
         starts_block = metadata["position"][feed] % scheduler.limits.block_size == 0
-        growing = [slots[index].sequence for index in np.flatnonzero(starts_block).tolist()]
+        growing_rows = np.flatnonzero(starts_block).tolist()
+        growing = [slots[row].sequence for row in growing_rows]
         if not scheduler.reserve_next_blocks(growing) or scheduler.would_admit():
             return None
 
@@ -55,8 +58,11 @@ class Lookahead:
         ahead.sample_slots = slots
         self._last_positions = self._last_positions[feed]
         _advance(plan, ahead, feed)
+        batch = ahead.model_input.batch
         for sequence in growing:
-            send_new_blocks(sequence, ahead.model_input.batch, plan.resident.table_width)
+            send_new_blocks(sequence, batch, plan.resident.table_width)
+        if batch.state_writes and growing:
+            as_numpy(batch.state_writes)[growing_rows] = scheduler.next_state_slots(growing)
         return ahead
 
     def adopt(self, ahead: StepPlan) -> bool:
@@ -108,10 +114,17 @@ def _advance(plan: StepPlan, ahead: StepPlan, feed: np.ndarray) -> None:
     )
     if before.slots and (slots := as_numpy(before.slots)[last_tokens]).max() >= 0:
         batch.slots = _as_array(slots)
+    if before.window_tables is not None:
+        batch.window_tables = array("i")
+    if before.state_writes:
+        batch.state_reads = _as_array(as_numpy(before.state_writes)[last_tokens])
+        batch.state_writes = batch.state_reads[:]
     metadata["row"] = rows
     metadata["position"] += 1
     ahead.model_input.batch = batch
     ahead.model_input.sampling_metadata = metadata
+    if plan.model_input.mtp is not None:
+        ahead.model_input.mtp = MtpInput(np.zeros_like(rows), rows.astype(np.int64), rows.astype(np.int64), [])
     if (edits := plan.model_input.edits) is not None:
         ahead.model_input.edits = _next_edits(edits.entries.take(feed), feed, ahead)
 

@@ -97,7 +97,7 @@ class StepLoop:
         self.runner.forget_outputs()
         scheduler = self.scheduler
         with scheduler.lock:
-            scheduler.pool.forget_prefixes()  # the step may have published blocks that it never wrote
+            scheduler.forget_prefixes()  # the step may have published blocks that it never wrote
             if self._in_flight:
                 plan = self._in_flight.pop()
                 step = plan.step

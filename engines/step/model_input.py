@@ -9,10 +9,12 @@ import numpy as np
 from megaroll.controllers import sampling
 from megaroll.engines.scheduling.scheduler import Step
 from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
+from megaroll.engines.scheduling.window_blocks import PASSED
 from megaroll.engines.step import multimodal
+from megaroll.engines.step.mtp import DraftRequest, MtpInput
 from megaroll.engines.step.multimodal import MultimodalInput
 from megaroll.models.lora.slots import AdapterWeights
-from megaroll.models.stages.batch import Batch, as_numpy
+from megaroll.models.stages.batch import NO_STATE, Batch, as_numpy
 from megaroll.models.stages.stage import Resident
 from megaroll.ops.adapters import NO_SLOT
 from megaroll.ops.sampler_types import LOGITS_EDIT, NO_EDIT, NONE, LogitsEdits
@@ -30,6 +32,7 @@ class ModelInput:
     multimodal: MultimodalInput | None
     adapters: dict[int, AdapterWeights]  # by slot; the leader sends only those yet to be loaded
     wants_routes: bool  # whether any request wants its routed experts
+    mtp: MtpInput | None  # if the MTP layer runs in this step
 
 
 class Scoring(NamedTuple):
@@ -55,9 +58,12 @@ class StepPlan:
     model_input: ModelInput = field(init=False)
     scorings: list[Scoring] = field(default_factory=list)
     sample_slots: list[SampleSlot] = field(default_factory=list)
+    drafted_for: list[Sequence] = field(default_factory=list)  # in the order of the output's drafts
 
     def __post_init__(self) -> None:
-        self._batch = Batch(block_copies=self.step.block_copies)
+        self._batch = Batch(block_copies=self.step.block_copies, window_block_copies=self.step.window_block_copies)
+        if self.step.has_windows:
+            self._batch.window_tables = array("i")
         if self.resident.table_width:
             self._batch.table_indexes = array("i")
         self._entries: list[sampling.SamplingMetadata] = []
@@ -74,6 +80,8 @@ class StepPlan:
             if chunk.sequence.generates and chunk.end == len(chunk.sequence.tokens):
                 self._add_sample_slots(chunk, offset)
         self._batch.mrope_positions = self._multimodal.take_mrope_positions(self._batch.position_ids)
+        if self.step.states:
+            self._add_states()
         edits = self._edits() if self._needs_processing and self._device_can_process() else None
         wants_routes = any(chunk.sequence.request.routed_experts is not None for chunk in others)
         self.model_input = ModelInput(
@@ -85,6 +93,7 @@ class StepPlan:
             multimodal=self._multimodal or None,
             adapters=self._adapters,
             wants_routes=wants_routes,
+            mtp=self._mtp_input(self.step.draft_depths) if self.step.draft_depths else None,
         )
 
     def _add_plain_decodes(self) -> list[bytes]:
@@ -150,7 +159,7 @@ class StepPlan:
                 send_new_blocks(sequence, batch, width)
         else:
             batch.table_starts.fromlist([len(batch.tables)] * len(positions))
-            batch.tables.fromlist(sequence.blocks)
+            _add_tables(sequence, batch, 0)
         batch.length = max(batch.length, positions.stop)
         if decoding.placeholders:
             batch.position_ids.fromlist(multimodal.position_ids(decoding.placeholders, positions))
@@ -164,6 +173,37 @@ class StepPlan:
         elif batch.slots:
             batch.slots.fromlist([NO_SLOT] * len(positions))
         return num_earlier - start
+
+    def _add_states(self) -> None:
+        batch = self._batch
+        reads = batch.state_reads = array("i", [NO_STATE]) * len(batch.tokens)
+        writes = batch.state_writes = reads[:]
+        row = 0
+        for (_, start, end, draft), access in zip(self.step.chunks, self.step.states, strict=True):
+            reads[row] = access.read
+            for num_seen, slot in access.writes.items():
+                writes[row + num_seen - 1 - start] = slot
+            row += end - start + len(draft)
+
+    def _mtp_input(self, depths: list[int]) -> MtpInput:
+        first_entries = {sequence: entry for sequence, entry, _ in self.sample_slots}
+        next_tokens: list[int] = []
+        rows: list[int] = []
+        entries: list[int] = []
+        requests = []
+        for (sequence, start, end, draft), depth in zip(self.step.chunks, depths, strict=True):
+            next_tokens += sequence.tokens[start + 1 : end]
+            row = len(next_tokens)
+            next_tokens += sequence.tokens[end : end + 1] or [0] * (1 + len(draft))
+            if (entry := first_entries.get(sequence)) is not None:
+                rows += range(row, len(next_tokens))
+                entries += range(entry, entry + 1 + len(draft))
+            if depth:
+                requests.append(DraftRequest(row, len(draft), depth))
+                self.drafted_for.append(sequence)
+        return MtpInput(
+            np.array(next_tokens, np.int32), np.array(rows, np.int64), np.array(entries, np.int64), requests
+        )
 
     def _device_can_process(self) -> bool:
         if len(self._entries) > self.resident.max_edited_entries:
@@ -244,8 +284,15 @@ def send_new_blocks(sequence: Sequence, batch: Batch, table_width: int) -> None:
     assert batch.table_indexes is not None and len(sequence.blocks) <= table_width
     start = sequence.slot * table_width
     batch.table_indexes.extend(range(start + sequence.num_sent_blocks, start + len(sequence.blocks)))
-    batch.tables.fromlist(sequence.blocks[sequence.num_sent_blocks :])
+    _add_tables(sequence, batch, sequence.num_sent_blocks)
     sequence.num_sent_blocks = len(sequence.blocks)
+
+
+def _add_tables(sequence: Sequence, batch: Batch, first: int) -> None:
+    batch.tables.fromlist(sequence.blocks[first:])
+    if batch.window_tables is not None:
+        batch.window_tables.fromlist(sequence.window_blocks[first:])
+        batch.window_tables.fromlist([PASSED] * (len(batch.tables) - len(batch.window_tables)))
 
 
 def _stacked(masks: list[np.ndarray]) -> np.ndarray:

@@ -40,6 +40,8 @@ class OutputProcessor:
                 self._sample_processed(plan, output, sample_slots, depth)
             sample_slots = self._emit(sample_slots, depth, output.sampler_output)
             depth += 1
+        for sequence, draft in zip(plan.drafted_for, output.drafts, strict=True):
+            sequence.draft = draft
 
     def _take_scores(self, scoring: Scoring, sampler_output: SamplerOutput) -> None:
         sequence, positions, first = scoring

@@ -1,21 +1,26 @@
 """Runs a step on the ranks of a replica: the leader sends it out, each stage does its part, the last one samples."""
 
+from array import array
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from megaroll.base.options import EngineOptions
 from megaroll.engines import sizing
+from megaroll.engines.scheduling.cache_sizes import CacheSizes
 from megaroll.engines.step import routed_experts
 from megaroll.engines.step.model_input import ModelInput
+from megaroll.engines.step.mtp import MtpRunner
 from megaroll.engines.step.multimodal import EncoderCache
 from megaroll.engines.step.sampler import ModelOutput, PendingOutput, Sampler
 from megaroll.engines.step.transport import Transport
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.lora.slots import AdapterSlots
+from megaroll.models.stages.batch import as_numpy
 from megaroll.models.stages.factory import new_stage
 from megaroll.models.stages.stage import StageOptions
 from megaroll.ops import native
@@ -26,13 +31,14 @@ class Runner:
     """It leaves a caller's inference mode: buffers made there could not be written by a later call outside it."""
 
     @torch.inference_mode(False)
-    def __init__(self, model: LanguageModel, num_blocks: int, options: EngineOptions) -> None:
+    def __init__(self, model: LanguageModel, sizes: CacheSizes, options: EngineOptions) -> None:
         ranks = model.ranks
+        num_blocks = sizes.num_blocks
         defaults = sizing.defaults(model)
         max_tokens = min(options.max_batch_tokens or defaults.batch_tokens, num_blocks * options.block_size)
         self.model = model
         self._options = options
-        self._max_blocks = num_blocks
+        self._first_sizes = sizes
         self.num_threads = sizing.num_threads(options)
         stage_options = StageOptions(
             num_blocks,
@@ -43,10 +49,15 @@ class Runner:
             max_length=sizing.max_length(options, model, num_blocks * options.block_size),
             max_tokens=max_tokens,
             max_logits_rows=defaults.logits_rows,
+            num_state_slots=sizes.num_state_slots,
+            num_window_blocks=sizes.num_window_blocks,
         )
         self.stage = new_stage(model, stage_options)
         self.resident = self.stage.resident
         self._stages = [self.stage]  # a modality may add one, which then sleeps and wakes with it
+        self._mtp = MtpRunner(model, stage_options) if options.speculation == "mtp" and model.post_process else None
+        if self._mtp is not None:
+            self._stages.append(self._mtp.stage)
         self.encoder_cache = EncoderCache(model)
         self.adapters = AdapterSlots(model, options.max_loras, options.max_lora_rank, max_tokens)
         self.sampler = Sampler(self.stage, self.adapters, defaults.logits_rows, self.num_threads)
@@ -63,6 +74,8 @@ class Runner:
         self.resident = self.resident._replace(max_edited_entries=limit)
         with self._own_modes():
             self.stage.warm_up()
+            if self._mtp is not None:
+                self._mtp.stage.warm_up()
 
     def launch(self, model_input: ModelInput) -> None:
         """On the leader: send the step to the followers, and run our own stage."""
@@ -101,6 +114,8 @@ class Runner:
         """The weights have new values or new addresses. The KV cache keeps its contents."""
         self.encoder_cache.forget()
         self.adapters.weights_changed()
+        if self._mtp is not None:
+            self._mtp.forget_weights()
         for stage in self._stages:
             stage.weights_changed()
 
@@ -110,14 +125,23 @@ class Runner:
             stage.sleep()
         self.encoder_cache.forget()
         self.adapters.forget()
+        if self._mtp is not None:
+            self._mtp.forget_weights()
+
+    def release_cache(self) -> None:
+        for stage in self._stages:
+            stage.release_cache()
 
     def num_blocks_that_fit(self) -> int:
         """For `wake`, while the KV cache is released."""
-        return sizing.num_blocks_on_waking(self._options, self.model, self._max_blocks)
+        return sizing.num_blocks_on_waking(self._options, self.model, self._first_sizes)
 
     @torch.inference_mode(False)
     def wake(self, num_blocks: int) -> None:
-        self.stage.resize_cache(num_blocks)
+        sizes = self._first_sizes.scaled_to(num_blocks)
+        self.stage.resize_cache(num_blocks, sizes.num_state_slots, sizes.num_window_blocks)
+        if self._mtp is not None:
+            self._mtp.stage.resize_cache(num_blocks)
         for stage in self._stages:
             stage.wake()
 
@@ -132,7 +156,11 @@ class Runner:
         with self._own_modes():
             if not batch.tokens:
                 self.stage.serve_experts()
+                if self._mtp is not None:
+                    self._mtp.stage.serve_experts()
                 return None
+            if self._mtp and model_input.mtp and len(batch.outputs) < len(batch.tokens):
+                batch = replace(batch, outputs=array("i", range(len(batch.tokens))))  # the MTP layer reads every row
             hidden = None if model.pre_process else self._transport.receive_hidden(len(batch.tokens))
             for slot, adapter in model_input.adapters.items():
                 self.adapters.load(slot, adapter)
@@ -141,7 +169,7 @@ class Runner:
             if routes is not None and not model.pre_process:
                 routes |= self._transport.receive_routes()
             if model.post_process:
-                output = self._sample(hidden, model_input)
+                output = self._sample(hidden, model_input) if self._mtp is None else self._draft(hidden, model_input)
                 return output if routes is None else output._replace(routes=routes)
             self._transport.send_hidden(hidden)
             if routes is not None:
@@ -167,3 +195,13 @@ class Runner:
 
     def _sample(self, hidden: Tensor, model_input: ModelInput) -> PendingOutput:
         return self.sampler.sample(hidden, model_input)
+
+    def _draft(self, hidden: Tensor, model_input: ModelInput) -> PendingOutput:
+        """Sample, and then run the MTP layer."""
+        assert self._mtp is not None
+        batch = model_input.batch
+        wanted = hidden
+        if len(hidden) > len(batch.outputs):
+            wanted = hidden.index_select(0, torch.tensor(as_numpy(batch.outputs)).to(hidden.device, non_blocking=True))
+        output = self._sample(wanted, model_input)
+        return output._replace(drafts=self._mtp.run(batch, model_input.mtp, hidden, output.sampler_output))

@@ -1,12 +1,13 @@
 """From the last stage's hidden states to a step's tokens and log-probabilities."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from megaroll.engines.scheduling.sequence import Draft
 from megaroll.engines.step.model_input import ModelInput
 from megaroll.engines.step.routed_experts import Routes
 from megaroll.models.lora.slots import AdapterSlots, output_slots
@@ -19,6 +20,7 @@ class ModelOutput(NamedTuple):
     sampler_output: SamplerOutput
     raw_logits: dict[int, np.ndarray]  # by row, for the leader to process and sample
     routes: Routes | None = None  # of all stages
+    drafts: Sequence[Draft] = ()
 
 
 class PendingOutput(NamedTuple):
@@ -27,9 +29,10 @@ class PendingOutput(NamedTuple):
     sampler_output: SamplerFuture
     raw_logits: dict[int, np.ndarray]
     routes: Routes | None = None
+    drafts: Sequence[Draft] = ()
 
     def wait(self) -> ModelOutput:
-        return ModelOutput(self.sampler_output.wait(), self.raw_logits, self.routes)
+        return ModelOutput(self.sampler_output.wait(), self.raw_logits, self.routes, self.drafts)
 
 
 class Sampler:
@@ -66,7 +69,8 @@ class Sampler:
         needs_processing[model_input.needs_processing] = True
         for part, logits, num_added_tokens in self._logits_in_parts(hidden, slots):
             in_part = np.isin(rows, part)
-            indexes = np.flatnonzero(in_part & ~needs_processing)
+            # The MTP layer goes on from the token that the unprocessed logits give, which is mostly the same.
+            indexes = np.flatnonzero(in_part if model_input.mtp else in_part & ~needs_processing)
             metadata = model_input.sampling_metadata[indexes]
             metadata["row"] = part.searchsorted(metadata["row"])
             output.put(indexes, self._stage.sample_logits(logits, metadata, None, model_input.masks, num_added_tokens))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from megaroll.base.errors import CheckpointError
 from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES
+from megaroll.checkpoints.huggingface import mtp as hf_mtp
 from megaroll.checkpoints.huggingface import names as hf_names
 from megaroll.checkpoints.huggingface.families import FAMILIES
 from megaroll.checkpoints.lazy import Index, LazyTensor, View, in_memory, looks_equal
@@ -95,6 +96,10 @@ class Assembler:
         name, tensor = checked
         arrived = self._arrived[name] = _Arrived(tensor)
         self._borrowed.append(arrived)
+        if megatron_names.is_mtp(name) or hf_mtp.follows_the_model(name, self._architecture.num_layers):
+            if not self._architecture.mtp_layers:  # or else it waits for `finish`
+                arrived.tensor = None
+            return
         if tensor.ndim < 2 or tensor.dtype not in WEIGHT_DTYPES or (found := self._sources_in(name)) is None:
             return
         if not found:  # it has no bearing on the outputs
@@ -118,7 +123,8 @@ class Assembler:
     def may_be_complete(self) -> bool:
         """A quick test, of this rank's matrices alone. `is_complete` is the real one."""
         is_lost = self._searches_left < _MAX_FAILED_SEARCHES
-        return is_lost or all(name in self._samples for name, shard in self._shards.items() if shard.is_matrix)
+        matrices = (name for name, shard in self._shards.items() if shard.is_matrix and not shard.is_mtp)
+        return is_lost or all(name in self._samples for name in matrices)
 
     def is_complete(self) -> bool:
         try:
@@ -131,6 +137,8 @@ class Assembler:
         """The rest. Raises unless exactly the model's tensors have come."""
         tensors = sources.megatron_tensors(self._arrived, self._architecture)
         for name, shard in self._shards.items():
+            if shard.is_mtp and name not in tensors:
+                continue
             if name not in self._samples:
                 yield from self._pieces(shard, tensors[name])
             elif not torch.equal(self._samples[name], self._sample(name, tensors[name])):

@@ -222,7 +222,7 @@ class WeightManager:
         ranks = self._ranks
         runner = self._loop.runner
         self._loop.scheduler.forget_all_kv()
-        runner.stage.release_cache()
+        runner.release_cache()
         # A trainer may have taken the memory on only one rank.
         with ranks.together(ranks.ep_group):
             fitting = runner.num_blocks_that_fit()
@@ -232,13 +232,13 @@ class WeightManager:
                 runner.wake(num_blocks)
                 self._loop.scheduler.resize_pool(num_blocks)
         except BaseException:
-            runner.stage.release_cache()
+            runner.release_cache()
             raise
 
     def _return_memory(self) -> None:
         scheduler = self._loop.scheduler
         if self._borrows_memory and self._has_cache and not (self._num_open_calls or scheduler.requests):
-            self._loop.runner.stage.release_cache()
+            self._loop.runner.release_cache()
             self._free_unused_memory()
 
     def _free_unused_memory(self) -> None:

@@ -162,6 +162,8 @@ class Receiver:
         for move in itertools.chain.from_iterable(rounds):
             filled[move.name] += math.prod(move.shape)
         for shard in weights.shards(self._model):
+            if shard.is_mtp and shard.name not in manifest.held:
+                continue
             height, width = shard.part.shape
             needed = height
             if shard.name in (sources.EMBEDDING, sources.HEAD):

@@ -12,10 +12,12 @@ from torch import Tensor
 from megaroll.base.errors import CheckpointError, InvalidInputError, MegarollError, RankError
 from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES, Checkpoint
+from megaroll.checkpoints.huggingface import mtp as hf_mtp
 from megaroll.checkpoints.huggingface import names as hf_names
 from megaroll.checkpoints.huggingface import speech as hf_speech
 from megaroll.checkpoints.huggingface import vision_names
 from megaroll.checkpoints.lazy import LazyTensor, in_memory, looks_equal, zeros
+from megaroll.checkpoints.megatron import mtp as megatron_mtp
 from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.checkpoints.megatron import native_vision
 from megaroll.checkpoints.megatron.live import LiveModel
@@ -82,7 +84,29 @@ def say_what_is_left(error: BaseException, has_weights: bool) -> None:
 
 
 def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architecture) -> dict[str, LazyTensor]:
-    """Whole tensors in Megatron's or Hugging Face's names, as those of `architecture`. Raises unless they fit."""
+    """Whole tensors in Megatron's or Hugging Face's names, as those of `architecture`. Raises unless they fit.
+
+    Its MTP layers may be left out altogether.
+    """
+    main, layers = hf_mtp.split(tensors, architecture.num_layers)
+    main = {name: tensor for name, tensor in main.items() if not megatron_names.is_mtp(name)}
+    without_mtp = dataclasses.replace(architecture, mtp_layers=0)
+    found = _main_tensors(main, without_mtp)
+    if not architecture.mtp_layers or len(main) == len(tensors):
+        return found
+    if any("decoder.layers." in name for name in main):
+        mtp = megatron_mtp.normalize(tensors, architecture.experts.num_experts if architecture.experts else 0)
+    else:
+        model_type = hf_names.spelled_like(main, without_mtp)
+        assert model_type is not None
+        mtp = hf_mtp.megatron_tensors(layers[: architecture.mtp_layers], model_type, architecture, "the update")
+    shapes = {name: shape for name, shape in tensor_shapes(architecture).items() if name.startswith("mtp.")}
+    mtp = {name: tensor for name, tensor in mtp.items() if int(name.split(".")[2]) < architecture.mtp_layers}
+    _check_tensors(mtp, shapes, set(), architecture.vocab_size)
+    return found | mtp
+
+
+def _main_tensors(tensors: Mapping[str, LazyTensor], architecture: Architecture) -> dict[str, LazyTensor]:
     if architecture.speech is not None and "codebook_embeddings.weight" not in tensors:
         return hf_speech.megatron_tensors(tensors, architecture, "the update")
     if any("decoder.layers." in name for name in tensors):
@@ -116,6 +140,8 @@ def from_checkpoint(model: LanguageModel, checkpoint: Checkpoint, checks_vocab_s
         _check_architecture(
             model.architecture, checkpoint.architecture, checks_vocab_size and checkpoint.knows_vocab_size
         )
+        if model.architecture.mtp_layers:
+            checkpoint = checkpoint.with_mtp(model.architecture.mtp_layers)
         staged = list(_read(model, checkpoint.tensors, torch.device("cpu")))
         check_finite(model, staged)
     # Every update of a run has the same settings, so each is reported once.
@@ -147,7 +173,7 @@ def readable_model(source: Any, ranks: Ranks, earlier: LanguageModel | None = No
         if live.own and any(parameter.is_meta for parameter in live.first.parameters()):
             model = live.own
         elif earlier is None:
-            model = live.new_inference_model(ranks)
+            model = live.new_model_keeping_mtp(ranks)
         else:
             model = earlier
             live.bind(model, list(weights.shards(model)))
@@ -161,7 +187,8 @@ def _from_live_model(model: LanguageModel, source: Any) -> Values:
     with ranks.together(ranks.world):
         _check_architecture(model.architecture, inference_model.architecture, knows_vocab_size=False)
         check_finite(model, ((shard, shard.value()) for shard in weights.shards(inference_model)))
-    shards = {shard.name: shard for shard in weights.shards(model)}
+    offered = tensor_shapes(inference_model.architecture)
+    shards = {shard.name: shard for shard in weights.shards(model) if shard.name in offered or not shard.is_mtp}
     fetched = resharding.fetch(inference_model, {name: shard.part for name, shard in shards.items()}, ranks)
     return ((shards[name], value) for name, value in fetched)
 
@@ -197,7 +224,8 @@ def _collect(source: Any) -> dict[str, LazyTensor]:
 
 def _read(model: LanguageModel, tensors: Mapping[str, LazyTensor], device: torch.device) -> Values:
     for shard in weights.shards(model):
-        yield shard, read_part(tensors[shard.name], shard.part, device)
+        if shard.name in tensors or not shard.is_mtp:
+            yield shard, read_part(tensors[shard.name], shard.part, device)
 
 
 def read_part(tensor: LazyTensor, part: Part, device: torch.device) -> Tensor:
@@ -251,7 +279,7 @@ def describe(architecture: Architecture) -> dict[str, Any]:
 
 
 def check_description(ours: Architecture, theirs: Mapping[str, Any], knows_vocab_size: bool) -> None:
-    free = {"padded_vocab_size"} | (set() if ours.learned_positions else {"max_positions"})
+    free = {"padded_vocab_size", "mtp_layers"} | (set() if ours.learned_positions else {"max_positions"})
     if not knows_vocab_size and theirs["padded_vocab_size"] >= ours.vocab_size:
         free.add("vocab_size")
     if ours.experts and len(ours.experts.layers) == ours.num_layers:

@@ -97,7 +97,8 @@ class Transaction:
                 for piece in () if self._assembler is None else self._assembler.finish():
                     self.write(*piece)
                 for name, shard in self.shards.items():
-                    if self._num_rows.get(name) != shard.part.shape[0]:
+                    is_left_out = shard.is_mtp and name not in self._num_rows
+                    if self._num_rows.get(name) != shard.part.shape[0] and not is_left_out:
                         raise CheckpointError(f"The update lacks {name}; send every tensor. {sources.KEPT}")
             staged = ((self.shards[name], self._staged.pop(name)) for name in list(self._staged))
             self._manager.store(staged, number, self)

@@ -186,9 +186,10 @@ class CpuExecutor:
         batch = self._batch
         cache = cast(PagedCache, batch.cache[core.state].cache)
         layer = batch.cache[core.state].layer
+        metadata = batch.metadata_for(core.state)
         heads = qkv.tensor.unflatten(1, (core.state.num_groups, -1, core.state.key_size))
         norms = (None if norm is None else norm.settings for norm in (query_norm, key_norm))
-        self.program.store(qkv.rows, heads, batch.cos_sin_for(core.rope), cache, layer, batch.metadata, *norms)
+        self.program.store(qkv.rows, heads, batch.cos_sin_for(core.rope), cache, layer, metadata, *norms)
 
         rows = qkv.rows
         select = None
@@ -197,7 +198,7 @@ class CpuExecutor:
             select = self._outputs.tokens
         out = self._buffers.new(rows, core.num_heads * core.state.value_size)
         softmax = core.softmax(heads.device)
-        self.program.attend(rows, heads, cache, layer, batch.metadata, softmax, out.tensor, select=select)
+        self.program.attend(rows, heads, cache, layer, metadata, softmax, out.tensor, select=select)
         return out
 
     def experts(self, x: CpuValue, layer: torch.nn.Module) -> Buffer:

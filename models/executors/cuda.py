@@ -126,13 +126,12 @@ class CudaExecutor:
         batch = self._batch
         stored = cast(cache.PagedCache, batch.cache[core.state].cache)
         layer = batch.cache[core.state].layer
+        metadata = batch.metadata_for(core.state)
         queries, keys, values = core.split_heads(finished(qkv))
         norms = (None if norm is None else norm.settings for norm in (query_norm, key_norm))
-        queries = cache.store(
-            queries, keys, values, batch.cos_sin_for(core.rope), stored, layer, batch.metadata, *norms
-        )
+        queries = cache.store(queries, keys, values, batch.cos_sin_for(core.rope), stored, layer, metadata, *norms)
         softmax = core.softmax(queries.device)
-        return attention.attend_stored(queries, stored, layer, batch.metadata, softmax, self._work).flatten(1)
+        return attention.attend_stored(queries, stored, layer, metadata, softmax, self._work).flatten(1)
 
     def experts(self, x: CudaValue, layer: torch.nn.Module) -> CudaValue:
         assert isinstance(layer, ExpertLayer)

@@ -13,8 +13,15 @@ from megaroll.ops.interface import AttentionMetadata, CosSin, Softmax
 
 class PagedBatch(NamedTuple):
     cache: StageCache
-    metadata: AttentionMetadata
+    full_metadata: AttentionMetadata  # see `metadata_for`
     cos_sin: Mapping[RotaryEmbedding, CosSin]  # the tokens' rows, for each RoPE that a layer has
+    window_tables: Tensor | None = None  # for the layers that have blocks of their own
+
+    def metadata_for(self, state: PagedKV) -> AttentionMetadata:
+        if not self.cache.has_window_blocks(state):
+            return self.full_metadata
+        assert self.window_tables is not None
+        return self.full_metadata._replace(tables=self.window_tables)
 
     def cos_sin_for(self, rope: RotaryEmbedding | None) -> CosSin | None:
         return None if rope is None else self.cos_sin[rope]
@@ -31,4 +38,5 @@ class PagedBatch(NamedTuple):
         """See `AttentionBackend`."""
         cache, layer = self.cache[state]
         kernels = kernels_for(queries.device)
-        return kernels.attend(queries, keys, values, self.cos_sin_for(rope), cache, layer, self.metadata, softmax)
+        metadata = self.metadata_for(state)
+        return kernels.attend(queries, keys, values, self.cos_sin_for(rope), cache, layer, metadata, softmax)

@@ -33,6 +33,10 @@ class Batch:
     outputs: "array[int]" = field(default_factory=_int32s)  # the tokens whose logits are wanted, ascending
     slots: "array[int]" = field(default_factory=_int32s)  # each token's adapter or -1; empty if none has one
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # made before the step
+    # If layers with a sliding window have blocks of their own: an entry for each of `tables`, and their copies.
+    # The entries before a token's window are of no block.
+    window_tables: "array[int] | None" = None
+    window_block_copies: list[tuple[int, int]] = field(default_factory=list)
     # For recurrent layers: the state slot that is loaded before each token, and the one that is stored after it.
     # No slot is written twice, or read by one sequence and written by another. Both are empty for other models.
     state_reads: "array[int]" = field(default_factory=_int32s)

@@ -1,10 +1,12 @@
 """The block tables that a GPU keeps from step to step, a row for each sequence slot."""
 
+from array import array
+
 import numpy as np
 import torch
 
 from megaroll.base.rounding import power_of_two
-from megaroll.models.stages.batch import Batch, as_numpy
+from megaroll.models.stages.batch import as_numpy
 from megaroll.ops.cuda import runtime
 
 MAX_FIRST_ENTRIES = 1 << 25  # 512 sequences of a million tokens in blocks of 16; larger tables grow on demand
@@ -25,12 +27,11 @@ class BlockTables:
     def set_padding_block(self, block: int) -> None:
         self.entries[-1:].fill_(block)
 
-    def update(self, batch: Batch) -> bool:
-        """Take in a step's changes, or its whole tables. Returns whether `entries` had to be replaced."""
-        if not batch.tables:
+    def update(self, tables: "array[int] | None", given: "array[int] | None") -> bool:
+        """Take in changes at the indexes `given`, or else whole tables. Returns whether `entries` was replaced."""
+        if not tables:
             return False
-        blocks = as_numpy(batch.tables)
-        given = batch.table_indexes
+        blocks = as_numpy(tables)
         indexes = np.arange(len(blocks), dtype=np.int32) if given is None else as_numpy(given)
         last = int(indexes.max())
         if grows := last >= self.padding_start:

@@ -55,7 +55,12 @@ class CpuStage(Stage):
     def sample(self, hidden: Tensor, metadata: np.ndarray, masks: np.ndarray | None = None) -> SamplerFuture:
         if not self._has_native_head or self.banned_tokens or masks is not None or not RecordedHead.takes(metadata):
             return super().sample(hidden, metadata, masks)
-        return self._recordings[self._form].head.sample(metadata)
+        recording = self._recordings[self._form]
+        return (
+            recording.head.sample(metadata)
+            if len(hidden) == recording.num_outputs
+            else super().sample(hidden, metadata)
+        )
 
     def _forget_recordings(self) -> None:
         self._recordings.clear()
@@ -124,7 +129,8 @@ class _Recording:
         self._cos_sin = cos_sin
         last_state = model.states[-1] if model.states else None
         output_rows = OutputRows(self._num_outputs, outputs, last_state) if model.post_process else None
-        paged = PagedBatch(stage.cache, metadata, cos_sin)
+        self._window_tables = torch.zeros_like(metadata.tables)
+        paged = PagedBatch(stage.cache, metadata, cos_sin, self._window_tables)
         ex = CpuExecutor(max_tokens, paged, output_rows, active.in_use().layers, model.ranks.shared_memory)
         self._executor = ex
 
@@ -137,6 +143,11 @@ class _Recording:
             ex.program.gather(self._num_to_rotate, table.flatten(1), position_ids, cos_sin[rope].rows.flatten(1))
         self._result = ex.record_layers(hidden, model.decoder.layers, model.final_norm, deepstack)
 
+    @property
+    def num_outputs(self) -> int:
+        """Of its last run."""
+        return self._num_outputs.value
+
     def fits(self, num_tokens: int, num_tables: int) -> bool:
         has_room = num_tokens <= self._max_tokens and num_tables <= self._max_tables
         return has_room and self._num_adapted_layers == len(active.in_use().layers)
@@ -145,6 +156,8 @@ class _Recording:
         fields = batch.tokens, batch.position_ids, batch.outputs, batch.positions, batch.table_starts, batch.tables
         for address, values in zip(self._addresses, fields, strict=True):
             ctypes.memmove(address, values.buffer_info()[0], len(values) * values.itemsize)
+        if tables := batch.window_tables:
+            ctypes.memmove(self._window_tables.data_ptr(), tables.buffer_info()[0], len(tables) * tables.itemsize)
         self._executor.num_tokens.value = len(batch.tokens)
         self._num_outputs.value = len(batch.outputs)
         self._num_to_embed.value = len(batch.tokens) if hidden is None else 0

@@ -45,6 +45,9 @@ class CudaStage(Stage):
         self._editor = LogitsEditor(self.vocab_size, options.max_sequences, model.device)
         num_entries = options.max_sequences * self.resident.table_width or options.num_blocks
         self._tables = BlockTables(num_entries, options.num_blocks, model.device)
+        self._window_tables = None
+        if options.num_window_blocks:
+            self._window_tables = BlockTables(num_entries, options.num_window_blocks, model.device)
         self._executor = (CudaExecutor if options.deterministic else VendorExecutor)(model.decoder.layers, GRAPH_TOKENS)
         self._addresses = _addresses(model)
         self._weights_may_have_moved = False
@@ -79,6 +82,10 @@ class CudaStage(Stage):
             hidden = self.forward(batch, inputs)
             if model.post_process:  # outside the graph, but its kernels have yet to be compiled
                 self.sample(hidden, np.zeros(1, SAMPLING_METADATA)).wait()
+
+    def skip(self, batch: Batch) -> None:
+        super().skip(batch)
+        self._update_tables(batch)
 
     def serve_experts(self) -> None:
         if self._spreads_experts:
@@ -135,18 +142,29 @@ class CudaStage(Stage):
         super().wake()
         self.weights_changed()
 
-    def _new_cache(self, num_blocks: int) -> StageCache:
-        return super()._new_cache(num_blocks + 1)  # the last is for padding tokens
+    def _new_cache(self, options: StageOptions) -> StageCache:
+        """The last block of each pool is for padding tokens."""
+        window_blocks = options.num_window_blocks and options.num_window_blocks + 1
+        return super()._new_cache(options._replace(num_blocks=options.num_blocks + 1, num_window_blocks=window_blocks))
 
-    def _replace_cache(self, num_blocks: int) -> None:
+    def _replace_cache(self, options: StageOptions) -> None:
         """The new cache takes over the table of addresses that the graphs read."""
-        cache = self._new_cache(num_blocks)
+        cache = self._new_cache(options)
         for new, old in cast(
             Iterable[tuple[PagedCache, PagedCache]], zip(cache.caches, self.cache.caches, strict=True)
         ):
             new.addresses = old.addresses.copy_(new.addresses)
         self.cache = cache
-        self._tables.set_padding_block(num_blocks)
+        self._tables.set_padding_block(options.num_blocks)
+        if self._window_tables is not None:
+            self._window_tables.set_padding_block(options.num_window_blocks)
+
+    def _update_tables(self, batch: Batch) -> None:
+        """Both get the same indexes, and so grow together."""
+        if self._tables.update(batch.tables, batch.table_indexes):
+            self._forget_recordings()
+        if self._window_tables is not None:
+            self._window_tables.update(batch.window_tables, batch.table_indexes)
 
     def _forget_recordings(self) -> None:
         """Also before a close, since NCCL cannot destroy a group while a graph that uses it exists."""
@@ -157,8 +175,7 @@ class CudaStage(Stage):
     def _run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         if self._weights_may_have_moved:
             self._find_weights()
-        if self._tables.update(batch):
-            self._forget_recordings()
+        self._update_tables(batch)
         has_embeddings = self.model.pre_process and hidden is not None  # the graphs start from the tokens
         needs_launches = len(batch.tokens) > GRAPH_TOKENS or has_embeddings or not self.cache.is_allocated
         needs_launches |= batch.mrope_positions is not None
@@ -211,7 +228,8 @@ class CudaStage(Stage):
 
     def _on_host(self, packed: np.ndarray, num_tokens: int) -> work_lists.Step:
         rows = dict(zip(DeviceBatch._fields, packed.reshape(len(DeviceBatch._fields), -1)[:, :num_tokens], strict=True))
-        return work_lists.Step(rows["positions"], rows["table_starts"], self._tables.on_host, self._options.block_size)
+        step = work_lists.Step(rows["positions"], rows["table_starts"], self._tables.on_host, self._options.block_size)
+        return step if self._window_tables is None else step._replace(window_tables=self._window_tables.on_host)
 
     def _replay(self, batch: Batch, hidden: Tensor | None, size: int, others_capture: bool) -> Tensor:
         model = self.model
@@ -255,7 +273,8 @@ class CudaStage(Stage):
         if hidden is None:
             hidden = model.embed(batch.tokens, batch.position_ids)
         metadata = AttentionMetadata(batch.positions, batch.table_starts, self._tables.entries)
-        paged = PagedBatch(self.cache, metadata, cos_sin or self.cos_sin.gather(batch.position_ids))
+        window_tables = None if self._window_tables is None else self._window_tables.entries
+        paged = PagedBatch(self.cache, metadata, cos_sin or self.cos_sin.gather(batch.position_ids), window_tables)
         hidden, deepstack = model.split_deepstack(hidden)
         hidden = self._executor.run(hidden, paged, work, model.final_norm, for_graph, deepstack)
         return hidden.index_select(0, batch.outputs[:num_outputs]) if model.post_process else hidden

@@ -29,6 +29,7 @@ class StageOptions(NamedTuple):
     max_tokens: int = 0
     max_logits_rows: int = 0
     num_state_slots: int = 0  # for recurrent layers
+    num_window_blocks: int = 0  # if layers with a sliding window have blocks of their own
 
 
 class Resident(NamedTuple):
@@ -52,7 +53,7 @@ class Stage:
         model.check_submodules()
         self.model = model
         self._options = options
-        self.cache = self._new_cache(options.num_blocks)
+        self.cache = self._new_cache(options)
         self.cos_sin = CosSinCache(model.ropes, model.device, self.first_positions)
         self.vocab_size = model.architecture.vocab_size
         self.softmax_size = model.architecture.padded_vocab_size if options.softmax_over_padding else self.vocab_size
@@ -69,14 +70,19 @@ class Stage:
         The result is valid until the next call.
         """
         assert self.cache.is_allocated, "a replayed graph would write to the memory that `sleep` gave back"
-        if batch.block_copies:
-            self.cache.copy_blocks(batch.block_copies)
+        if batch.block_copies or batch.window_block_copies:
+            self.cache.copy_blocks(batch.block_copies, batch.window_block_copies)
         mrope = batch.mrope_positions
         if self.cos_sin.reserve(max(batch.position_ids) if mrope is None else int(mrope.max())):
             self._forget_recordings()
         if hidden is None and active.in_use().embedding is not None:  # no recording knows of an adapter's embeddings
             hidden = self.embed(batch)
         return self._run(batch, hidden)
+
+    def skip(self, batch: Batch) -> None:
+        """In place of `forward`: compute nothing, and only follow the step's changes to blocks and their tables."""
+        if batch.block_copies:
+            self.cache.copy_blocks(batch.block_copies)
 
     def serve_experts(self) -> None:
         """Take part in a step of the replicas that share our experts, with no tokens of our own."""
@@ -99,7 +105,7 @@ class Stage:
         return self.model.logits(hidden)
 
     def sample(self, hidden: Tensor, metadata: np.ndarray, masks: np.ndarray | None = None) -> SamplerFuture:
-        """Sample from all the rows that `forward` has just returned. All ranks of the stage must call."""
+        """Sample from rows that `forward` has just returned, in order. All ranks of the stage must call."""
         return self.sample_logits(self.logits(hidden), metadata, masks=masks)
 
     def edit_and_sample(
@@ -134,11 +140,14 @@ class Stage:
         self._forget_recordings()
         self.cache.release()
 
-    def resize_cache(self, num_blocks: int) -> None:
+    def resize_cache(self, num_blocks: int, num_state_slots: int = 0, num_window_blocks: int = 0) -> None:
         """Before `wake`, while the cache is released."""
-        if num_blocks != self._options.num_blocks:
-            self._replace_cache(num_blocks)
-            self._options = self._options._replace(num_blocks=num_blocks)
+        options = self._options._replace(
+            num_blocks=num_blocks, num_state_slots=num_state_slots, num_window_blocks=num_window_blocks
+        )
+        if options != self._options:
+            self._replace_cache(options)
+            self._options = options
 
     def wake(self) -> None:
         self.cache.allocate()
@@ -147,13 +156,20 @@ class Stage:
         self._forget_recordings()
         self.sleep()
 
-    def _new_cache(self, num_blocks: int) -> StageCache:
+    def _new_cache(self, options: StageOptions) -> StageCache:
         model = self.model
-        return StageCache(model.states, model.kernels, model.activation_dtype, num_blocks, self._options.block_size)
+        return StageCache(
+            model.states,
+            model.kernels,
+            model.activation_dtype,
+            options.num_blocks,
+            options.block_size,
+            num_window_blocks=options.num_window_blocks,
+        )
 
-    def _replace_cache(self, num_blocks: int) -> None:
+    def _replace_cache(self, options: StageOptions) -> None:
         self._forget_recordings()
-        self.cache = self._new_cache(num_blocks)
+        self.cache = self._new_cache(options)
 
     def _forget_recordings(self) -> None:
         """Drop whatever holds the addresses of weights or tables."""
@@ -164,7 +180,7 @@ class Stage:
 
         metadata = AttentionMetadata(on_device(batch.positions), on_device(batch.table_starts), on_device(batch.tables))
         cos_sin = self.mrope_cos_sin(batch) or self.cos_sin.gather(on_device(batch.position_ids))
-        paged = PagedBatch(self.cache, metadata, cos_sin)
+        paged = PagedBatch(self.cache, metadata, cos_sin, on_device(batch.window_tables or ()))
         hidden = self.model.run_layers(self.embed(batch) if hidden is None else hidden, AutogradExecutor(paged))
         return hidden[on_device(batch.outputs)] if self.model.post_process else hidden
 

@@ -86,6 +86,7 @@ class Step(NamedTuple):
     table_starts: np.ndarray
     tables: np.ndarray
     block_size: int
+    window_tables: np.ndarray | None = None  # if layers with a window have their own
 
 
 class Plan(NamedTuple):
@@ -153,6 +154,8 @@ def split_start(splits: np.ndarray) -> np.ndarray:
 
 def plan(shape: Shape, step: Step, rows: int, programs: int, most_records: int) -> Plan:
     """Items for `programs` that run at once, with tiles of `rows`."""
+    if shape.window and step.window_tables is not None:
+        step = step._replace(tables=step.window_tables)
     tile_tokens = shape.tile_tokens(rows)
     firsts = np.flatnonzero(_run_starts(step) | (step.positions % tile_tokens == 0))
     counts = _lengths(firsts, len(step.positions))
@@ -187,7 +190,7 @@ def plan(shape: Shape, step: Step, rows: int, programs: int, most_records: int) 
     leaders = np.arange(len(tiles))  # the pieces that start an item
     if shares.any():
         is_shared = shares[tiles] & (splits < last_splits[tiles])
-        order, leaders = _join_shared(step, firsts[tiles], splits, is_shared, tile_tokens)
+        order, leaders = _join_shared(step, firsts[tiles], splits, piece_starts, is_shared, tile_tokens)
         tiles, ordinals, piece_starts, piece_ends = (x[order] for x in (tiles, ordinals, piece_starts, piece_ends))
 
     first_records = records.cumsum() - records
@@ -226,13 +229,14 @@ def _shares_prefix(step: Step, tokens: np.ndarray, may_share: np.ndarray) -> np.
 
 
 def _join_shared(
-    step: Step, tokens: np.ndarray, splits: np.ndarray, is_shared: np.ndarray, tile_tokens: int
+    step: Step, tokens: np.ndarray, splits: np.ndarray, starts: np.ndarray, is_shared: np.ndarray, tile_tokens: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """An order of the pieces in which those over the same blocks are adjacent, and where in it each item starts."""
     keys = -1 - np.arange(len(tokens))
     whole = splits[is_shared]
     keys[is_shared] = whole << 32 | _blocks(step, tokens[is_shared], split_start(whole + 1) - 1)
-    order = keys.argsort(kind="stable")
+    # An item is read through its first piece's table, and a table has no blocks before its own window.
+    order = np.lexsort((starts, keys))
     runs = np.flatnonzero(np.append(True, np.diff(keys[order]) != 0))
     _, places = _expand(_lengths(runs, len(keys)))
     return order, np.flatnonzero(places % tile_tokens == 0)

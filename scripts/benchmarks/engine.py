@@ -1,6 +1,7 @@
 """Measures what the engine costs and gains beside itself: speculation, time outside the kernels, and memory.
 
     scripts/benchmark engine speculation [--gsm8k test.jsonl]
+    scripts/benchmark engine mtp --model FOLDER
     scripts/benchmark engine overhead
     scripts/benchmark engine memory
 
@@ -13,6 +14,7 @@ import json
 import random
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -46,6 +48,16 @@ EDITS = {
 }
 
 
+FRESH = [
+    "Explain why the sky is blue.",
+    "Write a short story about a lighthouse keeper.",
+    "What should I think about before I adopt a dog?",
+    "Describe how a bill becomes a law.",
+    "Write an email that asks a colleague to move our meeting.",
+    "What were the causes of the Industrial Revolution?",
+]
+
+
 def chat(text: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": text}]
 
@@ -77,6 +89,52 @@ def speculation(engine: TextEngine, args: argparse.Namespace) -> None:
         off, with_drafts = map(statistics.median, seconds.values())
         count = sum(len(tokens) for tokens, _ in outputs[0])
         print(f"{name}: {count} tokens, {off:.2f} s off, {with_drafts:.2f} s on, {off / with_drafts:.2f}x")
+
+
+def mtp(engine: TextEngine, args: argparse.Namespace) -> None:
+    """One request at a time, for a model with MTP layers. `scripts/benchmark mtp_training` makes one."""
+    cases = {f"temperature {each}": SamplingParams(temperature=each, seed=0, max_tokens=128) for each in (0, 0.6, 1)}
+    # Sampled from nearly the whole vocabulary, these tokens cannot be foreseen.
+    cases["drafts that miss"] = SamplingParams(temperature=5, seed=0, max_tokens=128, ignore_eos=True)
+    for name, params in cases.items():
+        seconds = dict.fromkeys((False, "ngram", "mtp"), 0.0)
+        counts: dict[bool | str, Counter[str]] = {source: Counter() for source in seconds}
+        for text in FRESH:
+            times: dict[bool | str, list[float]] = {source: [] for source in seconds}
+            outputs = []
+            for _, source in itertools.product(range(args.runs), seconds):
+                with TextEngine(engine.text_generation_controller, speculation=source) as fresh:
+                    fresh.generate([[0]], sampling_params=SamplingParams(max_tokens=2))  # records its programs
+                    count_drafts(fresh, counts[source])
+                    start = time.perf_counter()
+                    (result,) = fresh.generate([chat(text)], sampling_params=params)
+                    times[source].append(time.perf_counter() - start)
+                outputs.append((result.generated_tokens, result.generated_log_probs))
+                counts[source]["tokens"] += len(result.generated_tokens)
+            if any(output != outputs[0] for output in outputs):
+                raise SystemExit(f"Speculation changed the output of {text!r}.")
+            seconds = {source: total + statistics.median(times[source]) for source, total in seconds.items()}
+        print(f"{name}: {counts[False]['tokens'] / args.runs / seconds[False]:.0f} tokens/s without drafts")
+        for source in ("ngram", "mtp"):
+            count = counts[source]
+            print(
+                f"  {source}: {seconds[False] / seconds[source]:.2f}x, {count['tokens'] / count['steps']:.2f} tokens a "
+                f"step, {count['accepted'] / max(1, count['drafted']):.0%} of {count['drafted'] // args.runs} draft "
+                "tokens accepted"
+            )
+
+
+def count_drafts(engine: TextEngine, counts: Counter[str]) -> None:
+    update_from_output = engine.scheduler.update_from_output
+
+    def count(step: Any) -> None:
+        counts["steps"] += 1
+        for sequence, _, end, draft in step.chunks:
+            counts["drafted"] += len(draft)
+            counts["accepted"] += max(0, len(sequence.tokens) - end - 1)
+        update_from_output(step)
+
+    engine.scheduler.update_from_output = count  # type: ignore[method-assign]
 
 
 def outside_kernels(call: Callable[[], object]) -> tuple[float, float]:
@@ -134,7 +192,7 @@ def memory(engine: TextEngine, args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (speculation, overhead, memory)}
+    measures = {measure.__name__: measure for measure in (speculation, mtp, overhead, memory)}
     parser = argparse.ArgumentParser(
         prog="scripts/benchmark engine", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -143,5 +201,5 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--gsm8k", type=Path, help="a JSONL file with a `question` field")
     args = parser.parse_args(namespace=argparse.Namespace(imports=memory_bytes("VmRSS")))
-    with load(args.model, device="cpu") as loaded:
+    with load(args.model, device="cpu", speculation="mtp" if args.what == "mtp" else None) as loaded:
         measures[args.what](loaded, args)

@@ -20,7 +20,7 @@ def new_engine(model):
 
     yield make
     for engine in engines:
-        assert not engine.scheduler.requests and not any(engine.scheduler.pool.holders), "a request or a block leaked"
+        assert not engine.scheduler.requests and not any(any(pool.holders) for pool in engine.scheduler.pools), "a leak"
         engine.close()
 
 

@@ -15,14 +15,24 @@ class AheadStage(CpuStage):
         super().__init__(model, options)
         self.resident = Resident(cdiv(options.max_length, options.block_size))
         self.tables = array("i", [0]) * (options.max_sequences * self.resident.table_width)
+        self.window_tables = self.tables[:] if options.num_window_blocks else None
         self.batches = []
 
     def forward(self, batch, hidden):
         self.batches.append(batch)
-        for index, block in zip(batch.table_indexes, batch.tables, strict=True):
-            self.tables[index] = block
+        self.update_tables(batch)
         tokens = array("i", self.sampled[batch.feed].tolist()) if batch.feed else batch.tokens
-        return super().forward(replace(batch, tokens=tokens, tables=self.tables, table_indexes=None), hidden)
+        tables = {"tables": self.tables, "window_tables": self.window_tables, "table_indexes": None}
+        return super().forward(replace(batch, tokens=tokens, **tables), hidden)
+
+    def skip(self, batch):
+        self.update_tables(batch)
+        super().skip(batch)
+
+    def update_tables(self, batch):
+        for tables, changes in [(self.tables, batch.tables), (self.window_tables, batch.window_tables)]:
+            for index, block in () if tables is None else zip(batch.table_indexes, changes, strict=True):
+                tables[index] = block
 
     def sample(self, *args):
         output = super().sample(*args)

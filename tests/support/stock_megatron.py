@@ -21,7 +21,7 @@ from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from torch.overrides import TorchFunctionMode
@@ -122,15 +122,17 @@ def on_cpu(**layout):
 def build(args, seed=0, **stage):
     """The model that Megatron-LM builds from `args`, with random weights, norms and biases unless `seed` is None."""
     get = args.get
+    spec = get_gpt_decoder_block_spec(
+        config := _config(args),
+        use_transformer_engine=False,
+        normalization=config.normalization,
+        qk_l2_norm=config.qk_l2_norm,
+        vp_stage=stage.get("vp_stage"),
+    )
     model = GPTModel(
-        config=(config := _config(args)),
-        transformer_layer_spec=get_gpt_decoder_block_spec(
-            config,
-            use_transformer_engine=False,
-            normalization=config.normalization,
-            qk_l2_norm=config.qk_l2_norm,
-            vp_stage=stage.get("vp_stage"),
-        ),
+        config=config,
+        transformer_layer_spec=spec,
+        mtp_block_spec=get_gpt_mtp_block_spec(config, spec, False) if config.mtp_num_layers else None,
         vocab_size=args["padded_vocab_size"],
         max_sequence_length=args["max_position_embeddings"],
         share_embeddings_and_output_weights=not args["untie_embeddings_and_output_weights"],

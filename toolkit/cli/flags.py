@@ -139,6 +139,9 @@ class ModelFlags:
     block_size: Annotated[int, _engine("Tokens per KV cache block.")] = EngineOptions.block_size
     policy: Annotated[str, _engine(f"Scheduling policy: {', '.join(POLICIES)}.")] = EngineOptions.policy
     no_prefix_caching: Annotated[bool, _engine("Turn off prefix caching.", "--no-prefix-caching")] = False
+    speculation: Annotated[
+        str | None, _engine("The source of draft tokens: ngram, or mtp for the checkpoint's MTP layers.")
+    ] = None
     no_speculation: Annotated[
         bool, _engine("Turn off speculative decoding. The output is the same.", "--no-speculation")
     ] = False
@@ -228,7 +231,7 @@ class ModelFlags:
         names = {field.name for field in dataclasses.fields(EngineOptions)}
         options = {name: value for name, value in vars(self).items() if name in names}
         options["prefix_caching"] = False if self.no_prefix_caching else None
-        options["speculation"] = False if self.no_speculation else None
+        options["speculation"] = False if self.no_speculation else self.speculation
         options["processor_options"] = parse_pairs("--processor-option", self.processor_option) or None
         options["deterministic"] = not self.no_deterministic
         return options | {"config_overrides": parse_pairs("--config-override", self.config_override) or None}

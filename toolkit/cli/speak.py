@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 RESULTS = "results.jsonl"
 NOT_FOR_SPEECH = (  # of ModelFlags
-    *("iteration", "processor_option", "softmax_over_padding", "ep", "no_speculation"),
+    *("iteration", "processor_option", "softmax_over_padding", "ep", "speculation", "no_speculation"),
     *("max_loras", "max_cached_loras", "max_lora_rank", "max_lora_extra_vocab"),
 )
 _SUFFIXES = {".wav": "wav", ".flac": "flac", ".mp3": "mp3", ".opus": "opus", ".ogg": "opus"}

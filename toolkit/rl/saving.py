@@ -61,7 +61,7 @@ def save_checkpoint(
     `rollouts` and `extra` are each replica's own. All ranks must call; rank 0 writes.
     """
     live = LiveModel(model)
-    inference_model = live.differentiable()
+    inference_model = live.with_mtp()
     ranks = inference_model.ranks
     adapter = live.adapter
     tokenizer = inference_model.tokenizer if tokenizer is None else tokenizer
@@ -133,7 +133,7 @@ def load_checkpoint(
     All ranks must call. If anything does not fit, all raise and nothing has changed.
     """
     live = LiveModel(model)
-    inference_model = live.differentiable()
+    inference_model = live.with_mtp()
     ranks = inference_model.ranks
     adapter = live.adapter
     live.finish_gathers()

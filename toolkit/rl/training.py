@@ -71,6 +71,7 @@ def training_model(
             precision = weight_dtype(compute, place, choose_dtype(dtype))
         checkpoint, tokenizer = open_for(chosen, ranks, source, iteration, config_overrides, tokenizer)
         checkpoint.architecture.require_text("rl.training_model")
+        checkpoint = checkpoint.keeping_mtp()
         precision = precision or (torch.float32 if place.type == "cpu" else checkpoint.dtype)
         model = build_model(checkpoint, chosen, ranks, place, precision, weights.load_for_training, compute)
         model.generation_config = generation_config.read(checkpoint.path, tokenizer)

@@ -11,7 +11,7 @@ from megaroll import SamplingParams
 from megaroll.controllers.request import Decoding, Request
 from megaroll.engines.scheduling.scheduler import Limits, Scheduler
 from megaroll.engines.scheduling.sequence import Sequence
-from megaroll.engines.scheduling.speculation import Drafter
+from megaroll.engines.scheduling.speculation import NgramDrafter
 from megaroll.engines.scheduling.waiting import LPM_PATIENCE
 
 
@@ -95,7 +95,7 @@ def test_random_traffic_with_aborts_loses_no_request_and_leaks_no_block(seed):
     size = rng.choice([1, 3, 4, 8])
     simulation = Simulation(
         stages=rng.choice([1, 1, 2, 3]),
-        drafter=rng.choice([None, Drafter(12)]),
+        drafter=rng.choice([None, NgramDrafter(12)]),
         max_batch_size=rng.randint(1, 9),
         max_batch_tokens=rng.choice([1, 5, 64]),
         num_blocks=-(-rng.choice([40, 48, 90]) // size),

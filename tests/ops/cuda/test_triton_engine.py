@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import new_blocks, tiny_qwen_vl
 from support.lora import peft_log_probs, save_peft
+from support.mtp import Watch, drafts_of, save_with_mtp
 from support.paths import FIXTURES
 from support.results import bits, mixed_requests
 from support.tiny_hf import reference_greedy
@@ -17,6 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import megaroll
 from megaroll import SamplingParams, rl
+from megaroll.engines import sizing
 
 pytest.importorskip("triton")
 from megaroll.models.executors import vendor
@@ -125,6 +127,33 @@ def test_a_request_has_the_same_bits_in_any_company(engine, monkeypatch):
     monkeypatch.setattr(cuda, "GRAPH_TOKENS", 0)
     alone = sibling(engine, max_batch_size=1, prefix_caching=False)
     assert bits(alone.generate(prompts, sampling_params=params)) == together
+
+
+def test_windowed_layers_run_in_blocks_of_their_own(device, tiny):
+    folder = tiny("qwen2", use_sliding_window=True, sliding_window=3, max_window_layers=1)
+    prompt = list(range(5, 16))
+    with megaroll.load(folder, device=device, block_size=2, max_batch_size=2, max_batch_tokens=8, **SMALL) as engine:
+        engine.scheduler.windows.pool.num_blocks = 6  # so that each is used several times
+        watch = Watch(engine)
+        results = engine.generate([prompt], sampling_params=lasting(5, temperature=0, n=2))
+    tokens, log_probs = reference_greedy(folder, prompt, 5)
+    assert watch.counts["ahead"] and bits(results[:1]) == bits(results[1:])
+    assert results[0].generated_tokens == tokens and results[0].generated_log_probs == pytest.approx(
+        log_probs, abs=1e-4
+    )
+
+
+def test_an_mtp_layer_keeps_up_on_the_device_and_then_drafts(device, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "_GPU_DRAFT_ROWS", 3)
+    folder = save_with_mtp(tiny(num_hidden_layers=1), tmp_path)
+    prompts, params = [[1, 2, 3], [4], [5]], [lasting(count, temperature=0) for count in (9, 3, 3)]
+    with megaroll.load(folder, device=device, block_size=4, speculation="mtp", **SMALL) as engine:
+        watch = Watch(engine)
+        result = engine.generate(prompts, sampling_params=params)[0]
+        assert watch.counts["ahead"] and watch.counts["deep"]
+        assert result.generated_tokens == reference_greedy(folder, prompts[0], 9)[0]
+        _, alone = drafts_of(sibling(engine, speculation="mtp"), prompts[0], 9)
+    assert set(watch.drafts) & set(alone)
 
 
 def test_steps_that_run_ahead_change_nothing(engine, monkeypatch):

@@ -55,3 +55,14 @@ def test_every_token_folds_its_own_splits_once_and_in_order(seed):
         assert starts[0] <= max(0, position + 1 - (shape.window or 1 << 30)) and position < ends[-1]
         assert np.array_equal(starts[1:], ends[:-1]) and np.array_equal(starts[1:], split_start(split_of(starts[1:])))
         assert np.array_equal(split_of(starts[1:]), split_of(ends[1:] - 1))
+
+
+def test_samples_share_a_window_through_the_table_that_reaches_furthest_back():
+    """The first has gone further, and has given back blocks that the second still sees."""
+    tables = np.tile(np.arange(1, 65, dtype=np.int32), (2, 1))
+    tables[0, : (700 - 500) // 16] = 0
+    step = Step(np.array([700, 600], np.int32), np.array([0, 64], np.int32), np.arange(128), 16, tables.ravel())
+    made = plan(LLAMA._replace(window=500), step, 64, 264, 100)
+    shared = made.items[made.items[:, 1] == 2]
+    assert [101, 256] in shared[:, 2:].tolist()
+    assert all(tables[made.members[first, 0], start // 16] for first, _, start, _ in shared)
