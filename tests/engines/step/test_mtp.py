@@ -53,7 +53,7 @@ def drafts_from(source, **options):
 
 def assert_drafts_are(drafts, logits):
     """Row i of `logits` is from hidden state i and token i + 1."""
-    chances, tokens = logits.softmax(-1).max(-1)
+    chances, tokens = (each.tolist() for each in logits.softmax(-1).max(-1))
     assert len(drafts) >= 5
     assert [token for _, token, _ in drafts] == [tokens[length - 2] for length, _, _ in drafts]
     assert [chance for *_, chance in drafts] == pytest.approx(
