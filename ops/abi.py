@@ -67,6 +67,7 @@ Attend = _struct(
     (_real, "scale"),
     (_pointer, "sinks out scores"),
     (_int, "max_scores only_scores"),
+    (_real, "softcap"),
 )
 Sample = _struct(
     "Sample",
@@ -130,6 +131,7 @@ AttentionGradient = _struct(
     (_int, "groups heads head_size pairs interleaved causal window parts"),
     (_real, "scale"),
     (_pointer, "query_grads sink_grads key_grads value_grads"),
+    (_real, "softcap"),
 )
 NormGradient = _struct(
     "NormGradient", _rows, (Norm, "norm"), (_pointer, "x grad"), (_int, "width parts"), (_pointer, "out weight_grads")

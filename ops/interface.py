@@ -55,6 +55,7 @@ class Softmax(NamedTuple):
     sinks: Tensor | None = None  # [heads]: a score that joins the softmax and has no value
     # The length of every sequence, if tokens also see the positions after their own. Never with a window.
     length: int | Tensor | None = None  # where lengths differ, int32 [tokens]: that of each token's sequence
+    softcap: float = 0.0  # unless it is 0, a scaled score becomes `softcap * tanh(score / softcap)`; sinks do not
 
 
 class Operands(NamedTuple):

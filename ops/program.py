@@ -161,7 +161,7 @@ class Program:
             len(cache.scores),
         )
         for only_scores in (True, False):
-            self.append(abi.Attend, rows, *fields, only_scores)
+            self.append(abi.Attend, rows, *fields, only_scores, softmax.softcap)
 
     def sample(
         self,

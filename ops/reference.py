@@ -158,6 +158,8 @@ def attend(
         seen = slots[:, slots_of(metadata.table_starts[token], visible)].to(queries.dtype)
         seen_keys, seen_values = seen.repeat_interleave(queries.shape[1] // keys.shape[1], dim=2)
         scores = torch.einsum("hd,phd->hp", queries[token], seen_keys) * softmax.scale
+        if softmax.softcap:
+            scores = softmax.softcap * torch.tanh(scores / softmax.softcap)
         if softmax.sinks is not None:
             scores = torch.cat([scores, softmax.sinks[:, None]], dim=1)
         out[token] = torch.einsum("hp,phd->hd", scores.softmax(-1)[:, : len(visible)], seen_values)

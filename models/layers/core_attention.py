@@ -33,6 +33,7 @@ class CoreAttention(torch.nn.Module):
 
     rope: RotaryEmbedding | None = None
     full_length: int | Tensor | None = None  # in a vision tower, where a patch sees its whole tile: `Softmax.length`
+    softcap = 0.0  # see `Softmax`
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class CoreAttention(torch.nn.Module):
 
     def softmax(self, device: torch.device) -> Softmax:
         sinks = torch.zeros(self.num_heads, device=device) if self.off_by_one else self.softmax_offset
-        return Softmax(self.scale, self.state.window, sinks, self.full_length)
+        return Softmax(self.scale, self.state.window, sinks, self.full_length, self.softcap)
 
     def split_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Views of a fused projection: queries [..., groups, heads, size], and keys and values [..., groups, size]."""

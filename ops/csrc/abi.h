@@ -127,6 +127,7 @@ struct Attend {
   // Threads can share a long sequence if an operation with `only_scores` comes first. Both get the same `scores`.
   float* scores;
   i64 max_scores, only_scores;
+  double softcap;  // unless it is 0, a score becomes softcap * tanh(score / softcap)
 };
 
 struct SamplingMetadata {
@@ -322,6 +323,7 @@ struct AttentionGradient {  // `rows` counts sequences
   double scale;
   float *query_grads, *sink_grads;  // the sinks' for each token
   float *key_grads, *value_grads;  // [token][group][part][size], which are added to
+  double softcap;
 };
 
 struct NormGradient {

@@ -239,6 +239,10 @@ class Attention {
   void weigh(i64 row, Range visible) {
     float* scores = scores_ + row * kScoreStride;
     const i64 first = visible.begin / kPage * kPage, end = round_up(visible.end, kPage);
+    if (op_.softcap) {
+      const Vec cap = splat(op_.softcap), inverse = splat(1 / op_.softcap);
+      for (i64 at = first; at < end; at += kLanes) store(scores + at, cap * tanh(load(scores + at) * inverse));
+    }
     std::fill(scores + first, scores + visible.begin, -kInfinity);
     UNROLL for (int v = 0; v < kPage; v += kLanes) {  // whole vectors, which the loads below need not wait for
       const Vec places = load(kPlaces + v) + splat(end - kPage);

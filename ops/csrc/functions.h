@@ -33,6 +33,15 @@ inline double log(double x) {
   return 2 * z * series + exponent * 0.6931471805599453;
 }
 
+// Near 0, where the quotient would cancel, by Cephes' polynomial.
+INLINE Vec tanh(Vec x) {
+  const Vec square = x * x;
+  Vec sum = splat(-5.70498872745e-3f);
+  UNROLL for (float term : {2.06390887954e-2f, -5.37397155531e-2f, 1.33314422036e-1f, -3.33332819422e-1f})
+    sum = fma(sum, square, splat(term));
+  return if_less(square, splat(0.390625f), fma(sum * square, x, x), splat(1) - splat(2) / (exp(x + x) + splat(1)));
+}
+
 INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (splat(1) + exp(-of)); }
 
 // The normal distribution's tail by Abramowitz and Stegun's 7.1.26, within 1e-7.

@@ -167,16 +167,17 @@ class AttentionBackward {
  public:
   AttentionBackward(const AttentionGradient& op, i64 group, i64 part)
       : op_(op), group_(group), part_(part), size_(op.head_size), padded_(round_up(size_, kSumLanes)),
-        band_tokens_(std::max<i64>(1, kBand / op.heads)), band_rows_(band_tokens_ * op.heads) {
+        band_tokens_(std::max<i64>(1, kBand / op.heads)), band_rows_(band_tokens_ * op.heads),
+        planes_(op.softcap ? 3 : 2) {
     i64 longest = 0;
     for (i64 s = 0; s < *op.rows; ++s) longest = std::max<i64>(longest, op.starts[s + 1] - op.starts[s]);
     const i64 length = round_up(longest, kKeys), seen = op.window ? std::min(length, op.window + band_tokens_ + 2 * kKeys) : length;
-    float* next = Worker::scratch(5 * length * padded_ + band_rows_ * (2 * seen + 3 * padded_ + 3 * kSumLanes));
+    float* next = Worker::scratch(5 * length * padded_ + band_rows_ * (planes_ * seen + 3 * padded_ + 3 * kSumLanes));
     const auto carve = [&](i64 floats) { return std::exchange(next, next + floats); };
     for (float** each : {&keys_, &key_columns_, &value_columns_, &key_grads_, &value_grads_}) *each = carve(length * padded_);
     for (float** each : {&queries_, &out_grads_, &query_grads_}) *each = carve(band_rows_ * padded_);
     for (float** each : {&peaks_, &totals_, &dots_}) *each = carve(band_rows_ * kSumLanes);
-    scores_ = carve(2 * band_rows_ * seen);
+    scores_ = carve(planes_ * band_rows_ * seen);
   }
 
   void run() {
@@ -228,10 +229,10 @@ class AttentionBackward {
   void differentiate(Range band) {
     const i64 rows = band.size() * op_.heads;
     const Range seen{visible_to(band.begin).begin / kKeys * kKeys, visible_to(band.end - 1).end};
-    // A panel has the band's scores for some keys, and then the gradients of their weights.
+    // A panel has the band's scores for some keys, then the gradients of their weights, and then any cap's slopes.
     const auto each_panel = [&](auto visit) __attribute__((always_inline)) {
       float* panel = scores_;
-      for (i64 first = seen.begin; first < seen.end; first += kKeys, panel += 2 * rows * kKeys)
+      for (i64 first = seen.begin; first < seen.end; first += kKeys, panel += planes_ * rows * kKeys)
         visit(first, panel, panel + rows * kKeys);
     };
     for (i64 row = 0; row < rows; ++row) {
@@ -249,6 +250,7 @@ class AttentionBackward {
       multiply_small({out_grads_, value_columns_ + first * padded_, grads, rows, kKeys, size_, padded_, 1, kKeys, kKeys, 0});
       const bool all_visible = first >= visible_to(band.end - 1).begin && first + kKeys <= visible_to(band.begin).end;
       for (i64 row = 0; row < rows; ++row, scores += kKeys, grads += kKeys) {
+        if (op_.softcap) cap(scores, grads + rows * kKeys);
         if (!all_visible) {
           const Range visible = visible_to(band.begin + row / op_.heads);
           const i64 begin = std::clamp<i64>(visible.begin - first, 0, kKeys), end = std::clamp<i64>(visible.end - first, 0, kKeys);
@@ -291,7 +293,8 @@ class AttentionBackward {
         for (i64 at = row * kKeys; at < (row + 1) * kKeys; at += kLanes) {
           // Weights too small to matter would make subnormal products, which are slow.
           const Vec weight = if_less(load(weights + at), splat(0x1p-50f), splat(0), load(weights + at) * share);
-          store(weights + at, weight), store(grads + at, weight * (load(grads + at) - mean));
+          const Vec grad = weight * (load(grads + at) - mean);
+          store(weights + at, weight), store(grads + at, op_.softcap ? grad * load(grads + rows * kKeys + at) : grad);
         }
       }
       const i64 count = std::min(kKeys, seen.end - first), at = first * padded_;
@@ -302,6 +305,15 @@ class AttentionBackward {
     for (i64 row = 0; row < rows; ++row) {
       rotate(query_grads_ + row * padded_, tokens_[band.begin + row / op_.heads], -1);
       scale_row(query_grads_ + row * padded_, splat(op_.scale), size_, op_.query_grads + head_of(band, row) * size_);
+    }
+  }
+
+  // One row of a panel. Keys past the sequence's end may give NaN, which a weight of 0 would not hide in a slope.
+  void cap(float* scores, float* slopes) const {
+    for (int at = 0; at < kKeys; at += kLanes) {
+      const Vec bounded = tanh(load(scores + at) * splat(1 / op_.softcap));
+      store(scores + at, bounded * splat(op_.softcap));
+      store(slopes + at, larger(fma(-bounded, bounded, splat(1)), splat(0)));
     }
   }
 
@@ -330,7 +342,7 @@ class AttentionBackward {
   }
 
   const AttentionGradient& op_;
-  const i64 group_, part_, size_, padded_, band_tokens_, band_rows_;
+  const i64 group_, part_, size_, padded_, band_tokens_, band_rows_, planes_;
   const int32_t* tokens_ = nullptr;
   i64 length_ = 0;
   float *keys_, *key_grads_, *value_grads_;  // [position][padded size]

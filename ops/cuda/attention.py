@@ -15,6 +15,7 @@ from triton.language import constexpr, tensor
 from megaroll.base.rounding import cdiv, power_of_two
 from megaroll.ops.cuda import runtime, work_lists
 from megaroll.ops.cuda.cache import PagedCache, key_offsets, store
+from megaroll.ops.cuda.functions import tanh
 from megaroll.ops.cuda.work_lists import Shape, WorkList, WorkLists
 from megaroll.ops.interface import AttentionMetadata, CosSin, Softmax
 
@@ -68,7 +69,8 @@ def attend_stored(
         *shared,
         *(queries, cache.addresses, layer, *metadata),
         min(softmax.window or work_lists.NO_WINDOW, work_lists.NO_WINDOW),
-        float(softmax.scale) * _LOG2_E.value,
+        float(softmax.softcap or softmax.scale) * _LOG2_E.value,
+        softmax.scale / softmax.softcap if softmax.softcap else None,
         GROUPS=groups,
         HEADS=heads,
         SIZE=size,
@@ -184,6 +186,7 @@ def _softmax_over(
     end: tensor,
     window: tensor,
     scale: tensor,
+    tanh_scale: tensor,
     GROUPS: constexpr,
     SIZE: constexpr,
     BLOCK_SIZE: constexpr,
@@ -211,6 +214,8 @@ def _softmax_over(
         if at & (tl.where(at < _LONG_FROM, _SHORT_SPLIT, _LONG_SPLIT) - 1) == 0:
             peak, mass, total = _fold(peak, mass, total, split_peak, tl.sum(_halved(split_masses, 2), 1), split_total)
             split_peak = tl.full((ROWS,), _NO_SCORE, tl.float32)  # which scales the split's sums to zero below
+        if tanh_scale is not None:  # `scale` is then the cap
+            scores = tanh(scores * tanh_scale)
         if (at < all_see_from) | (at + POSITIONS > all_see_to):
             behind = (own - at)[:, None] - lanes[None, :]
             scores = tl.where(behind.to(tl.uint32) < window.to(tl.uint32), scores, float("-inf"))
@@ -258,6 +263,7 @@ def _attend(
     tables: tensor,
     window: tensor,
     scale: tensor,
+    tanh_scale: tensor,
     GROUPS: constexpr,
     HEADS: constexpr,
     SIZE: constexpr,
@@ -288,8 +294,9 @@ def _attend(
         query = tl.load(queries + rows[:, None] * SIZE + columns, real[:, None] & (columns < SIZE), 0.0)
         table = tables + tl.load(table_starts + tl.load(first_member))
         start, end = tl.load(item + 2), tl.load(item + 3)
+        group = part % GROUPS
         peak, mass, total = _softmax_over(
-            query, own, cache, table, part % GROUPS, start, end, window, scale, GROUPS, SIZE, BLOCK_SIZE, POSITIONS
+            query, own, cache, table, group, start, end, window, scale, tanh_scale, GROUPS, SIZE, BLOCK_SIZE, POSITIONS
         )
 
         # Found again, for the same reason.

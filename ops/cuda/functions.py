@@ -47,6 +47,15 @@ def normalized(
 
 
 @triton.jit
+def tanh(x: tensor) -> tensor:
+    """As in csrc/functions.h. The hardware's own is good to only 11 bits."""
+    square = x * x
+    series = ((-5.70498872745e-3 * square + 2.06390887954e-2) * square - 5.37397155531e-2) * square + 1.33314422036e-1
+    series = (series * square - 3.33332819422e-1) * square
+    return tl.where(square < 0.390625, series * x + x, 1 - 2 / (tl.exp(x + x) + 1))
+
+
+@triton.jit
 def applied(x: tensor, FUNCTION: constexpr) -> tensor:
     if FUNCTION == "silu":
         x = x / (1 + tl.exp(-x))

@@ -128,6 +128,7 @@ def attention_grads(
         *(softmax.length is None, softmax.window or 0, parts, softmax.scale),
         *(program.floats(of_queries, size), program.floats(of_sinks, heads)),
         *(program.floats(of_keys, size), program.floats(of_values, size)),
+        softmax.softcap,
     )
     return AttentionGrads(of_queries, of_keys.sum(2), of_values.sum(2), None if of_sinks is None else of_sinks.sum(0))
 

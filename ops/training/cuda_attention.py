@@ -18,6 +18,7 @@ from triton.language import constexpr, tensor
 from megaroll.base.rounding import power_of_two
 from megaroll.ops import reference
 from megaroll.ops.cuda import runtime
+from megaroll.ops.cuda.functions import tanh
 from megaroll.ops.interface import CosSin, Softmax
 from megaroll.ops.training.interface import AttentionGrads
 
@@ -72,6 +73,7 @@ def attention_grads(
     common = *inputs, log_sums, means, *plan, min(softmax.window or 1 << 30, 1 << 30), float(softmax.scale)
     row_bytes = columns * dtype.itemsize
     settings = {
+        "softcap": float(softmax.softcap) or None,
         "GROUPS": groups,
         "HEADS": heads // groups,
         "SIZE": size,
@@ -110,6 +112,22 @@ def _visible(own: tensor, seen: tensor, end: tensor, window: tensor, CAUSAL: con
     return visible
 
 
+@triton.jit
+def _scores(left: tensor, right: tensor, scale: tensor, softcap: tensor) -> tensor:
+    scores = tl.dot(left, tl.trans(right), input_precision="ieee") * scale
+    if softcap is not None:
+        scores = softcap * tanh(scores / softcap)
+    return scores
+
+
+@triton.jit
+def _through_cap(grads: tensor, scores: tensor, softcap: tensor) -> tensor:
+    """From the gradients of capped scores to those of the plain ones."""
+    if softcap is not None:
+        grads *= 1 - (scores / softcap) * (scores / softcap)
+    return grads
+
+
 @triton.jit(do_not_specialize=["window"])
 def _query_grads(
     out: tensor,
@@ -126,6 +144,7 @@ def _query_grads(
     tiles: tensor,
     window: tensor,
     scale: tensor,
+    softcap: tensor,
     GROUPS: constexpr,
     HEADS: constexpr,
     SIZE: constexpr,
@@ -157,7 +176,7 @@ def _query_grads(
     for at in range(start, end, STEP):
         seen = at + tl.arange(0, STEP)
         _, places, stored = _heads(ours, seen, end, head // HEADS, GROUPS, SIZE, COLUMNS)
-        scores = tl.dot(query, tl.trans(tl.load(keys + places, stored, 0.0)), input_precision="ieee") * scale
+        scores = _scores(query, tl.load(keys + places, stored, 0.0), scale, softcap)
         scores = tl.where(_visible(own[:, None], seen[None, :], end, window, CAUSAL), scores, float("-inf"))
         of_weights = tl.dot(grad, tl.trans(tl.load(values + places, stored, 0.0)), input_precision="ieee")
         joint = tl.maximum(peak, tl.max(scores, 1))
@@ -176,10 +195,11 @@ def _query_grads(
         seen = at + tl.arange(0, STEP)
         _, places, stored = _heads(ours, seen, end, head // HEADS, GROUPS, SIZE, COLUMNS)
         key = tl.load(keys + places, stored, 0.0)
-        weights = tl.exp(tl.dot(query, tl.trans(key), input_precision="ieee") * scale - log_sum[:, None])
+        scores = _scores(query, key, scale, softcap)
+        weights = tl.exp(scores - log_sum[:, None])
         of_weights = tl.dot(grad, tl.trans(tl.load(values + places, stored, 0.0)), input_precision="ieee")
         visible = _visible(own[:, None], seen[None, :], end, window, CAUSAL)
-        of_scores = tl.where(visible, weights * (of_weights - mean[:, None]), 0.0)
+        of_scores = tl.where(visible, _through_cap(weights * (of_weights - mean[:, None]), scores, softcap), 0.0)
         total = tl.dot(of_scores.to(key.dtype), key, total, input_precision="ieee")
     tl.store(out + offsets, total * scale, inside)
 
@@ -200,6 +220,7 @@ def _key_grads(
     tiles: tensor,
     window: tensor,
     scale: tensor,
+    softcap: tensor,
     GROUPS: constexpr,
     HEADS: constexpr,
     SIZE: constexpr,
@@ -231,12 +252,13 @@ def _key_grads(
             indexes, offsets, inside = _heads(theirs, own, end, head, GROUPS * HEADS, SIZE, COLUMNS)
             query = tl.load(queries + offsets, inside, 0.0)
             grad = tl.load(grads + offsets, inside, 0.0)
-            scores = tl.dot(key, tl.trans(query), input_precision="ieee") * scale
+            scores = _scores(key, query, scale, softcap)
             visible = _visible(own[None, :], seen[:, None], common, window, CAUSAL) & (own[None, :] < end)
             weights = tl.where(visible, tl.exp(scores - tl.load(log_sums + indexes, own < end, 0.0)[None, :]), 0.0)
             of_value = tl.dot(weights.to(grad.dtype), grad, of_value, input_precision="ieee")
             of_weights = tl.dot(value, tl.trans(grad), input_precision="ieee")
             of_scores = weights * (of_weights - tl.load(means + indexes, own < end, 0.0)[None, :])
+            of_scores = _through_cap(of_scores, scores, softcap)
             of_key = tl.dot(of_scores.to(query.dtype), query, of_key, input_precision="ieee")
     tl.store(key_grads + places, of_key * scale, stored)
     tl.store(value_grads + places, of_value, stored)

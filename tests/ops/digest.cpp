@@ -129,7 +129,7 @@ void attention(i64 precision, i64 length, i64 heads, i64 size, i64 block_size, i
     const auto from = [&](i64 head) { return Heads{qkv.data() + head * size, groups * group_stride, group_stride}; };
     const Tokens tokens{positions.data(), starts.data(), tables.data()};
     const Attend attend{&rows, maybe(select), from(0), heads, cache, tokens, window, 0.2, maybe(sinks), out.data(),
-                        scores.data(), i64(scores.size()), 0};
+                        scores.data(), i64(scores.size()), 0, 3.0 * between(0, 1)};
     Attend score = attend;
     score.only_scores = 1;
     run({op(kStore, Store{&num_stored, from(0), from(heads), from(heads + 1), heads, norm, norm, maybe(cos_sin), pairs,
@@ -319,7 +319,8 @@ void attention_gradient(i64 length, i64 heads, i64 size, i64 window) {
   run({op(kAttentionGradient,
           AttentionGradient{&two, tokens.data(), starts.data(), shared.data(), queries.data(), keys.data(), values.data(),
                             grads.data(), maybe(cos_sin), maybe(sinks), groups, heads, size, pairs, between(0, 1), causal,
-                            window, parts, 0.2, of_queries.data(), of_sinks.data(), of_keys.data(), of_values.data()})});
+                            window, parts, 0.2, of_queries.data(), of_sinks.data(), of_keys.data(), of_values.data(),
+                            3.0 * between(0, 1)})});
   absorb(of_queries, of_sinks, of_keys, of_values);
 }
 

@@ -20,6 +20,7 @@ CASES = [
     (cases.attention, 200, 1, 22, 70, True, "interleaved"),
     (cases.attention, 20, 50, 8, 1, True, None),
     (cases.attention, 70, 2, 80, None, False, None, False),
+    (cases.attention, 70, 2, 24, 30, True, "halves", True, 0.8),
 ]
 
 

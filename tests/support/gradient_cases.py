@@ -78,7 +78,7 @@ def softmax(device, dtype, vocab_size, width):
     return [statistics[:, 2], grad], [entropy, torch.nn.functional.pad(expected, (0, width - vocab_size))]
 
 
-def attention(device, dtype, length, heads, size, window, sinks, rope, causal=True):
+def attention(device, dtype, length, heads, size, window, sinks, rope, causal=True, softcap=0.0):
     """A trunk, two branches of it, a branch of a branch, and a sequence of its own."""
     kernels, random = training_kernels_for(device), _random(device, dtype)
     forks = [(0, 0, length), (0, length // 2, 9), (1, length // 2 + 3, length // 3), (0, length, 2), (0, 0, 1)]
@@ -99,6 +99,8 @@ def attention(device, dtype, length, heads, size, window, sinks, rope, causal=Tr
         for rows, first in zip(sequences, shared, strict=True):
             key, value = (each[rows].repeat_interleave(heads, 1) for each in (keys, values))
             scores = torch.einsum("qhd,khd->hqk", queries[rows], key) * 0.2
+            if softcap:
+                scores = softcap * torch.tanh(scores / softcap)
             if causal:
                 seen = torch.ones_like(scores[0], dtype=torch.bool).tril().triu(1 - (window or len(rows)))
                 scores = scores.masked_fill(~seen, -torch.inf)
@@ -106,7 +108,7 @@ def attention(device, dtype, length, heads, size, window, sinks, rope, causal=Tr
             outs.append(torch.einsum("hqk,khd->qhd", torch.cat([scores, sink], 2).softmax(2)[..., :-1], value)[first:])
         return torch.cat(outs)
 
-    settings = Softmax(0.2, window, offsets if sinks else None, None if causal else length)
+    settings = Softmax(0.2, window, offsets if sinks else None, None if causal else length, softcap)
     plan = kernels.attention_plan(sequences, shared, device)
     found = kernels.attention_grads(grad, queries, keys, values, cos_sin, settings, plan)
     return found[: 3 + sinks], _grads(plain, grad, queries, keys, values, offsets)[: 3 + sinks]

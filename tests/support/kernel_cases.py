@@ -50,7 +50,9 @@ def activations(kernels):
     return [kernels.activate(x, kind) for kind in [*kinds, Activation("quick_gelu", True, 3.0, 1.0)]]
 
 
-def attention(kernels, heads, groups, size, block_size, *, pairs=0, interleaved=False, window=None, sinks=False):
+def attention(
+    kernels, heads, groups, size, block_size, *, pairs=0, interleaved=False, window=None, sinks=False, softcap=0.0
+):
     """Chunks of prefill mixed with decode, in shuffled blocks. Three sequences go on from the first one's blocks."""
     normal, rng, longest = normals(3), random.Random(3), 330
     per_sequence = -(-longest // block_size)
@@ -69,7 +71,7 @@ def attention(kernels, heads, groups, size, block_size, *, pairs=0, interleaved=
     cache = kernels.kv_cache(2, groups, size, len(blocks) + 1, block_size, torch.float32)
     angles = normal(longest, pairs) * 3
     table = torch.stack([angles.cos(), angles.sin()], 1)
-    softmax, results = Softmax(size**-0.5, window, normal(heads) if sinks else None), []
+    softmax, results = Softmax(size**-0.5, window, normal(heads) if sinks else None, softcap=softcap), []
     for step in steps:
         tokens = [(at, sequence * per_sequence) for sequence, start, end in step for at in range(start, end)]
         ints = functools.partial(torch.tensor, dtype=torch.int32)
@@ -159,6 +161,7 @@ CASES = {
     "grouped attention": lambda kernels: attention(kernels, 6, 2, 64, 16, pairs=32),
     "odd heads and blocks": lambda kernels: attention(kernels, 2, 2, 22, 5, pairs=7, interleaved=True, sinks=True),
     "window": lambda kernels: attention(kernels, 4, 1, 80, 32, pairs=10, window=21),
+    "capped scores": lambda kernels: attention(kernels, 2, 1, 16, 16, window=40, sinks=True, softcap=1.5),
     "many heads": lambda kernels: attention(kernels, 50, 1, 8, 16, window=270),
     "sampling": sampling,
     "masked sampling": masked_sampling,
