@@ -25,9 +25,9 @@ QKV, FC1 = "self_attention.linear_qkv", "mlp.linear_fc1"
 PROJ, FC2 = "self_attention.linear_proj", "mlp.linear_fc2"
 _TARGETS = "train adapters on the attention, the dense MLP, the embeddings or the output layer"
 
-# PEFT's module: Megatron's, and which of its parts. None is all three of a family that fuses them itself.
+# PEFT's module: Megatron's, and which of its parts. None is all the parts of a family that fuses them itself.
 _PEFT_LAYER: dict[str, tuple[str, int | None]] = {
-    name: (module, None if module == QKV and len(names) == 1 else part)
+    name: (module, None if module in (QKV, FC1) and len(names) == 1 else part)
     for family in FAMILIES.values()
     for module, names in family.layer_modules.items()
     if module in (QKV, PROJ, FC1, FC2)

@@ -154,7 +154,12 @@ def check_architecture(architecture: Architecture) -> None:
         )
     if architecture.window is not None:
         checks.integer("the attention window", architecture.window, 1)
-    if rope := architecture.rope:
+    for name in ("attn_logit_softcapping", "final_logit_softcapping"):
+        if getattr(architecture, name) is not None:
+            checks.positive(name, getattr(architecture, name))
+    if architecture.qk_norm_across_heads and (architecture.qk_l2_norm or not architecture.qk_layernorm):
+        raise UnsupportedError("A QK norm across heads needs qk_layernorm, and no qk_l2_norm.")
+    for rope in filter(None, (architecture.rope, architecture.window_rope)):
         checks.positive("the RoPE base", rope.base)
         checks.positive("rotary_percent", rope.percent, 1)
         checks.positive("the RoPE scaling factor", rope.scaling.factor if rope.scaling else 1)

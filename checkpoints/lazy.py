@@ -8,6 +8,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 
@@ -60,6 +61,18 @@ class LazyTensor(ABC):
         if rest:
             raise CheckpointError(f"A tensor of shape {list(self.shape)} does not divide into {count} parts.")
         return [self.rows(part * size, size) for part in range(count)]
+
+    def deinterleave(self, count: int) -> list["LazyTensor"]:
+        """Row i goes to part `i % count`."""
+        size = self.split(count)[0].shape[0]
+
+        def fill(part: int, out: torch.Tensor, start: Index) -> None:
+            rows = out.new_empty(len(out) * count, *out.shape[1:])
+            self.fill(rows, (start[0] * count, *start[1:]))
+            out.copy_(rows[part::count])
+
+        shape = (size, *self.shape[1:])
+        return [self] if count == 1 else [View(shape, self.dtype, partial(fill, part)) for part in range(count)]
 
     def select(self, index: int) -> "LazyTensor":
         return View(self.shape[1:], self.dtype, lambda out, start: self.fill(out[None], (index, *start)))
@@ -191,6 +204,18 @@ def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
         return View((1, *part.shape), part.dtype, lambda out, start: part.fill(out[0], start[1:]))
 
     return concatenate([with_first_axis(part) for part in parts])
+
+
+def interleave(parts: Sequence[LazyTensor]) -> LazyTensor:
+    """The inverse of `deinterleave`."""
+    count = len(parts)
+
+    def fill(out: torch.Tensor, start: Index) -> None:
+        for offset in range(min(count, len(out))):
+            row, part = divmod(start[0] + offset, count)
+            parts[part].fill(out[offset::count], (row, *start[1:]))
+
+    return View((count * parts[0].shape[0], *parts[0].shape[1:]), parts[0].dtype, fill)
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype) -> LazyTensor:

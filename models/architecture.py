@@ -108,6 +108,8 @@ class Architecture:
     layernorm_zero_centered_gamma: bool = False
     qk_layernorm: bool = False
     qk_l2_norm: bool = False
+    qk_norm_across_heads: bool = False  # `qk_layernorm` takes all of a token's queries, or keys, as one vector
+    post_norms: bool = False  # sandwich norms: each block's output is normalized too
 
     activation: ActivationName = "silu"
     gated_linear_unit: bool = True
@@ -122,6 +124,9 @@ class Architecture:
     softmax_type: Literal["vanilla", "off-by-one", "learnable"] = "vanilla"
     window: int | None = None  # positions that a token sees, its own included
     window_layers: tuple[int, ...] = ()
+    window_rope: Rope | None = None  # if those layers have another than `rope`
+    attn_logit_softcapping: float | None = None  # a score x becomes cap * tanh(x / cap)
+    final_logit_softcapping: float | None = None  # and so does a logit
 
     # Granite's, under transformers' names. Megatron has the first and the last only as a part of muP.
     embedding_multiplier: float = 1.0  # of the first layer's input
@@ -147,7 +152,13 @@ class Architecture:
         if self.blocks:
             return self.blocks[layer]
         has_experts = self.experts is not None and layer in self.experts.layers
-        return LayerBlocks("attention", "experts" if has_experts else "mlp")
+        mixer = "wide_norm_attention" if self.qk_norm_across_heads else "attention"
+        return LayerBlocks(mixer, "experts" if has_experts else "mlp")
+
+    def rope_of(self, layer: int) -> Rope | None:
+        if self.rope is None or layer in self.rope.skipped_layers:
+            return None
+        return self.window_rope if self.window_rope and layer in self.window_layers else self.rope
 
     def of_mtp_layer(self) -> "Architecture":
         """The decoder layer in an MTP layer, as a model of its own: the last attention and MLP, with no window."""

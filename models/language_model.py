@@ -13,6 +13,7 @@ from megaroll.base.rounding import round_up
 from megaroll.models import compat, state
 from megaroll.models.architecture import Architecture
 from megaroll.models.executors.autograd import AutogradExecutor
+from megaroll.models.layers.activation import Function
 from megaroll.models.layers.core_attention import CoreAttention
 from megaroll.models.layers.decoder_layer import DecoderLayer, states_of
 from megaroll.models.layers.linear import ColumnLinear, Embedding
@@ -26,6 +27,20 @@ from megaroll.models.parallel.ranks import Ranks
 from megaroll.models.training import sequences
 from megaroll.models.training.recomputation import recomputed
 from megaroll.ops.backends import kernels_for
+
+
+class OutputLayer(ColumnLinear):
+    wide = True
+    softcap: float | None = None
+
+    def forward(self, x: Tensor, weight: Tensor | None = None, **_: Any) -> tuple[Tensor, None]:
+        return self.capped(super().forward(x, weight)[0]), None
+
+    def capped(self, logits: Tensor) -> Tensor:
+        """`ops.head.Logits` records the same three steps."""
+        if self.softcap is None:
+            return logits
+        return Function("tanh")(logits * (1 / self.softcap)) * self.softcap
 
 
 class LanguageModel(compat.GPTModel):
@@ -75,10 +90,10 @@ class LanguageModel(compat.GPTModel):
                 self.embedding.word_embeddings = Embedding(rows, config.hidden_size, **shared)
             if self.post_process:
                 tied = self.pre_process and architecture.tied_embeddings
-                self.output_layer = ColumnLinear(
+                self.output_layer = OutputLayer(
                     config.hidden_size, rows, bias=False, skip_weight_param_allocation=tied, **shared
                 )
-                self.output_layer.wide = True
+                self.output_layer.softcap = architecture.final_logit_softcapping
                 self.decoder.final_layernorm.logits_multiplier = 1 / architecture.logits_scaling
                 if tied:
                     self.embedding.word_embeddings.tied = True

@@ -8,7 +8,7 @@ import torch
 PRECISIONS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 BFLOAT16_PAIRS = 3
 INT8_QUADS = 4
-FUNCTIONS = ("identity", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu", "exp", "sigmoid")
+FUNCTIONS = ("identity", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu", "exp", "sigmoid", "tanh")
 SCORINGS = ("softmax_after_topk", "softmax_before_topk", "sigmoid")
 PAGE = 16
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megaroll.ops import memory
 from megaroll.ops.exchange import Link
+from megaroll.ops.interface import Activation
 from megaroll.ops.program import Program, Rows
 from megaroll.ops.sampler_types import SAMPLING_METADATA, SamplerOutput
 from megaroll.ops.storage import PackedMatrix
@@ -22,7 +23,8 @@ MAX_ENTRIES = 16
 class Logits:
     """The output layer, with room for `max_rows`. With a `link`, `matrix` is this rank's shard of the vocabulary."""
 
-    def __init__(self, matrix: PackedMatrix, link: Link | None, max_rows: int) -> None:
+    def __init__(self, matrix: PackedMatrix, link: Link | None, max_rows: int, softcap: float | None = None) -> None:
+        self._softcap = softcap
         self._matrix = matrix
         self._link = link
         self._shard = _zeros(max_rows, matrix.outputs)
@@ -31,6 +33,10 @@ class Logits:
     def record(self, rows: Rows, hidden: Tensor) -> Program:
         program = Program(self._matrix.instruction_set)
         program.linear(rows, hidden, self._matrix, self._shard)
+        if self._softcap is not None:
+            program.scale(rows, self._shard, 1 / self._softcap, self._shard)
+            program.activate(rows, self._shard, Activation("tanh"), self._shard)
+            program.scale(rows, self._shard, self._softcap, self._shard)
         if self._link is not None:
             self._link.all_gather(program, rows, self._shard, self.tensor)
         return program

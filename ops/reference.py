@@ -25,6 +25,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "squared_relu": lambda x: F.relu(x).square(),
     "exp": torch.exp,
     "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
 }
 
 

@@ -21,8 +21,10 @@ NATIVE_FAMILIES = {
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
 VISION_FAMILIES = ("idefics3", "smolvlm", "llava", *NATIVE_FAMILIES)
+TEXT_PARTS = {"gemma3": "gemma3_text"}  # vision-language models of which we run only the language model
 SPEECH_FAMILY = "fish_qwen3_omni"
 _OLDER_NAMES = ("rope_theta", "rope_scaling", "head_dim")  # that a family with RoPE takes, and may not list
+_WINDOW_PATTERNS = {"use_sliding_window", "max_window_layers", "sliding_window_pattern"}
 
 
 def parse_config(settings: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Any:
@@ -30,17 +32,27 @@ def parse_config(settings: Mapping[str, Any], overrides: Mapping[str, Any] | Non
     overrides = dict(overrides or {})
     model_type = overrides.get("model_type", settings.get("model_type"))
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        known = ", ".join([*FAMILIES, *VISION_FAMILIES, SPEECH_FAMILY])
+        known = ", ".join([*FAMILIES, *TEXT_PARTS, *VISION_FAMILIES, SPEECH_FAMILY])
         raise UnsupportedError(f"model_type {model_type!r} is not supported; these are: {known}.")
     refuse_quantized(settings)
-    has_rope = FAMILIES[model_type].has_rope
+    family = FAMILIES[model_type]
+    has_rope = family.has_rope
     names = {*settings, *new_config(model_type, {}).to_dict(), *(_OLDER_NAMES if has_rope else ())}
-    checks.known_names("config override", overrides, sorted(names))
+    checks.known_names("config override", overrides, sorted({*names, *family.rope_layer_types.values()}))
     try:
-        merged = _overridden(settings, overrides, has_rope)
+        merged = _overridden(settings, overrides, has_rope and not family.rope_layer_types)
+        if family.rope_layer_types:
+            merged = _with_rope_by_layer_type(merged, overrides, family.rope_layer_types)
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"The model's RoPE settings are no dict ({one_line(error)}); correct them.") from error
     return new_config(model_type, merged)
+
+
+def text_part(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The language model's settings, in those of a model of TEXT_PARTS."""
+    outer = ("eos_token_id", "tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
+    shared = {name: settings[name] for name in outer if settings.get(name) is not None}
+    return {**(settings.get("text_config") or {}), **shared, "model_type": TEXT_PARTS[settings["model_type"]]}
 
 
 def to_architecture(config: Any) -> Architecture:
@@ -78,10 +90,31 @@ def with_one_rope_dict(settings: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def _with_rope_by_layer_type(
+    settings: Mapping[str, Any], overrides: Mapping[str, Any], base_keys: Mapping[str, str]
+) -> dict[str, Any]:
+    """With the older keys moved into the dict of each type of layer. `rope_scaling` is of full attention alone."""
+    merged = dict(settings)
+    saved = dict(merged.get("rope_parameters") or {})
+    if others := sorted(saved.keys() - base_keys.keys()):
+        raise UnsupportedError(f"rope_parameters has {others[0]!r:.40}; this model takes {' and '.join(base_keys)}.")
+    ropes = {kind: dict(saved.get(kind) or {}) for kind in base_keys}
+    scaling = merged.pop("rope_scaling", None)
+    if "rope_scaling" in overrides or (scaling and "rope_parameters" not in overrides):
+        base = {name: value for name, value in ropes["full_attention"].items() if name == "rope_theta"}
+        ropes["full_attention"] = base | dict(scaling or {})
+    for kind, key in base_keys.items():
+        theta = merged.pop(key, None)
+        if theta is not None and (key in overrides or "rope_theta" not in ropes[kind]):
+            ropes[kind]["rope_theta"] = theta
+        ropes[kind].setdefault("rope_type", ropes[kind].get("type", "default"))
+    return merged | {"rope_parameters": ropes}
+
+
 def _overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any], has_rope: bool) -> dict[str, Any]:
     """Apply overrides so that they also win over what transformers derived from the old values."""
     merged = {**settings, **overrides}
-    if "layer_types" not in overrides and {"use_sliding_window", "max_window_layers"} & overrides.keys():
+    if "layer_types" not in overrides and _WINDOW_PATTERNS & overrides.keys():
         merged.pop("layer_types", None)
     if has_rope:
         saved = with_one_rope_dict(settings).get("rope_parameters") or {}

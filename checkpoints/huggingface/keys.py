@@ -138,4 +138,8 @@ def _text_sections(prefix: str, section: Mapping[str, Any]) -> Iterator[tuple[st
     yield prefix, section, keys
     for name in ("rope_parameters", "rope_scaling"):
         if name in keys and section.get(name):
-            yield f"{prefix}{name}.", section[name], ROPE
+            rope = dict(section[name])
+            family = FAMILIES.get(section["model_type"])
+            for kind in rope.keys() & family.rope_layer_types.keys() if family else ():
+                yield f"{prefix}{name}.{kind}.", rope.pop(kind) or {}, ROPE
+            yield f"{prefix}{name}.", rope, ROPE

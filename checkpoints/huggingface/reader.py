@@ -27,6 +27,9 @@ from megaroll.checkpoints.tokenizers import TokenizerSource
 from megaroll.models.architecture import Architecture, NativeVision, Vision
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # best first; each may be sharded under an index
+_TEXT_ONLY = (
+    "This model's vision tower is not supported, so megaroll runs, trains and converts only its language model."
+)
 
 
 class Description(NamedTuple):
@@ -65,12 +68,19 @@ def open_huggingface(folder: Path, overrides: Mapping[str, Any] | None = None) -
         image_settings=hf_vision.image_settings(folder, vision) if vision else None,
         end_tokens=end_tokens(folder, config, architecture.vocab_size, overrides or {}),
         unknown_settings=unknown,
+        warnings=(_TEXT_ONLY,) if _is_text_part(read_json(folder / "config.json")) else (),
     )
+
+
+def _is_text_part(settings: Mapping[str, Any]) -> bool:
+    return str(settings.get("model_type")) in hf_config.TEXT_PARTS
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Description:
     settings = read_json(folder / "config.json")
     with parsing(folder / "config.json"):
+        if _is_text_part(settings):
+            settings = hf_config.text_part(settings)
         settings, overrides = hf_keys.without_silenced(settings, overrides or {})
         if settings.get("model_type") == hf_config.SPEECH_FAMILY:  # transformers has no class for it
             merged = hf_speech.overridden(settings, overrides)

@@ -31,11 +31,14 @@ def write_activation(activation: ActivationName) -> str:
     return next(name for name, ours in ACTIVATIONS.items() if ours == activation)
 
 
-def read_rope(config: Any) -> Rope:
-    given = config.rope_parameters
+def read_rope(config: Any, partial: bool = False, layer_type: str | None = None) -> Rope:
+    """`partial` says that the family applies `partial_rotary_factor`."""
+    given = config.rope_parameters if layer_type is None else config.rope_parameters[layer_type]
     kind, rope = given.get("rope_type", "default"), Rope(base=float(given["rope_theta"]))
     if given.get("partial_rotary_factor") not in (None, 1):
-        raise UnsupportedError(f"partial_rotary_factor is not supported for {config.model_type} models.")
+        if not partial:
+            raise UnsupportedError(f"partial_rotary_factor is not supported for {config.model_type} models.")
+        rope = replace(rope, percent=float(given["partial_rotary_factor"]))
     if kind == "default":
         return rope
     if kind == "linear":
@@ -61,8 +64,10 @@ def read_rope(config: Any) -> Rope:
     return replace(rope, scaling=yarn)
 
 
-def write_rope(rope: Rope) -> dict[str, Any]:
+def write_rope(rope: Rope, partial: bool = False) -> dict[str, Any]:
     scaling, parameters = rope.scaling, {"rope_theta": rope.base, "rope_type": "default"}
+    if partial:
+        parameters["partial_rotary_factor"] = rope.percent
     if scaling is None:
         linear = {"rope_type": "linear", "factor": rope.interpolation_factor}
         return parameters | (linear if rope.interpolation_factor else {})

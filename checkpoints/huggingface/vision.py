@@ -50,6 +50,8 @@ def parse(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[An
     config = hf_config.new_config(model_type, merged)
     if (text := config.text_config).model_type == "gpt2":
         raise UnsupportedError(f"A {model_type} model whose language model is GPT-2 is not supported.")
+    if text.model_type in ("gemma2", "gemma3_text"):  # it scales the embeddings of tokens, and not those of images
+        raise UnsupportedError("A vision-language model whose language model is Gemma is not supported.")
     if text.model_type in ("granite", "granitemoe"):  # LLaVA's own output layer would leave logits_scaling out
         raise UnsupportedError(f"A {model_type} model whose language model is Granite is not supported.")
     shared = {"tie_word_embeddings": bool(config.tie_word_embeddings), "dtype": text.dtype or config.dtype}

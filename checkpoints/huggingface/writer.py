@@ -80,7 +80,8 @@ def matching_config(architecture: Architecture) -> Any:
     for model_type, family in FAMILIES.items():
         if not family.may_fit(architecture):
             continue
-        no_tokens = {"bos_token_id": None, "eos_token_id": None}  # a family's defaults may lie outside the vocabulary
+        # A family's defaults may lie outside the vocabulary.
+        no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
         config = hf_config.parse_config({"model_type": model_type, **no_tokens, **family.settings(architecture)})
         misfits[model_type] = differences(architecture, family.architecture(config))
         if not misfits[model_type]:
@@ -97,6 +98,11 @@ def _as_json(config: Any) -> dict[str, Any]:
     """RoPE goes under its older names too: transformers 4 would take its defaults without a word."""
     settings: dict[str, Any] = json.loads(config.to_json_string())
     if rope := settings.get("rope_parameters"):
+        if base_keys := FAMILIES[config.model_type].rope_layer_types:
+            settings |= {key: rope[kind]["rope_theta"] for kind, key in base_keys.items()}
+            rope = rope["full_attention"]
+        if "partial_rotary_factor" in rope:
+            settings["partial_rotary_factor"] = rope["partial_rotary_factor"]
         settings |= {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
     return settings
 

@@ -110,6 +110,8 @@ def from_architecture(model: Architecture) -> tuple[dict[str, Any], dict[str, An
     fields: dict[str, Any] = {}
     if model.mtp_layers:
         args["mtp_num_layers"] = model.mtp_layers
+    if model.attn_logit_softcapping:
+        args["attn_logit_softcapping"] = model.attn_logit_softcapping
     if model.experts:
         args |= _expert_args(model.experts, model.num_layers)
     if model.rope:

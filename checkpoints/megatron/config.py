@@ -53,6 +53,7 @@ def to_architecture(settings: Mapping[str, Any], rows: int, vocab_size: int) -> 
         layernorm_zero_centered_gamma=bool(config["layernorm_zero_centered_gamma"]),
         qk_layernorm=bool(config["qk_layernorm"]),
         qk_l2_norm=bool(config["qk_l2_norm"]),
+        post_norms=_post_norms(config),
         **_activation(config, fused_clamp),
         add_bias_linear=bool(config["add_bias_linear"]),
         add_qkv_bias=bool(config["add_qkv_bias"]),
@@ -60,10 +61,19 @@ def to_architecture(settings: Mapping[str, Any], rows: int, vocab_size: int) -> 
         rope=_rope(config, num_layers) if positions in ("rope", "yarn") else None,
         softmax_scale=_optional_float(config["softmax_scale"]),
         softmax_type=_choice(config, "softmax_type", ("vanilla", "off-by-one", "learnable")),
+        attn_logit_softcapping=_optional_float(config["attn_logit_softcapping"] or None),
         window=window,
         window_layers=window_layers,
         experts=_experts(config, num_layers, ffn_hidden_size) if config["num_moe_experts"] else None,
     )
+
+
+def _post_norms(config: Mapping[str, Any]) -> bool:
+    if bool(config["post_self_attn_layernorm"]) != bool(config["post_mlp_layernorm"]):
+        raise UnsupportedError("post_self_attn_layernorm and post_mlp_layernorm are supported only together.")
+    if config["post_mlp_layernorm"] and config["add_bias_linear"]:  # Megatron would add the bias after the norm
+        raise UnsupportedError("post_mlp_layernorm is not supported with add_bias_linear.")
+    return bool(config["post_mlp_layernorm"])
 
 
 def _activation(config: Mapping[str, Any], fused_clamp: bool) -> dict[str, Any]:
@@ -132,6 +142,8 @@ def _yarn(config: Mapping[str, Any]) -> YarnScaling:
 
 
 def _window(config: Mapping[str, Any], num_layers: int) -> tuple[int | None, tuple[int, ...]]:
+    if isinstance(config["window_size"], int):
+        raise UnsupportedError(f"window_size={config['window_size']} is not supported; Megatron's own is a pair.")
     before, after = config["window_size"] or (-1, 0)
     if after > 0:
         raise UnsupportedError(f"window_size={config['window_size']} sees later tokens; only causal models run.")

@@ -59,6 +59,8 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any], warns: bo
     checks.known_names("config override", overrides, sorted({*settings, *megatron_settings.DEFAULTS}))
     settings |= overrides
     model_classes.refuse_stray_yarn(settings)
+    if "attn_logit_softcapping" not in {field.name for field in fields(model.config)}:  # this release ignores it
+        megatron_settings.refuse_unsupported(settings, ["attn_logit_softcapping"])
     architecture = megatron_config.to_architecture(settings, model.vocab_size, model.vocab_size)
     if warns:
         unknown_settings.warn(known_settings.find_unknown(settings))

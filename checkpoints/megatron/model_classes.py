@@ -11,12 +11,12 @@ from megaroll.checkpoints.megatron.yaml_configs import imported_tokenizer, short
 # The keys, beside config fields, that this file reads.
 NAMES = {"_target_", "_builder_", "transformer", "transformer_layer_spec", "dataset_seq_length"}
 
-# A config's class can change the model in code, as Gemma's scales the embeddings. These do not.
+# A config's class can change the model in code, as Gemma's does (custom_layers.py). These do not.
 _BASE_CLASSES = re.compile(r"(Bridge)?GPT(Model)?(Config|Provider)")
 _FAMILY_CLASSES = re.compile(
     r"(GPT|GPTOSS|Llama[23]?|Llama3[123]|CodeLlama|Llama31Nemotron(Nano8B|70B)|Mistral|MistralNeMo|MistralSmall3"
     r"|Mixtral|Nemotron[34]?|Phi3|Qwen2|Qwen25|Qwen3|Qwen3MoE|Starcoder2?|GLMMoE|GLM45(Air)?|ChatGLM[23]?|Baichuan2"
-    r"|SarvamMoE)(Model)?(Config|Provider)(\d\w*|Mini)?"
+    r"|SarvamMoE|OlMoE)(Model)?(Config|Provider)(\d\w*|Mini)?"
 )
 _PLAIN_SPECS = (
     "default_layer_spec",

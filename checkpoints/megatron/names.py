@@ -15,6 +15,13 @@ FUSED_NORMS = {
     "encoder.linear_fc1.layer_norm_": "encoder.linear_fc1.layer_norm.",  # a vision projector's
     "encoder.layer_norm_": "encoder.layer_norm.",
 }
+# What Megatron-Bridge calls sandwich norms, and slime the QK norms across heads.
+_OTHER_NORMS = {
+    "self_attention.linear_proj.post_layernorm.": "post_self_attn_layernorm.",
+    "mlp.linear_fc2.post_layernorm.": "post_mlp_layernorm.",
+    "self_attention.q_norm.": "self_attention.q_layernorm.",
+    "self_attention.k_norm.": "self_attention.k_layernorm.",
+}
 LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
 EXPERT = re.compile(r"(?<=\.local_experts\.)\d+")
 _WRAPPERS = re.compile(r"^(module\.|model\.|language_model\.)+")
@@ -37,8 +44,8 @@ def normalize(tensors: Mapping[str, LazyTensor], num_experts: int = 0) -> dict[s
     named = ((name, tensor) for name, tensor in named if not (is_harmless(name) or name.startswith("mtp.")))
     result = {}
     for name, tensor in _single_experts(_single_layers(named), num_experts):
-        for fused, local in FUSED_NORMS.items():
-            name = name.replace(fused, local)
+        for theirs, local in (*FUSED_NORMS.items(), *_OTHER_NORMS.items()):
+            name = name.replace(theirs, local)
         result[name] = tensor
     # A checkpoint with singleton shards keeps a gated layer's gate in weight_w, and its up rows in weight_v.
     for gate in [name for name in result if name.endswith("_w") and name[:-1] + "v" in result]:

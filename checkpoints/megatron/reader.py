@@ -14,6 +14,7 @@ from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.megatron import args as megatron_args
 from megaroll.checkpoints.megatron import (
     base_model,
+    custom_layers,
     known_settings,
     legacy,
     model_classes,
@@ -31,7 +32,7 @@ from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron import vision as megatron_vision
 from megaroll.checkpoints.megatron.vocabulary import Vocabulary
 from megaroll.checkpoints.tokenizers import megatron_tokenizer
-from megaroll.models.architecture import MULTIPLIERS, NativeVision, Vision
+from megaroll.models.architecture import MULTIPLIERS, Architecture, NativeVision, Vision
 
 NOTES_VERSION = 3  # of the "megaroll" entry that our writer adds to the common state
 _EMBEDDINGS = "embedding.word_embeddings.weight"
@@ -105,7 +106,8 @@ def open_megatron(folder: Path, iteration: int | str | None, overrides: Mapping[
 
 
 def _interpret(saved: Saved, folder: Path, iteration: int | str | None, overrides: Mapping[str, Any]) -> Checkpoint:
-    given = _with_overrides(saved, overrides)
+    customized = custom_layers.read(_with_overrides(saved, overrides), overrides)
+    given = customized.settings
     vision: Vision | NativeVision | None = architectures.from_plain(saved.notes.get("architecture", {}).get("vision"))
     if model_type := native_vision.model_type_of(given):
         vision, given = native_vision.of_settings(model_type, given), native_vision.language_settings(given)
@@ -132,9 +134,12 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
         warnings += more_warnings
     end_tokens = dict.fromkeys([*yaml_configs.end_tokens(config), *vocab.end_tokens])
     architecture = megatron_config.to_architecture(config, rows, min(vocab.size or rows, rows))
+    architecture = customized.apply(architecture)
     multipliers = saved.notes.get("multipliers", {})
     architecture = replace(architecture, **{name: multipliers[name] for name in MULTIPLIERS if name in multipliers})
     unsaid = saved.notes.get("architecture", {})
+    if unsaid and overrides:
+        _refuse_lost_overrides(saved, architecture, unsaid)
     architecture = replace(architecture, **{name: architectures.from_plain(unsaid[name]) for name in unsaid})
     return Checkpoint(
         path=folder,
@@ -149,9 +154,20 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
         knows_vocab_size=vocab.is_final,
         image_settings=image_settings,
         unknown_settings=unknown,
-        warnings=(*warnings, *vocab.warnings),
+        warnings=(*customized.warnings, *warnings, *vocab.warnings),
         length_warning=None if architecture.learned_positions else _length_warning(saved, given, config, overrides),
     )
+
+
+def _refuse_lost_overrides(saved: Saved, overridden: Architecture, unsaid: Mapping[str, Any]) -> None:
+    """The notes replace whole fields, and would undo an override of one."""
+    config, _ = _config(saved, saved.settings, {}, is_fork=False)
+    as_saved = megatron_config.to_architecture(config, overridden.padded_vocab_size, overridden.vocab_size)
+    if lost := [name for name in unsaid if getattr(as_saved, name) != getattr(overridden, name)]:
+        raise UnsupportedError(
+            f"This checkpoint's {lost[0]} is stored outside Megatron's arguments, so config_overrides cannot change "
+            "it; convert the checkpoint to Hugging Face's format first."
+        )
 
 
 def _with_overrides(saved: Saved, overrides: Mapping[str, Any]) -> dict[str, Any]:

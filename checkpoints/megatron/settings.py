@@ -14,7 +14,6 @@ from megaroll.base.errors import UnsupportedError
 REFUSED = (
     "multi_latent_attention",
     "attention_output_gate",
-    "attn_logit_softcapping",
     "final_logit_softcapping",
     "experimental_attention_variant",
     "use_legacy_models",
@@ -64,8 +63,6 @@ REFUSED = (
     "export_kv_cache_quant",
     "transformations",
     # slime
-    "post_self_attn_layernorm",
-    "post_mlp_layernorm",
     "use_gated_attention",
     "custom_model_provider_path",
     # ms-swift
@@ -98,6 +95,8 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(REFUSED) | {
     "layernorm_zero_centered_gamma": False,
     "qk_layernorm": False,
     "qk_l2_norm": False,
+    "post_self_attn_layernorm": False,  # this and the next are slime's
+    "post_mlp_layernorm": False,
     "activation_func": "gelu",
     "gated_linear_unit": False,
     "bias_activation_fusion": False,
@@ -129,6 +128,7 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(REFUSED) | {
     "yarn_correction_range_round_to_int": True,
     "softmax_scale": None,
     "softmax_type": "vanilla",
+    "attn_logit_softcapping": None,
     "window_size": None,
     "window_attn_skip_freq": None,
     "num_moe_experts": None,
@@ -173,7 +173,7 @@ def override_flags(values: Mapping[str, object]) -> str:
 
 
 def _as_shell_word(value: object) -> str:
-    return shlex.quote(json.dumps(value, separators=(",", ":")) if isinstance(value, dict) else str(value))
+    return shlex.quote(json.dumps(value, separators=(",", ":")) if isinstance(value, dict | list) else str(value))
 
 
 def saved_layout(settings: Mapping[str, Any]) -> dict[str, int]:

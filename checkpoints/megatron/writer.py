@@ -51,7 +51,7 @@ _IN_MTP = re.compile(r"mtp\.layers\.\d+\.transformer_layer\.")
 _EXPERT = re.compile(r"local_experts\.(\d+)\.")
 # Modules that have an `_extra_state`, with either spec or only with Transformer Engine's. Loading asks for each.
 _STATEFUL = re.compile(
-    r"(.*\.(linear_(qkv|proj|fc1|fc2)|(q|k|final|pre_mlp)_layernorm|encoder|eh_proj|[eh]norm))\.weight"
+    r"(.*\.(linear_(qkv|proj|fc1|fc2)|(q|k|final|pre_mlp|post_\w+)_layernorm|encoder|eh_proj|[eh]norm))\.weight"
 )
 
 

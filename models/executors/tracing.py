@@ -63,7 +63,7 @@ class ModuleTracer:
 
     def call(self, function: Callable[[Tensor], Tensor], x: None, width: int) -> None:
         if isinstance(function, Module):
-            self._run_as[function] = type(function)
+            self._run_as |= {module: type(module) for module in function.modules()}
 
 
 def is_identity(module: object) -> bool:

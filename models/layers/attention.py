@@ -76,8 +76,8 @@ class Attention(compat.SelfAttention, Block):
         )
         causal = compat.AttnMaskType.causal
         super().__init__(config, submodules, layer_number, attn_mask_type=causal, pg_collection=pg_collection, **more)
-        rope = architecture.rope
-        if rope is not None and layer_number - 1 not in rope.skipped_layers:
+        self.core_attention.softcap = architecture.attn_logit_softcapping or 0.0
+        if (rope := architecture.rope_of(layer_number - 1)) is not None:
             self.core_attention.rope = RotaryEmbedding(rope, config.kv_channels)
 
     @property

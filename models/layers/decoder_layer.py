@@ -26,6 +26,8 @@ def decoder_layer(
         residual, x = ex.add_norm(branch, residual, norm)
         branch = block.emit(ex, x)
         del x  # the CPU executor reuses the buffer of a value that nothing refers to
+        if (post_norm := layer.norm_after(block)) is not None:
+            branch = ex.norm(branch, post_norm)
         branch = _scaled(ex, branch, layer.residual_multiplier)
     return branch, residual
 
@@ -63,13 +65,16 @@ def states_of(layers: Iterable["DecoderLayer"]) -> list[State]:
 def layer_shapes(architecture: Architecture, blocks: LayerBlocks) -> Shapes:
     """The stored tensors of a layer."""
     norm = norm_shapes(architecture.normalization, architecture.hidden_size)
+    post_norm = norm if architecture.post_norms else {}
     shapes: Shapes = {}
     if blocks.mixer is not None:
         shapes |= under("input_layernorm", norm)
         shapes |= under("self_attention", BLOCKS[blocks.mixer].tensor_shapes(architecture))
+        shapes |= under("post_self_attn_layernorm", post_norm)
     if blocks.mlp is not None:
         shapes |= under("pre_mlp_layernorm", norm)
         shapes |= under("mlp", BLOCKS[blocks.mlp].tensor_shapes(architecture))
+        shapes |= under("post_mlp_layernorm", post_norm)
     return shapes
 
 
@@ -111,6 +116,17 @@ class DecoderLayer(MegatronLayer):
         # The first layer has no residual yet, so its branch is the embeddings.
         self.input_multiplier = architecture.embedding_multiplier if self.layer_number == 1 else 1.0
         self.residual_multiplier = architecture.residual_multiplier
+
+        def post_norm(block: object) -> Norm | None:
+            has_one = architecture.post_norms and isinstance(block, Block)
+            return Norm(config, config.hidden_size, config.layernorm_epsilon) if has_one else None
+
+        # megatron-core has no slot for sandwich norms. These are the names of slime's patch.
+        self.post_self_attn_layernorm = post_norm(self.self_attention)
+        self.post_mlp_layernorm = post_norm(self.mlp)
+
+    def norm_after(self, block: Block) -> Norm | None:
+        return self.post_mlp_layernorm if block is self.mlp else self.post_self_attn_layernorm
 
     @property
     def sublayers(self) -> list[tuple[Norm, Block]]:

@@ -155,6 +155,7 @@ class AdapterSlots:
         for index in wider:
             rows = np.flatnonzero(slots == index)
             added = model.kernels.linear(hidden[rows.tolist()], used[index].added_outputs, wide=True)
+            added = model.output_layer.capped(added)
             yield rows, torch.cat([logits[rows.tolist(), : model.architecture.vocab_size], added], 1), added.shape[1]
 
     @functools.cached_property

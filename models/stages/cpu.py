@@ -48,7 +48,8 @@ class CpuStage(Stage):
         if not self._has_native_head:
             return super().logits(hidden)
         if self._logits is None or len(self._logits.tensor) < len(hidden):
-            self._logits = Logits(self.model.output_layer.matrix, self._tp_link, max(2 * len(hidden), MAX_ENTRIES))
+            head = self.model.output_layer
+            self._logits = Logits(head.matrix, self._tp_link, max(2 * len(hidden), MAX_ENTRIES), head.softcap)
         self._logits.record(Rows(len(hidden)), hidden).run()
         return self._logits.tensor[: len(hidden)]
 
@@ -174,7 +175,7 @@ class _Recording:
     def head(self) -> RecordedHead:
         model = self._model
         link = model.ranks.shared_memory.link_for(model.pg_collection.tp)
-        logits = Logits(model.output_layer.matrix, link, MAX_ENTRIES)
+        logits = Logits(model.output_layer.matrix, link, MAX_ENTRIES, model.output_layer.softcap)
         return RecordedHead(self._num_outputs, self._result, logits, *self._sampler_sizes)
 
     def _record_embedding(self, tokens: Tensor, position_ids: Tensor) -> None:

@@ -92,8 +92,11 @@ class CudaStage(Stage):
             self._run(Batch(), None)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        shard = self._executor.logits(hidden, self.model.output_layer)
-        return mappings.gather_from_region(shard, self.model.pg_collection.tp, -1)
+        return mappings.gather_from_region(self._logits_shard(hidden), self.model.pg_collection.tp, -1)
+
+    def _logits_shard(self, hidden: Tensor) -> Tensor:
+        head = self.model.output_layer
+        return head.capped(self._executor.logits(hidden, head))
 
     def sample(self, hidden: Tensor, metadata: np.ndarray, masks: np.ndarray | None = None) -> PendingSamplerOutput:
         """Does not wait. Every rank samples the same tokens, and so can `feed` them to its next step."""
@@ -101,7 +104,7 @@ class CudaStage(Stage):
         is_plain = masks is None and not self.banned_tokens and sampling.works_on_shards(metadata)
         if collectives.size_of(tp) > 1 and len(hidden) >= MIN_SHARDED_ROWS and is_plain:
             shards = sampling.Shards(collectives.rank_in(tp), lambda x: torch.stack(collectives.gather(x, tp)))
-            return self._sample(self._executor.logits(hidden, self.model.output_layer), metadata, shards=shards)
+            return self._sample(self._logits_shard(hidden), metadata, shards=shards)
         return self._sample(self.logits(hidden), metadata, masks=masks)
 
     def edit_and_sample(

@@ -63,6 +63,7 @@ INLINE Vec apply(i64 function, Vec x) {
     case kSquaredRelu: return larger(splat(0), x) * larger(splat(0), x);
     case kExp: return exp(x);
     case kSigmoid: return times_sigmoid(splat(1), x);
+    case kTanh: return tanh(x);
     default: return x;
   }
 }

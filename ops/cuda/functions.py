@@ -73,6 +73,8 @@ def applied(x: tensor, FUNCTION: constexpr) -> tensor:
         x = tl.exp(x)
     elif FUNCTION == "sigmoid":
         x = 1 / (1 + tl.exp(-x))
+    elif FUNCTION == "tanh":
+        x = tanh(x)
     else:
         tl.static_assert(FUNCTION == "identity")
     return x

@@ -109,7 +109,7 @@ def test_shards_pickled_weights_and_older_configs(llama, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "falcon"}, "falcon"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

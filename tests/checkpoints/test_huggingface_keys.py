@@ -25,6 +25,7 @@ from megaroll.checkpoints.source import open_checkpoint
 
 SPEECH = Path(__file__).parents[3] / "shared" / "fixtures" / "speech_s2"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+REFUSED_VALUES = {"per_layer_config": {"0": {"initializer_range": 0.5}}, "attn_logit_softcapping": 9.0, "clip_qkv": 9.0}
 TABLES = {name: keys.BY_MODEL_TYPE[name] for name in (*FAMILIES, *VISION_FAMILIES)} | {
     name: keys.TOWER for name in vision._TOWERS if "vision" in name
 }
@@ -82,7 +83,7 @@ def test_the_read_keys_are_read_and_the_refused_ones_refused(family, tiny, tmp_p
     settings = json.loads((tiny(family) / "config.json").read_text())
     settings.pop("layer_types", None)
     if "use_sliding_window" in settings:
-        settings |= {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+        settings |= {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2, "num_hidden_layers": 4}
 
     def outcome(changes):
         (tmp_path / "config.json").write_text(json.dumps(settings | changes))
@@ -92,10 +93,11 @@ def test_the_read_keys_are_read_and_the_refused_ones_refused(family, tiny, tmp_p
             return error
 
     table, usual = keys.BY_MODEL_TYPE[family], outcome({})
-    numbers = [key for key in table.read - {"eos_token_id"} if isinstance(settings.get(key), int | float)]
+    elsewhere = {"eos_token_id", *(["attention_bias"] if family == "gpt_oss" else [])}  # read with the weights
+    numbers = [key for key in table.read - elsewhere if isinstance(settings.get(key), int | float)]
     assert len(numbers) > 5 and not [key for key in numbers if outcome({key: other_value(settings[key])}) == usual]
     for key in table.refused:
-        error = outcome({key: {"0": {"initializer_range": 0.5}} if key == "per_layer_config" else True})
+        error = outcome({key: REFUSED_VALUES.get(key, True)})
         assert isinstance(error, UnsupportedError) and key in str(error)
     assert "is_causal=False" in str(outcome({"is_causal": False}))
 

@@ -11,7 +11,7 @@ import megaroll
 from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.describe import describe
 from megaroll.checkpoints.megatron import config as megatron_config
-from megaroll.checkpoints.megatron import known_settings, reader, trainer_args
+from megaroll.checkpoints.megatron import custom_layers, known_settings, reader, trainer_args
 from megaroll.checkpoints.source import open_checkpoint
 
 UPSTREAM = SHARED / "upstream"
@@ -31,8 +31,9 @@ def launch_args():
 
 
 def architecture_of(args):
-    config, _ = trainer_args.corrected_config(args, (), is_fork=False)
-    return megatron_config.to_architecture(config, 128, 128)
+    customized = custom_layers.read(args)
+    config, _ = trainer_args.corrected_config(customized.settings, (), is_fork=False)
+    return customized.apply(megatron_config.to_architecture(config, 128, 128))
 
 
 @pytest.mark.parametrize("folder", sorted(CHECKPOINTS.glob("*/")), ids=lambda folder: folder.name)
@@ -68,12 +69,11 @@ def test_launch_scripts_open_or_are_refused_by_name():
         except UnsupportedError as error:
             outcomes[re.match(r"The checkpoint's (\w+)=", str(error))[1]] += 1
     assert outcomes == {
-        "opens": 40,
+        "opens": 43,
         "multi_latent_attention": 12,
         "hybrid_layer_pattern": 8,
         "hybrid_override_pattern": 1,
         "attention_output_gate": 7,
-        "spec": 3,
         "export_moe_apply_probs_on_input": 2,
     }
 

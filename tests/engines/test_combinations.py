@@ -10,7 +10,8 @@ from contextlib import ExitStack
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import combinations, forked, rl_loop
+from support import combinations, families, forked, rl_loop
+from support.lora import save_peft
 from support.tiny_qwen_vl import save_tiny_qwen_vl
 from support.tiny_vlm import IMAGE_TOKEN, save_tiny_vlm
 
@@ -103,19 +104,16 @@ def played(models, tmp_path_factory):
     return here | forked.run(tmp_path_factory.mktemp("ranks"), {c: job for c, job in jobs.items() if c not in here})
 
 
+PLAIN = {"prefix_caching": False, "speculation": False, "max_length": combinations.MAX_LENGTH, "kv_cache_tokens": 1024}
+
+
 @pytest.fixture(scope="module")
 def solo(models):
     """For each model, a fresh engine on each set of weights, without prefix caching or speculative decoding."""
-    plain = {
-        "prefix_caching": False,
-        "speculation": False,
-        "max_length": combinations.MAX_LENGTH,
-        "kv_cache_tokens": 1024,
-    }
     with ExitStack() as stack:
         yield {
             name: [
-                stack.enter_context(megaroll.load(folder, **plain, **dict(model.precision))) for folder in model.folders
+                stack.enter_context(megaroll.load(folder, **PLAIN, **dict(model.precision))) for folder in model.folders
             ]
             for name, model in models.items()
         }
@@ -190,6 +188,25 @@ def test_the_training_pass_has_the_solo_bits_whatever_its_options(played, solo, 
         assert found[2] == [result.generated_log_probs for result in scored] and found[3] == entropies
         assert found[5] == pytest.approx(norm, rel=1e-4)
     assert played["training", case][0][4] == pytest.approx(grad, abs=1e-4 * max(map(abs, grad)))
+
+
+@pytest.mark.parametrize("name", families.cases(heavy=True, costly=True))
+def test_each_family_has_its_solo_bits(tiny, tmp_path, name):
+    pytest.importorskip("peft")
+    row, folders = families.ROWS[name], [tiny(name), tiny(name, seed=1)]
+    targets = [] if "adapters" in row.refused else [row.lora_targets, row.lora_targets[:1]]
+    for number, each in enumerate(targets, 1):
+        save_peft(folders[0], tmp_path / str(number), seed=number, target_modules=list(each))
+    adapters = [LoRARequest(str(number), number, tmp_path / str(number)) for number in range(1, len(targets) + 2)]
+    with families.unless_refused(name, "combinations"), ExitStack() as stack:
+        games = combinations.play_all(combinations.Model(folders, adapters, False), {}, range(2 * SEEDS))
+        engines = [stack.enter_context(megaroll.load(folder, **PLAIN)) for folder in folders]
+        for shared, own, _ in games.values():
+            assert any(outcome.tokens for outcome in shared)
+            for outcome in shared + own:
+                check(engines, outcome)
+                if outcome.result:  # the last adapter has no folder
+                    assert bool(outcome.result["error"]) == (outcome.ask.params.lora == adapters[-1])
 
 
 @pytest.mark.parametrize("several_ranks", [False, True])

@@ -105,7 +105,7 @@ void rowwise(i64 rows, i64 width) {
          op(kScale, Scale{&rows, out.data(), width, 0.3, out.data()})});
     absorb(out);
   }
-  for (i64 function = kIdentity; function <= kSigmoid; ++function)
+  for (i64 function = kIdentity; function <= kTanh; ++function)
     for (i64 gated : {0, 1})
       run({op(kActivate, Activate{&rows, {function, gated, 5, 1}, (gated ? pairs : x).data(), width, out.data()})}), absorb(out);
 }

@@ -1,9 +1,14 @@
 """The table of families. tests/engines/test_families.py holds every row to the same checks."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import pytest
+
+from megaroll.base.errors import MegarollError
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,21 @@ class Row:
     leads: bool = False  # the first with some block, so the costly checks run on it outside `slow` too
 
 
+def cases(*more, heavy=False, costly=False, only=lambda row: True):
+    """A test's parameters: each row's name, and then `more`. A `costly` test of a row that does not lead is `slow`."""
+
+    def marks(row):
+        return [pytest.mark.slow] if costly and not row.leads else [pytest.mark.heavy] if heavy else []
+
+    return [pytest.param(name, *more, marks=marks(row)) for name, row in ROWS.items() if only(row)]
+
+
+def unless_refused(name, check):
+    """Around a check, which must either pass or, if the row says so, end in that refusal."""
+    words = ROWS[name].refused.get(check)
+    return nullcontext() if words is None else pytest.raises(MegarollError, match=words)
+
+
 DENSE = {
     "num_hidden_layers": 2,
     "hidden_size": 64,
@@ -34,6 +54,10 @@ _GRANITE = DENSE | {
     "residual_multiplier": 0.44,
     "logits_scaling": 1.5,
 }
+_WINDOW = {"sliding_window": 8, "head_dim": 16}
+_GEMMA = DENSE | _WINDOW | {"query_pre_attn_scalar": 12, "pad_token_id": None}
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "truncate": False}
 
 ROWS = {
     "llama": Row(DENSE),
@@ -46,5 +70,39 @@ ROWS = {
     "granite": Row(_GRANITE, stock=False),
     "granitemoe": Row(
         _GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 4, "intermediate_size": 32}, stock=False
+    ),
+    "qwen2_moe": Row(DENSE | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 48}),
+    "gpt_oss": Row(
+        DENSE
+        | _WINDOW
+        | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "rope_parameters": _YARN},
+    ),
+    "glm4": Row(DENSE | {"head_dim": 16, "pad_token_id": None}, stock=False, lora_targets=("k_proj", "gate_up_proj")),
+    "glm4_moe": Row(
+        DENSE
+        | _EXPERTS
+        | {"n_routed_experts": 8, "routed_scaling_factor": 2.5, "use_qk_norm": True, "attention_bias": True}
+    ),
+    "gemma2": Row(
+        _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+        stock=False,
+        lora_targets=("q_proj", "o_proj", "down_proj"),
+        leads=True,
+    ),
+    "gemma3_text": Row(
+        _GEMMA
+        | {
+            "sliding_window_pattern": 2,
+            "rope_local_base_freq": 50.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+        },
+        stock=False,
+        leads=True,
+    ),
+    "olmoe": Row(DENSE | {"num_experts": 4, "num_experts_per_tok": 2, "pad_token_id": None}, stock=False),
+    "minimax_m2": Row(
+        DENSE | {"num_local_experts": 4, "num_experts_per_tok": 3, "head_dim": 32, "rotary_dim": 16},
+        stock=False,
+        leads=True,
     ),
 }

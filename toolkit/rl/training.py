@@ -38,6 +38,7 @@ _NOT_IN_LAYERS = (
     "moe_expert_capacity_factor",
     "moe_expert_rank_capacity_factor",
     "mtp_num_layers",
+    "post_self_attn_layernorm",
 )
 _BUCKET_ELEMENTS = 8 << 20
 

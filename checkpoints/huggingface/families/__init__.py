@@ -1,6 +1,6 @@
 """The language-model families of transformers that we run. Each is one class, listed in FAMILIES."""
 
-from megaroll.checkpoints.huggingface.families import gpt2, granite, llama, qwen
+from megaroll.checkpoints.huggingface.families import gemma, glm, gpt2, gpt_oss, granite, llama, qwen, wide_norms
 from megaroll.checkpoints.huggingface.families.family import EXPERT, Family
 
 __all__ = ["EXPERT", "FAMILIES", "Family"]
@@ -16,4 +16,12 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": qwen.Qwen3Moe(),
     "granite": granite.Granite(),
     "granitemoe": granite.GraniteMoe(),
+    "qwen2_moe": qwen.Qwen2Moe(),
+    "gpt_oss": gpt_oss.GptOss(),
+    "glm4": glm.Glm4(),
+    "glm4_moe": glm.Glm4Moe(),
+    "gemma2": gemma.Gemma2(),
+    "gemma3_text": gemma.Gemma3(),
+    "olmoe": wide_norms.Olmoe(),
+    "minimax_m2": wide_norms.MiniMaxM2(),
 }

@@ -23,6 +23,10 @@ class Family:
     keys: key_sets.Keys  # of its config.json
     has_experts = False
     has_rope = True
+    partial_rope = False  # whether it reads `partial_rotary_factor`
+    # If `rope_parameters` has a dict for each type of layer: those types, and the older key of each one's base.
+    rope_layer_types: Mapping[str, str] = {}
+    activation_key = "hidden_act"
     transposed = False  # whether a linear layer's weight has its inputs first
 
     # Megatron's module, and the family's modules whose rows it holds: outside the layers, and in each of them.
@@ -51,7 +55,7 @@ class Family:
 
     def architecture(self, config: Any) -> Architecture:
         """From transformers' config object."""
-        heads, rope = config.num_attention_heads, spellings.read_rope(config)
+        heads, rope = config.num_attention_heads, self.read_rope(config)
         max_positions = config.max_position_embeddings
         if isinstance(rope.scaling, YarnScaling):  # Qwen's recipe adds YaRN and leaves the length as it was
             max_positions = max(max_positions, rope.scaling.reach)
@@ -67,9 +71,12 @@ class Family:
             max_positions=max_positions,
             tied_embeddings=config.tie_word_embeddings,
             layernorm_epsilon=config.rms_norm_eps,
-            activation=spellings.read_activation(config.hidden_act),
+            activation=spellings.read_activation(getattr(config, self.activation_key)),
             rope=rope,
         )
+
+    def read_rope(self, config: Any) -> Rope:
+        return spellings.read_rope(config, self.partial_rope)
 
     def settings(self, model: Architecture) -> dict[str, Any]:
         """The config.json that comes nearest to `model`. The writer reads it back to see what it lacks."""
@@ -84,8 +91,8 @@ class Family:
             "max_position_embeddings": model.max_positions,
             "tie_word_embeddings": model.tied_embeddings,
             "rms_norm_eps": model.layernorm_epsilon,
-            "hidden_act": spellings.write_activation(model.activation),
-            "rope_parameters": spellings.write_rope(model.rope or Rope()),
+            self.activation_key: spellings.write_activation(model.activation),
+            "rope_parameters": spellings.write_rope(model.rope or Rope(), self.partial_rope),
         }
 
     def may_fit(self, model: Architecture) -> bool:
@@ -114,7 +121,9 @@ class Family:
 
     def from_stored(self, model: Architecture, tensors: Tensors) -> Tensors:
         """The first step in reading: bring other spellings to those of `sources`, and drop what is never run."""
-        return tensors
+        # Multi-token prediction is stored as more layers after the last, each with an `eh_proj`.
+        mtp = tuple(name.removesuffix("eh_proj.weight") for name in tensors if name.endswith(".eh_proj.weight"))
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith(mtp)}
 
     def to_stored(self, model: Architecture, tensors: Tensors) -> Tensors:
         """The last step in writing, which `from_stored` undoes."""

@@ -61,6 +61,11 @@ class Mixtral(Mistral):
         return super().settings(model) | expert_settings(model)
 
 
+def layer_types(model: Architecture) -> list[str]:
+    windowed = (layer in model.window_layers for layer in range(model.num_layers))
+    return ["sliding_attention" if each else "full_attention" for each in windowed]
+
+
 def experts_in_every_layer(config: Any) -> Experts:
     return Experts(
         num_experts=config.num_local_experts,

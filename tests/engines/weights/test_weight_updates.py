@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 from support.results import bits
-from support.tiny_hf import FAMILIES
 from transformers import AutoModelForCausalLM
 
 import megaroll
@@ -44,7 +43,7 @@ def engine(tiny):
         yield engine
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])  # test_families.py has the others
 def test_every_source_gives_the_bits_of_a_fresh_engine(tiny, tmp_path, family):
     old, new = tiny(family), tiny(family, seed=1)
     model, expected = rl.training_model(new), fresh(new)

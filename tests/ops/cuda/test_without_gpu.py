@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support import command, triton_interpreter
+from support.families import ROWS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -214,3 +215,12 @@ def test_the_gpu_tests_pass_on_the_interpreter(interpreter):
     assert result.returncode == 0, result.stdout + result.stderr
     counts = ElementTree.parse(folder / "report.xml").find("testsuite").attrib
     assert int(counts["skipped"]) <= MOST_SKIPS < int(counts["tests"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if not row.leads])
+def test_the_other_families_pass_on_the_interpreter(tmp_path, name):
+    test = f"{HERE}/test_triton_families.py::test_it_matches_transformers_and_its_training_pass[{name}]"
+    with interpreting(tmp_path, "-m", "slow", test) as process:
+        result = command.finish(process)
+    assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout + result.stderr
