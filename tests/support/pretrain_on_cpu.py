@@ -33,15 +33,20 @@ def pretending_cuda():
         return sys._getframe(1).f_globals["__name__"] == "megatron.training.initialize"
 
     idle = "synchronize set_device empty_cache current_stream Stream stream manual_seed reset_peak_memory_stats"
+    idle += " get_rng_state set_rng_state"
     memory = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved device_memory_used"
     cuda = {name: mock.MagicMock() for name in idle.split()} | dict.fromkeys(memory.split(), lambda *_: 0)
     cuda |= {"is_available": is_available, "current_device": lambda: "cpu", "is_current_stream_capturing": bool}
+    cuda["device_count"] = is_available
     cuda["get_device_properties"] = lambda *_: SimpleNamespace(major=9, minor=0, total_memory=1 << 34, name="none")
     cuda["memory_stats"] = lambda: {"allocated_bytes.all.peak": 0, "reserved_bytes.all.peak": 0}
+    torch.distributed.init_process_group("gloo")
     with contextlib.ExitStack() as stack:
         for patch in (
             mock.patch("megatron.training.initialize._compile_dependencies"),
-            mock.patch("megatron.training.training.set_jit_fusion_options"),
+            mock.patch("megatron.core.tensor_parallel.model_parallel_cuda_manual_seed"),
+            mock.patch("megatron.training.training.warmup_training_kernels", create=True),
+            mock.patch("megatron.training.training.set_jit_fusion_options", create=True),
             mock.patch("megatron.core.tensor_parallel.random._CUDA_RNG_STATE_TRACKER", mock.MagicMock()),
             mock.patch("megatron.core.tensor_parallel.random._CUDA_RNG_STATE_TRACKER_INITIALIZED", True),
             mock.patch.multiple(torch.cuda, **cuda),
@@ -69,17 +74,18 @@ def forward_step(_, model):
 
 
 def datasets(sizes, vp_stage=None):
-    return [[0] * size for size in sizes]
+    return [range(size) for size in sizes]
 
 
 def main():
     from megatron.core.enums import ModelType
-    from megatron.training import argument_utils, pretrain
+    from megatron.training import argument_utils, global_vars, pretrain
     from megatron.training.arguments import parse_and_validate_args
 
     datasets.is_distributed = True
     args = parse_and_validate_args()
     config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
+    global_vars.set_run_config(config)
     hooks = rl.pretrain_hooks(evaluate, kv_cache_tokens=256, softmax_over_padding=True)
     pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step, **hooks)
 
