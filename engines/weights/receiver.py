@@ -217,7 +217,8 @@ class Receiver:
             raise
         for name, shard in transaction.shards.items():
             height, width = shard.part.shape
-            if heights[name] < height or not height:  # we pad the vocabulary further than the sender does
+            # We may pad the vocabulary further than the sender does.
+            if name in self._manifest.held and (heights[name] < height or not height):
                 padding = torch.zeros(height - heights[name], width, dtype=self._manifest.dtypes[name], device="cpu")
                 transaction.write(shard, heights[name], padding)
 

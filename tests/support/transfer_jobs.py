@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -40,6 +41,14 @@ def outputs(engine):
 def fresh(folder, **options):
     with megaroll.load(folder, kv_cache_tokens=256, **options) as engine:
         return outputs(engine)
+
+
+def send_to(engine, model, in_place=True):
+    """From a sender in this process, in small buckets."""
+    with rl.WeightSender(model, "127.0.0.1:0", bucket_bytes=1 << 16) as sender, ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(sender.send)
+        rl.WeightReceiver(engine, sender.address, in_place=in_place).receive()
+        sending.result()
 
 
 def write_cases(folder, cases):

@@ -10,6 +10,7 @@ from support import stock_megatron as stock
 from support.mtp import Watch, drafts_of, save_with_mtp
 from support.results import bits, mixed_requests
 from support.running_ahead import AheadStage
+from support.transfer_jobs import send_to
 
 import megaroll
 from megaroll import MegarollError, Regex, SamplingParams, rl
@@ -173,6 +174,9 @@ def test_the_layer_follows_updates_and_outlasts_those_without_it(saved, tiny, tm
             engine.sleep(2)
             engine.update_weights(source)
             engine.wake()
+            assert drafts_of(engine) == expected[folder]
+        for sent, folder in ((second, second), (first, first), (tiny(), first)):
+            send_to(engine, rl.training_model(sent))
             assert drafts_of(engine) == expected[folder]
     with megaroll.load(first) as engine:  # an engine that does not draft has no use for them
         engine.update_weights(load_file(second / "model.safetensors"))

@@ -14,9 +14,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import forked, whole_tensor_sender
+from support.results import bits
 from support.tiny_hf import FAMILIES
-from support.transfer_jobs import fresh, outputs
+from support.tiny_qwen_vl import save_tiny_qwen_vl
+from support.tiny_vlm import chat, picture, save_tiny_vlm
+from support.transfer_jobs import fresh, outputs, send_to
 from transformers import AutoModelForCausalLM
 
 import megaroll
@@ -59,31 +63,55 @@ def pool():
         yield pool
 
 
+def shuffled_update(engine, tensors, in_place):
+    """Returns the names of the matrices that the engine still held whole at the end."""
+    rng = random.Random(0)
+    pairs = [(name, tensor.clone()) for name, tensor in tensors.items()]
+    rng.shuffle(pairs)
+    with engine.begin_weight_update(in_place=in_place) as update:
+        while bucket := [pairs.pop() for _ in range(min(len(pairs), rng.randint(1, 4)))]:
+            update.add(bucket)
+            for _, tensor in bucket:
+                tensor.fill_(float("nan"))
+        arrived = update._open[1]._assembler._arrived
+        held = [name for name, each in arrived.items() if each.tensor is not None and len(each.shape) > 1]
+        update.commit()
+    return held
+
+
 @pytest.mark.parametrize(
     "family",
-    [name if name in ("gpt2", "mixtral") else pytest.param(name, marks=pytest.mark.heavy) for name in FAMILIES],
+    [name if name in ("gpt2", "mixtral") else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES],
 )
-def test_buckets_in_any_order_give_the_bits_of_a_fresh_engine(tiny, family):
-    rng = random.Random(family)
-    with megaroll.load(tiny(family), kv_cache_tokens=256) as engine:
-        for seed, in_place in ((1, True), (0, False)):
-            pairs = [
-                (name, tensor.clone())
-                for name, tensor in hf_tensors(tiny(family, seed=seed) if seed else tiny(family)).items()
-            ]
-            rng.shuffle(pairs)
-            with engine.begin_weight_update(in_place=in_place) as update:
-                while bucket := [pairs.pop() for _ in range(min(len(pairs), rng.randint(1, 4)))]:
-                    update.add(bucket)
-                    for _, tensor in bucket:
-                        tensor.fill_(float("nan"))
-                held = [
-                    name
-                    for name, each in update._open[1]._assembler._arrived.items()
-                    if each.tensor is not None and len(each.shape) == 2 and min(each.shape) > 16
-                ]
-                update.commit()
-            assert outputs(engine) == fresh(tiny(family, seed=seed) if seed else tiny(family)) and not held
+def test_buckets_in_any_order_and_shards_give_the_bits_of_a_fresh_engine(tiny, family):
+    old, new = tiny(family), tiny(family, seed=1)
+    expected = fresh(new)
+    with megaroll.load(old, kv_cache_tokens=256) as engine:
+        before = outputs(engine)
+        assert shuffled_update(engine, hf_tensors(new), in_place=True) == [] and outputs(engine) == expected != before
+        stored = load_file(old / "model.safetensors")
+        assert shuffled_update(engine, stored, in_place=False) == [] and outputs(engine) == before
+        send_to(engine, rl.training_model(new))
+        assert outputs(engine) == expected
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl"])
+def test_so_do_those_of_a_vision_language_model(tmp_path, kind):
+    save = save_tiny_vlm if kind == "idefics3" else save_tiny_qwen_vl
+    old, new = tmp_path / "old", tmp_path / "new"
+    save(kind, old)
+    save(kind, new, 1)
+
+    def described(engine):
+        return bits(engine.generate([chat("What?", picture(0))], sampling_params=SamplingParams.greedy(max_tokens=3)))
+
+    with megaroll.load(old, kv_cache_tokens=1024) as engine, megaroll.load(new, kv_cache_tokens=1024) as other:
+        before = described(engine)
+        send_to(engine, rl.training_model(new))
+        assert described(engine) == described(other) != before
+        assert shuffled_update(engine, load_file(old / "model.safetensors"), in_place=True) == []
+        assert described(engine) == before
 
 
 def test_the_old_weights_serve_until_the_commit(engine, new, expected):
