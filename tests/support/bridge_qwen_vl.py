@@ -6,6 +6,7 @@ Megatron's local layers stand in for Transformer Engine's, and a config with a p
 import contextlib
 import dataclasses
 import importlib
+import inspect
 import sys
 from types import ModuleType
 from unittest import mock
@@ -27,7 +28,7 @@ _QWEN3 = "megatron.bridge.models.qwen_vl.modelling_qwen3_vl"
 _ABSENT = ("models.gpt_provider", "utils.cuda_graph", "utils.vocab_utils", "utils.common_utils")
 
 
-class _PackedAttention(torch.nn.Module):
+class PackedAttention(torch.nn.Module):
     """The tower's, which only Transformer Engine has."""
 
     def __init__(self, **_):
@@ -41,7 +42,7 @@ class _PackedAttention(torch.nn.Module):
 
 def _tower_spec():
     spec = get_vit_layer_with_local_spec()
-    spec.submodules.self_attention.submodules.core_attention = _PackedAttention
+    spec.submodules.self_attention.submodules.core_attention = PackedAttention
     spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = WrappedTorchNorm
     return spec
 
@@ -61,6 +62,7 @@ def installed(**layout):
             model = importlib.import_module(f"{_QWEN3}.model")
             vars(model).update(TENorm=WrappedTorchNorm, get_vit_layer_with_transformer_engine_spec=_tower_spec)
             vars(model).update(TEColumnParallelLinear=ColumnParallelLinear, TERowParallelLinear=RowParallelLinear)
+            vars(sys.modules[f"{_QWEN3}.attention"]).update(TEDotProductAttention=PackedAttention)
             yield
     finally:
         for name in [name for name in sys.modules if name.startswith("megatron.bridge")]:
@@ -91,7 +93,6 @@ def _provider(kind, layout):
         pipeline_dtype=torch.float32,
         **layout,
     )
-    config.finalize()
     vars(config).update(tiny_qwen_vl.TOKENS, vision_config=theirs.vision_config, position_embedding_type="mrope")
     config.seq_length, config.return_dict = 1024, True
     return config
@@ -130,5 +131,12 @@ def save(model, run):
 
 def log_probs(model, prompt, continuation, pixels):
     ids = torch.tensor([prompt + continuation])
-    logits = model(input_ids=ids, runtime_gather_output=True, **pixels)[0, len(prompt) - 1 : -1]
+    postprocess = model.language_model._postprocess
+    known = inspect.signature(postprocess).parameters
+
+    def with_known_arguments(**given):  # Bridge is written for a later megatron-core than the oldest that we support
+        return postprocess(**{name: value for name, value in given.items() if name in known})
+
+    with mock.patch.object(model.language_model, "_postprocess", with_known_arguments):
+        logits = model(input_ids=ids, runtime_gather_output=True, **pixels)[0, len(prompt) - 1 : -1]
     return logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0]

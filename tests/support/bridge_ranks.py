@@ -14,6 +14,7 @@ OPTIONS = {"min_pixels": 128, "max_pixels": 3840}
 
 
 def run(kind, folder):
+    rl.preserves_outputs(bridge_qwen_vl.PackedAttention)  # it stands in for Transformer Engine's
     with bridge_qwen_vl.installed(tensor_model_parallel_size=2):
         model = bridge_qwen_vl.build(kind, tensor_model_parallel_size=2)
         bridge_qwen_vl.save(model, folder)

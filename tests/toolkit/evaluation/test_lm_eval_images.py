@@ -41,7 +41,7 @@ def tasks(tmp_path_factory, offline):
 
 
 def responses(folder, task):
-    return [each["responses"] for each in samples(folder, 0, task)]
+    return [each["details"]["responses"] for each in samples(folder, "model", task)]
 
 
 @pytest.mark.parametrize("as_chat", [False, True])
