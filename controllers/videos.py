@@ -71,7 +71,7 @@ def sample(video: Video, vision: NativeVision, settings: VideoSettings, check: C
         depth = vision.temporal_patch_size
         padded = indexes + indexes[-1:] * (-len(indexes) % depth)
         first = next(decoded)
-        size = _size(*first.shape[:2], len(indexes), vision, settings)
+        size = _size(first.shape[0], first.shape[1], len(indexes), vision, settings)
         check(len(padded) // depth * math.prod(size))
         resized = [_resized(first, size)]
         for picture in decoded:

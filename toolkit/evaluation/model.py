@@ -99,7 +99,7 @@ class Model:
         context, continuation = pair
         if not continuation:
             raise InvalidInputError(NOTHING_TO_SCORE)
-        if not isinstance(context, Sized):  # it has images, which are never cut
+        if _has_images(pair):  # they are never cut
             return pair
         room = self.fitting(len(context) + len(continuation) - 1) + 1 - len(continuation)
         if room < 1:
@@ -126,11 +126,15 @@ class Model:
         """Called as the requests of a call finish."""
 
 
+def _has_images(pair: Pair) -> bool:
+    return not isinstance(pair[0], Sized)
+
+
 def _chunks(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
     chunk = list[Pair]()
     size = 0
     for pair in pairs:
-        if not isinstance(pair[0], Sized) or (chunk and not isinstance(chunk[-1][0], Sized)):
+        if _has_images(pair) or (chunk and _has_images(chunk[-1])):
             if len(chunk) >= _PAIRS_WITH_IMAGES_PER_CALL:
                 yield chunk
                 chunk = []
