@@ -15,6 +15,10 @@ class Keys:
         """With more keys, which are separated by spaces."""
         return Keys(self.read | {*read.split()}, self.refused | {*refused.split()}, self.harmless | {*harmless.split()})
 
+    def ignoring(self, key: str) -> "Keys":
+        """For a family whose model does not read what its relatives do."""
+        return Keys(self.read - {key}, self.refused, self.harmless | {key})
+
     def __contains__(self, key: object) -> bool:
         return key in self.read or key in self.refused or key in self.harmless
 

@@ -128,6 +128,11 @@ def test_setting(base, change, tmp_path):
     check(base | change, model, tmp_path)
 
 
+@pytest.mark.skipif("attn_logit_softcapping" not in stock.FIELDS, reason="this megatron-core has no soft-capping")
+def test_soft_capped_scores(tmp_path):
+    test_setting(LLAMA_ARGS, {"attn_logit_softcapping": 0.5}, tmp_path)
+
+
 @pytest.mark.parametrize(("base", "change"), cases(NO_EFFECT))
 def test_setting_without_effect(base, change, tmp_path):
     model = stock.build(base | change)

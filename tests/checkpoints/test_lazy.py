@@ -33,3 +33,12 @@ def test_any_slice_of_any_view(buffer, skip, tmp_path, monkeypatch):
                 expected, tensor = torch.cat([expected, -expected, expected], step), lazy.concatenate(parts, step)
         rows, columns = (some_range(rng, size) for size in expected.shape)
         assert torch.equal(tensor.read(rows, columns), expected[rows, columns])
+
+
+def test_alternating_rows():
+    rng, whole = random.Random(0), torch.arange(60.0).view(12, 5)
+    parts = lazy.in_memory(whole).deinterleave(3)
+    for _ in range(50):
+        rows, columns = some_range(rng, 12), some_range(rng, 5)
+        assert torch.equal(lazy.interleave(parts).read(rows, columns), whole[rows, columns])
+        assert torch.equal(parts[1].read(rows, columns), whole[1::3][rows, columns])

@@ -121,9 +121,7 @@ class Family:
 
     def from_stored(self, model: Architecture, tensors: Tensors) -> Tensors:
         """The first step in reading: bring other spellings to those of `sources`, and drop what is never run."""
-        # Multi-token prediction is stored as more layers after the last, each with an `eh_proj`.
-        mtp = tuple(name.removesuffix("eh_proj.weight") for name in tensors if name.endswith(".eh_proj.weight"))
-        return {name: tensor for name, tensor in tensors.items() if not name.startswith(mtp)}
+        return tensors
 
     def to_stored(self, model: Architecture, tensors: Tensors) -> Tensors:
         """The last step in writing, which `from_stored` undoes."""

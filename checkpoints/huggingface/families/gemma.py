@@ -16,6 +16,7 @@ _KEYS = (
     key_sets.WINDOWED.plus(read="hidden_activation query_pre_attn_scalar final_logit_softcapping")
     .plus(refused="attention_bias use_bidirectional_attention")
     .plus(harmless="cache_implementation sliding_window_size")
+    .ignoring("hidden_act")
 )
 _ROPE_BASES = {
     "full_attention": "rope_theta",

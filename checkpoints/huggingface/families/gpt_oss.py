@@ -29,9 +29,9 @@ class GptOss(Mistral):
     keys = (
         key_sets.WINDOWED.plus(**key_sets.EXPERTS)
         .plus(read="attention_bias swiglu_alpha swiglu_limit")
-        .plus(harmless="hidden_act experts_per_token initial_context_length")
+        .plus(harmless="experts_per_token initial_context_length")
+        .ignoring("hidden_act")
     )
-    keys = replace(keys, read=keys.read - {"hidden_act"})
     layer_modules: Mapping[str, list[str]] = {**Family.layer_modules, "mlp.router": ["mlp.router"]}
     layer_tensors: Mapping[str, list[str]] = {"self_attention.core_attention.softmax_offset": ["self_attn.sinks"]}
 
@@ -64,7 +64,7 @@ class GptOss(Mistral):
 
     def from_stored(self, model: Architecture, tensors: Tensors) -> Tensors:
         result = {}
-        for name, tensor in super().from_stored(model, tensors).items():
+        for name, tensor in tensors.items():
             found = _STACKED.fullmatch(name)
             if not found or len(tensor.shape) != (2 if found[3] else 3):
                 result[name] = tensor

@@ -94,5 +94,4 @@ class MiniMaxM2(_WideNorms):
 
     def from_stored(self, model: Architecture, tensors: Tensors) -> Tensors:
         """In memory, transformers calls the block `mlp`."""
-        tensors = super().from_stored(model, tensors)
         return {name.replace(".mlp.e_score_", ".block_sparse_moe.e_score_"): tensors[name] for name in tensors}
