@@ -23,18 +23,21 @@ from megaroll.models.lora.slots import EMBEDDING, HEAD
 
 QKV, FC1 = "self_attention.linear_qkv", "mlp.linear_fc1"
 PROJ, FC2 = "self_attention.linear_proj", "mlp.linear_fc2"
-_TARGETS = "train adapters on the attention, the dense MLP, the embeddings or the output layer"
+_MODULES = QKV, PROJ, FC1, FC2, "self_attention.in_proj", "self_attention.out_proj"
+_TARGETS = "train adapters on the attention, a recurrent block, the dense MLP, the embeddings or the output layer"
 
 # PEFT's module: Megatron's, and which of its parts. None is all the parts of a family that fuses them itself.
 _PEFT_LAYER: dict[str, tuple[str, int | None]] = {
     name: (module, None if module in (QKV, FC1) and len(names) == 1 else part)
     for family in FAMILIES.values()
     for module, names in family.layer_modules.items()
-    if module in (QKV, PROJ, FC1, FC2)
+    if module in _MODULES
     for part, name in enumerate(names)
 }
 _PEFT_TABLES = {family.end_modules[EMBEDDING]: EMBEDDING for family in FAMILIES.values()} | {"lm_head": HEAD}
-_PEFT_MODULE = re.compile(r"(?:(?:model|transformer|language_model|text_model)\.)*(?:(?:layers|h)\.(\d+)\.)?(.*)")
+_PEFT_MODULE = re.compile(
+    r"(?:(?:model|backbone|transformer|language_model|text_model)\.)*(?:(?:layers|h)\.(\d+)\.)?(.*)"
+)
 _PEFT_FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 _PEFT_WEIGHT = re.compile(r"(.*?)(?:\.base_layer|\.modules_to_save(?:\.default)?|\.original_module)?\.weight")
 _PEFT_KINDS = {
@@ -200,7 +203,7 @@ def _open_megatron(folder: Path, settings: Mapping[str, Any] | None) -> SavedAda
     scale = checks.number("alpha", settings.get("alpha", 32)) / rank
     saved = SavedAdapter(covers_all_layers=not any("*" in str(name) for name in settings.get("target_modules") or ()))
     for label, pair in factors.items():
-        if label != HEAD and re.sub(r"^decoder\.layers\.\d+\.", "", label) not in (QKV, PROJ, FC1, FC2):
+        if label != HEAD and re.sub(r"^decoder\.layers\.\d+\.", "", label) not in _MODULES:
             raise UnsupportedError(f"Unknown LoRA target {label}; {_TARGETS}.")
         saved.pairs.append(Pair(label, label, None, *_both(label, pair, ("in", "out"), rank), scale))
     return saved

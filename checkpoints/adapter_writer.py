@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.huggingface.families import FAMILIES, Family
+from megaroll.checkpoints.huggingface.row_orders import fused_rows
 from megaroll.checkpoints.huggingface.writer import matching_config
 from megaroll.models.architecture import Architecture, Vision
 from megaroll.models.lora.slots import output_parts
@@ -30,7 +31,7 @@ def write_peft(
         a = tensors[f"{name}.lora_a"].cpu()
         b = tensors[f"{name}.lora_b"].cpu()
         parts = output_parts(architecture, name, len(b))
-        for projection, rows in _projections(family.layer_modules[module], parts).items():
+        for projection, rows in _projections(architecture, family.layer_modules[module], parts).items():
             path = f"{root}.{family.layers}.{layer}.{projection}"
             saved[f"base_model.model.{path}.lora_A.weight"] = a.clone()
             saved[f"base_model.model.{path}.lora_B.weight"] = b[torch.from_numpy(rows)]
@@ -60,11 +61,16 @@ def _family_of(architecture: Architecture) -> Family:
     try:
         return FAMILIES[matching_config(architecture).model_type]
     except UnsupportedError:  # transformers cannot run this model, and we read any family's names
-        return FAMILIES["llama"]
+        return FAMILIES[
+            "nemotron_h" if architecture.is_hybrid else "qwen3_5_text" if architecture.delta_net else "llama"
+        ]
 
 
-def _projections(names: list[str], parts: np.ndarray) -> dict[str, np.ndarray]:
+def _projections(architecture: Architecture, names: list[str], parts: np.ndarray) -> dict[str, np.ndarray]:
     """The rows of Megatron's fused layer that each of a family's modules has."""
+    scattered = {name: runs for name in names if (runs := fused_rows(architecture, name.rpartition(".")[2]))}
+    if scattered:
+        return {name: np.concatenate(runs) for name, runs in scattered.items()}
     if len(names) == 1 or not parts.any():  # the family fuses them too, or the MLP has no gate
         return {names[-1]: np.argsort(parts, kind="stable")}
     return {name: np.flatnonzero(parts == part) for part, name in enumerate(names)}

@@ -13,9 +13,11 @@ from megaroll.base.errors import CheckpointError, InvalidInputError, Unsupported
 from megaroll.base.rounding import cdiv
 from megaroll.checkpoints.adapter_formats import Pair, SavedAdapter, open_adapter
 from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES
+from megaroll.checkpoints.huggingface.row_orders import fused_rows
 from megaroll.checkpoints.lazy import LazyTensor, as_bytes, row_blocks
 from megaroll.models.architecture import Architecture
 from megaroll.models.language_model import LanguageModel
+from megaroll.models.layers.recurrent import DeltaNetMixer
 from megaroll.models.lora.slots import EMBEDDING, HEAD, AdapterWeights, output_parts
 from megaroll.models.parallel import collectives
 from megaroll.models.shapes import tensor_shapes
@@ -88,7 +90,7 @@ def _by_module(saved: SavedAdapter, architecture: Architecture, num_added: int) 
             parts = output_parts(architecture, pair.module, shape[0])
             if pair.part == 1 and not parts.any():  # an MLP with no gate has only its up projection
                 pair = pair._replace(part=0)
-            expected = shape[0] if pair.part is None else int((parts == pair.part).sum()), shape[1]
+            expected = shape[0] if pair.part is None else len(_rows_of(pair, architecture, parts)), shape[1]
         else:
             raise CheckpointError(f"The model has no layer for its {pair.label}. {_WRONG_BASE}")
         if found != expected:
@@ -98,7 +100,8 @@ def _by_module(saved: SavedAdapter, architecture: Architecture, num_added: int) 
             raise CheckpointError(f"It adapts {pair.module} twice, once as {pair.label}. {_WRONG_BASE}")
         others.append(pair)
     layers = {name.split(".")[2] for name in modules if name.startswith("decoder.")}
-    if saved.covers_all_layers and architecture.experts is None and 0 < len(layers) < architecture.num_layers:
+    are_alike = architecture.experts is None and not architecture.blocks
+    if saved.covers_all_layers and are_alike and 0 < len(layers) < architecture.num_layers:
         raise CheckpointError(f"It has {len(layers)} layers, and the model {architecture.num_layers}. {_WRONG_BASE}")
     return modules
 
@@ -155,9 +158,13 @@ def _fuse(pairs: list[Pair], architecture: Architecture) -> LowRank:
     """One module's pairs: the first factors stacked, and each second one in its own rows of the fused layer."""
     name, pairs = pairs[0].module, sorted(pairs, key=lambda pair: pair.part or 0)
     firsts, seconds = [_read(pair.label, pair.a) for pair in pairs], [_read(pair.label, pair.b) for pair in pairs]
+    if fused_rows(architecture, pairs[0].label.rpartition(".")[2]) and name.endswith(".in_proj"):
+        return _side_by_side(pairs, firsts, seconds, architecture)
     if not name.endswith(("linear_qkv", "linear_fc1")):
         return LowRank(firsts[0], seconds[0], (Part(0, len(firsts[0]), pairs[0].scale),))
-    heads = architecture.num_attention_heads + 2 * architecture.num_query_groups
+    heads = (
+        architecture.num_attention_heads * (1 + architecture.attention_output_gate) + 2 * architecture.num_query_groups
+    )
     gated = 2 if architecture.gated_linear_unit else 1
     outputs = heads * architecture.kv_channels if name.endswith("qkv") else gated * architecture.ffn_hidden_size
     of_rows, parts, first_rank = output_parts(architecture, name, outputs), [Part()] * 3, 0
@@ -169,10 +176,27 @@ def _fuse(pairs: list[Pair], architecture: Architecture) -> LowRank:
             rows = np.arange(outputs) if pair.interleaved else np.argsort(of_rows, kind="stable")
             parts = [Part(0, rank, pair.scale)] * 3
         else:
-            rows, parts[pair.part] = np.flatnonzero(of_rows == pair.part), Part(first_rank, rank, pair.scale)
+            rows, parts[pair.part] = _rows_of(pair, architecture, of_rows), Part(first_rank, rank, pair.scale)
         b[torch.from_numpy(rows), :rank] = second.to(dtype)
         first_rank += rank
     return LowRank(torch.cat(firsts), b, tuple(parts))
+
+
+def _rows_of(pair: Pair, architecture: Architecture, parts: np.ndarray) -> np.ndarray:
+    """Those of the fused layer that a projection has, in its order. `parts` are from `output_parts`."""
+    runs = fused_rows(architecture, pair.label.rpartition(".")[2])
+    return np.flatnonzero(parts == pair.part) if runs is None else np.concatenate(runs)
+
+
+def _side_by_side(
+    pairs: list[Pair], firsts: list[Tensor], seconds: list[Tensor], architecture: Architecture
+) -> LowRank:
+    """A delta net has more projections than the kernels have parts. They become one, with zeros off the diagonal."""
+    a = torch.cat(firsts)
+    b = torch.zeros(DeltaNetMixer.shape(architecture).width, len(a), dtype=torch.float32, device="cpu")
+    for pair, second, columns in zip(pairs, seconds, b.split(list(map(len, firsts)), 1), strict=True):
+        columns[torch.from_numpy(_rows_of(pair, architecture, np.zeros(0)))] = second.float() * pair.scale
+    return LowRank(a, b, (Part(0, len(a), 1.0),))
 
 
 def _merge_added_rows(head: LowRank, added: Tensor, vocab_size: int) -> tuple[LowRank, Tensor]:

@@ -19,7 +19,7 @@ def differences(left: Architecture, right: Architecture) -> list[str]:
 
 def _essence(model: Architecture) -> Architecture:
     """With one spelling of each setting that has no bearing on the outputs."""
-    rope, all_experts = model.rope, model.experts and len(model.experts.layers) == model.num_layers
+    rope = model.rope
     if rope and isinstance(yarn := rope.scaling, YarnScaling):
         rope = replace(rope, scaling=replace(yarn, attention_factor=round(yarn.attention_factor, 12)))
         model = replace(model, max_positions=max(model.max_positions, yarn.reach))
@@ -30,7 +30,7 @@ def _essence(model: Architecture) -> Architecture:
         softmax_scale=None if model.softmax_scale == model.kv_channels**-0.5 else model.softmax_scale,
         padded_vocab_size=model.vocab_size,
         add_qkv_bias=model.add_qkv_bias or model.add_bias_linear,
-        ffn_hidden_size=0 if all_experts else model.ffn_hidden_size,
+        ffn_hidden_size=model.ffn_hidden_size if model.has_dense_mlp else 0,
     )
 
 

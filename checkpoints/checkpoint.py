@@ -16,6 +16,7 @@ from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.tokenizers import TokenizerSource, listed_end_tokens
 from megaroll.models.architecture import Architecture, NativeVision, Vision
+from megaroll.models.layers.recurrent import RecurrentMixer
 from megaroll.models.layers.registry import BLOCKS
 from megaroll.models.shapes import Shapes, tensor_shapes
 
@@ -166,14 +167,34 @@ def check_architecture(architecture: Architecture) -> None:
     if experts := architecture.experts:
         checks.integer("the number of experts", experts.num_experts, 1, MAX_EXPERTS)
         checks.integer("the router's top-k", experts.topk, 1, experts.num_experts)
+        if experts.latent_size is not None:
+            checks.integer("moe_latent_size", experts.latent_size, 1, 2**31 - 1)
+            if architecture.add_bias_linear or experts.shared_gate:
+                raise UnsupportedError("moe_latent_size is not supported with biases or a gated shared expert.")
         if experts.group_topk:
             checks.integer("moe_router_num_groups", experts.num_groups, experts.group_topk, experts.num_experts)
+    _check_recurrent_blocks(architecture)
     if isinstance(architecture.vision, NativeVision):
         _check_native_vision(architecture.vision, architecture)
     elif architecture.vision is not None:
         _check_vision(architecture.vision, architecture.padded_vocab_size)
     if architecture.speech is not None:
         check_architecture(architecture.speech.fast)
+
+
+def _check_recurrent_blocks(architecture: Architecture) -> None:
+    for name, block in BLOCKS.items():
+        if not issubclass(block, RecurrentMixer) or all(each.mixer != name for each in architecture.blocks):
+            continue
+        if getattr(architecture, name) is None:
+            raise CheckpointError(f"The model has {name} layers, but not their sizes; correct its settings.")
+        shape = block.shape(architecture)
+        for size in ("groups", "heads", "key_size", "value_size", "taps"):
+            checks.integer(f"{size} of the {name} layers", getattr(shape, size), 1, 64 if size == "taps" else 4096)
+        if shape.heads % shape.groups:
+            raise CheckpointError(f"{shape.groups} groups do not divide {shape.heads} {name} heads; correct them.")
+        if shape.delta and (architecture.activation, architecture.normalization) != ("silu", "RMSNorm"):
+            raise UnsupportedError("A gated delta net is supported only with SiLU as the activation, and RMSNorm.")
 
 
 def _check_vision(vision: Vision, rows: int) -> None:

@@ -7,12 +7,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
+from torch import Tensor
+
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints import generation_config, image_processors
 from megaroll.checkpoints.architectures import differences
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.huggingface.writer import save_huggingface
+from megaroll.checkpoints.layer_pairs import paired
 from megaroll.checkpoints.lazy import as_bytes
 from megaroll.checkpoints.megatron.writer import save_iteration
 from megaroll.checkpoints.source import Source, open_checkpoint
@@ -47,7 +50,7 @@ def convert(
     defaults = generation_config.for_end_tokens(generation_config.read(checkpoint.path, loaded), end_tokens)
     with staged(dest) as folder:
         if to == "hf":
-            checkpoint = _with_exact_gelu(_with_image_token(checkpoint, loaded))
+            checkpoint = _with_exact_gelu(_with_image_token(paired(checkpoint), loaded))
             save_huggingface(checkpoint, folder, loaded, end_tokens, defaults)
         else:
             step = checkpoint.iteration or 0
@@ -101,11 +104,16 @@ def check_copy(original: Checkpoint, copy: Checkpoint) -> None:
         name
         for name, tensor in copy.tensors.items()
         if any(
-            as_bytes(block).tobytes() != as_bytes(original.read(name, rows)).tobytes()
-            for rows, block in tensor.blocks()
+            _bits(name, block, copy) != _bits(name, original.read(name, rows), copy) for rows, block in tensor.blocks()
         )
     ]
     if changed:
         raise CheckpointError(
             f"The copy of {original.path} differs in {changed[0]}, so it was not kept; check the disk."
         )
+
+
+def _bits(name: str, values: Tensor, checkpoint: Checkpoint) -> bytes:
+    """Of a delta net's zero-centred norm, transformers stores the gain that the kernels would compute."""
+    is_gain = name.endswith(".out_norm.weight") and checkpoint.architecture.layernorm_zero_centered_gamma
+    return as_bytes(values.float() + 1 if is_gain else values).tobytes()

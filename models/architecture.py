@@ -1,6 +1,7 @@
 """A model's architecture as plain data, under Megatron's names where it has one."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -64,6 +65,7 @@ class Experts:
     group_topk: int | None = None
     shared_ffn_hidden_size: int | None = None
     shared_gate: bool = False
+    latent_size: int | None = None  # the width of the routed experts' inputs and outputs, if not the hidden size
 
     def megatron_settings(self) -> dict[str, object]:
         """The fields that Megatron-LM's arguments and its TransformerConfig spell alike."""
@@ -78,7 +80,31 @@ class Experts:
             "moe_router_group_topk": self.group_topk,
             "moe_shared_expert_intermediate_size": self.shared_ffn_hidden_size,
             "moe_shared_expert_gate": self.shared_gate,
+            "moe_latent_size": self.latent_size,
         }
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet:
+    """The sizes of a gated delta net. Megatron and transformers both put `linear_` before these names."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_head_dim: int
+    value_head_dim: int
+    conv_kernel_dim: int = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba:
+    """The sizes of a Mamba-2 mixer. Megatron has no setting for the last two."""
+
+    num_heads: int
+    head_dim: int
+    state_dim: int
+    num_groups: int
+    conv_kernel_dim: int = 4
+    norm_epsilon: float = 1e-5
 
 
 class LayerBlocks(NamedTuple):
@@ -133,6 +159,10 @@ class Architecture:
     residual_multiplier: float = 1.0  # of each block's output
     logits_scaling: float = 1.0  # divides the logits
 
+    attention_output_gate: bool = False  # whether each head's output is multiplied by a sigmoid
+    delta_net: DeltaNet | None = None
+    mamba: Mamba | None = None
+
     experts: Experts | None = None
     blocks: tuple[LayerBlocks, ...] = ()  # of each layer, where they are not attention and then an MLP or `experts`
     mtp_layers: int = 0  # of multi-token prediction. They draft, and change no output; see `Checkpoint.with_mtp`
@@ -147,6 +177,16 @@ class Architecture:
     @property
     def num_rope_pairs(self) -> int:
         return 0 if self.rope is None else -(-int(self.kv_channels * min(self.rope.percent, 1)) // 2)
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether each layer is one mixer or one MLP, as in Megatron's HybridModel."""
+        return bool(self.blocks) and all((mixer is None) != (mlp is None) for mixer, mlp in self.blocks)
+
+    @property
+    def has_dense_mlp(self) -> bool:
+        """Without one, `ffn_hidden_size` has no bearing on the outputs."""
+        return any(self.blocks_of(layer).mlp not in (None, "experts") for layer in range(self.num_layers))
 
     def blocks_of(self, layer: int) -> LayerBlocks:
         if self.blocks:
@@ -176,8 +216,16 @@ class Architecture:
             blocks=(),
             mtp_layers=0,
             vision=None,
+            delta_net=None,
+            mamba=None,
         )
         return single if single.blocks_of(0) == (mixer, mlp) else replace(single, blocks=(LayerBlocks(mixer, mlp),))
+
+    def with_delta_net(self, sizes: DeltaNet, layers: Collection[int]) -> "Architecture":
+        """With gated delta nets in place of these layers' attention."""
+        usual = enumerate(map(self.blocks_of, range(self.num_layers)))
+        blocks = tuple(each._replace(mixer="delta_net") if layer in layers else each for layer, each in usual)
+        return replace(self, delta_net=sizes, blocks=blocks) if layers else self
 
     def require_text(self, user: str) -> None:
         """Refuse a model that makes no text."""

@@ -7,8 +7,9 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
+from typing import Any
 
 from megaroll.base import collector
 
@@ -71,6 +72,7 @@ def trainer_global(name: str) -> object:
 
 
 with quietly(), _keeping_signals(), collector.paused():
+    from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
     from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
     from megatron.core.inference.async_stream import AsyncStream
     from megatron.core.inference.engines.abstract_engine import AbstractEngine
@@ -138,12 +140,43 @@ __all__ = [
     "TransformerLayer",
     "TransformerLayerSubmodules",
     "VocabParallelEmbedding",
+    "apply_prefix_mapping",
     "build_module",
     "get_bias_dropout_add",
     "get_cuda_rng_tracker",
     "get_num_layers_to_build",
     "get_transformer_layer_offset",
+    "is_hybrid_model",
+    "layer_pattern",
     "make_sharded_tensors_for_checkpoint",
     "quietly",
+    "split_sharded_tensor",
     "trainer_global",
 ]
+
+
+def split_sharded_tensor(sharded: Any, parts: Mapping[str, int]) -> Any:
+    """Have a distributed checkpoint store each of these runs of a ShardedTensor's rows under a key of its own."""
+    with quietly():
+        try:
+            from megatron.core.ssm.utils import _split_tensor_factory
+        except ImportError:
+            from megatron.core.ssm.gated_delta_net import _split_tensor_factory
+    return _split_tensor_factory(sharded, list(parts.values()), list(parts), 0)
+
+
+def is_hybrid_model(module: object) -> bool:
+    """Megatron's HybridModel, which is MambaModel in 0.16. Whoever has one has imported it."""
+    kinds = ("megatron.core.models.hybrid.hybrid_model", "megatron.core.models.mamba.mamba_model")
+    return any(kind.__module__ in kinds for kind in type(module).__mro__)
+
+
+def layer_pattern(model: Any) -> str | None:
+    """Of all stages of a HybridModel. None if it was given each layer's config in its place."""
+    if hasattr(model, "hybrid_layer_pattern"):
+        return model.hybrid_layer_pattern
+    if model.hybrid_override_pattern:
+        return model.hybrid_override_pattern
+    from megatron.core.ssm.mamba_hybrid_layer_allocation import allocate_layers
+
+    return "".join(allocate_layers(model.config.num_layers, model.hybrid_attention_ratio, model.hybrid_mlp_ratio))

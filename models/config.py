@@ -28,6 +28,7 @@ _SAME_NAMES = (
     "add_qkv_bias",
     "softmax_scale",
     "softmax_type",
+    "attention_output_gate",
 )
 
 
@@ -48,6 +49,7 @@ def transformer_config(architecture: Architecture, layout: Layout, dtype: torch.
     )
     # Set after Megatron's checks, which hold for its own experts and attention kernels but not for ours.
     config.activation_func_clamp_value = architecture.activation_func_clamp_value
+    config.hetereogenous_dist_checkpoint = len(set(architecture.blocks)) > 1 or architecture.is_hybrid
     for name, value in (_attention(architecture) | _experts(architecture, layout)).items():
         setattr(config, name, value)
     return config

@@ -123,7 +123,7 @@ class LanguageModel(compat.GPTModel):
     @property
     def state_bytes_per_slot(self) -> int:
         """Of one sequence's recurrent state, on this rank."""
-        return 0
+        return state.bytes_per_slot(self.states)
 
     @property
     def attention_cores(self) -> list[CoreAttention]:
@@ -150,6 +150,14 @@ class LanguageModel(compat.GPTModel):
         with sequences.shared_by_layers():
             out = super().forward(input_ids, position_ids, attention_mask, **more)
         return mappings.gather_from_region(out, self.pg_collection.tp, -1) if gathers else out
+
+    def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> Any:
+        """Under the keys of a HybridModel, if the architecture is one's."""
+        if not self.architecture.is_hybrid:
+            return super().sharded_state_dict(prefix, *args, **kwargs)
+        sharded = super(compat.GPTModel, self).sharded_state_dict(prefix, *args, **kwargs)
+        compat.apply_prefix_mapping(sharded, {f"{prefix}decoder.final_layernorm.": f"{prefix}decoder.final_norm."})
+        return sharded
 
     def embed(self, tokens: Tensor, position_ids: Tensor) -> Tensor:
         """[tokens] to [tokens, hidden]."""

@@ -8,7 +8,7 @@ from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.base.options import Precision
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.layers.core_attention import CoreAttention
-from megaroll.models.layers.linear import ColumnLinear, RowLinear
+from megaroll.models.layers.linear import ColumnLinear, RowLinear, WholeLinear
 from megaroll.ops.backends import uses_triton
 
 
@@ -29,7 +29,7 @@ def set_precision(model: LanguageModel, precision: Precision) -> None:
     elif precision != model.precision:
         rounded = "bfloat16" if precision.compute_dtype == "bfloat16" else None
         for name, module in model.named_modules():
-            if isinstance(module, ColumnLinear | RowLinear):
+            if isinstance(module, ColumnLinear | RowLinear | WholeLinear):
                 module.operand_precision = rounded if name.startswith("vision_") else precision.quantization or rounded
             if isinstance(module, CoreAttention):
                 module.state = replace(module.state, dtype=torch.bfloat16 if rounded else None)

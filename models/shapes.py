@@ -64,9 +64,9 @@ def vision_shapes(vision: Vision | NativeVision, outputs: int) -> Shapes:
 
 def tp_axis(name: str) -> int | None:
     """The axis along which tensor parallelism shards the tensor `name`; None if every rank has it whole."""
-    key = ".".join(name.split(".")[-2:])
+    keys = [".".join(name.split(".")[-count:]) for count in (3, 2)]
     tables = _TP_AXES, *(block.tp_axes for block in BLOCKS.values())
-    return next((axes[key] for axes in tables if key in axes), None)
+    return next((axes[key] for key in keys for axes in tables if key in axes), None)
 
 
 def check_layout(architecture: Architecture, layout: Layout) -> None:

@@ -1,6 +1,6 @@
 """What a block keeps of the tokens that it has seen, and the memory that holds it for a stage.
 
-Each block states its own kind of state. The engine sees only blocks of tokens, which are the same in every layer.
+Each block states its own kind of state. The engine sees only blocks of tokens and slots, the same in every layer.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,6 +11,7 @@ import torch
 
 from megaroll.base.errors import UnsupportedError
 from megaroll.ops.interface import Kernels, KVCache
+from megaroll.ops.recurrence import RecurrentShape, StateSlots
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -24,13 +25,49 @@ class PagedKV:
     dtype: torch.dtype | None = None  # if not that of the activations
 
 
+@dataclass(frozen=True, eq=False)
+class Recurrent:
+    """One recurrent layer's state on this rank. It has one size whatever the length, and lives in a slot."""
+
+    shape: RecurrentShape
+
+
 # The kinds of state that a block can have. Another kind joins this alias, and gets its memory in `StageCache`.
-State = PagedKV
+State = PagedKV | Recurrent
 
 
 class CacheLayer(NamedTuple):
     cache: KVCache
     layer: int
+
+
+class RecurrentCache:
+    """The slots of some blocks' recurrent state. Layers of one shape share the kernels' `StateSlots`."""
+
+    def __init__(self, states: Iterable[State], kernels: Kernels, num_slots: int) -> None:
+        shapes: dict[RecurrentShape, list[Recurrent]] = {}
+        for state in states:
+            if isinstance(state, Recurrent):
+                shapes.setdefault(state.shape, []).append(state)
+        self.pools = [kernels.state_slots(len(alike), shape, num_slots) for shape, alike in shapes.items()]
+        pairs = zip(self.pools, shapes.values(), strict=True)
+        self._layers = {state: (pool, index) for pool, alike in pairs for index, state in enumerate(alike)}
+
+    def __getitem__(self, state: Recurrent) -> tuple[StateSlots, int]:
+        return self._layers[state]
+
+    def release(self) -> None:
+        for pool in self.pools:
+            pool.release()
+
+    def allocate(self) -> None:
+        for pool in self.pools:
+            pool.allocate()
+
+
+def bytes_per_slot(states: Iterable[State]) -> int:
+    """What a `RecurrentCache` of `states` takes."""
+    return sum(4 * state.shape.state_floats for state in states if isinstance(state, Recurrent))
 
 
 class StageCache:
@@ -42,15 +79,17 @@ class StageCache:
 
     def __init__(
         self,
-        states: Iterable[State],
+        states: Sequence[State],
         kernels: Kernels,
         dtype: torch.dtype,
         num_blocks: int,
         block_size: int,
         scratch: bool = False,
         num_window_blocks: int = 0,
+        num_state_slots: int = 0,
     ) -> None:
         self.is_allocated = True
+        self.recurrent = RecurrentCache(states, kernels, num_state_slots)
         self.caches: list[KVCache] = []
         self._layers: dict[State, CacheLayer] = {}
         states = list(states)
@@ -77,12 +116,14 @@ class StageCache:
 
     def release(self) -> None:
         self.is_allocated = False
+        self.recurrent.release()
         for cache in self.caches:
             cache.release()
 
     def allocate(self) -> None:
         for cache in self.caches:
             cache.allocate()
+        self.recurrent.allocate()
         self.is_allocated = True
 
 
@@ -100,6 +141,8 @@ def _by_shape(states: Iterable[State], dtype: torch.dtype) -> dict[tuple[int, in
     """By number of groups, head size and precision."""
     shapes: dict[tuple[int, int, torch.dtype], list[State]] = {}
     for state in states:
+        if not isinstance(state, PagedKV):
+            continue
         if state.key_size != state.value_size:
             raise UnsupportedError(
                 f"A layer has keys of size {state.key_size} and values of size {state.value_size}, "

@@ -1,6 +1,7 @@
 """Which part of each unsharded tensor a rank holds, and loading those parts."""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -68,6 +69,11 @@ class Shard:
         return self.name.startswith("mtp.")
 
     @property
+    def keeps_precision(self) -> bool:
+        """Whether it is never rounded to the model's precision. Buffers and a recurrence's few numbers are not."""
+        return not isinstance(self.tensor, torch.nn.Parameter) or getattr(self.module, "keeps_precision", False)
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.module.matrix_dtype if self.tensor.is_meta else self.tensor.dtype
 
@@ -95,18 +101,21 @@ def shards(model: LanguageModel) -> Iterator[Shard]:
                     "describe; remove it."
                 )
             rank = collectives.rank_in(getattr(module, "tp_group", model.pg_collection.tp))
-            yield Shard(
-                module, path, name, _own_part(shapes[name], tensor.shape, axis, rank, getattr(module, "gated", False))
-            )
+            yield Shard(module, path, name, _own_part(shapes[name], tensor.shape, axis, rank, module))
 
 
-def _own_part(whole: tuple[int, ...], local: tuple[int, ...], axis: int | None, rank: int, gated: bool) -> Part:
+def _own_part(whole: tuple[int, ...], local: tuple[int, ...], axis: int | None, rank: int, module: Any) -> Part:
     part = Part.whole(whole)
     if axis is None:
         return part
     if axis == 1:
         return part._replace(columns=range(rank * local[1], (rank + 1) * local[1]))
-    num_runs = 2 if gated else 1  # a gated layer has its share of the gate rows, and then of the up rows
+    if sizes := getattr(module, "tp_parts", None):
+        firsts = itertools.accumulate((size * whole[0] // local[0] for size in sizes), initial=0)
+        pairs = zip(firsts, sizes, strict=False)
+        return part._replace(rows=tuple(range(first + rank * size, first + (rank + 1) * size) for first, size in pairs))
+    # A gated layer has its share of the gate rows, and then of the up rows.
+    num_runs = 2 if getattr(module, "gated", False) else 1
     starts = [(run * whole[0] + rank * local[0]) // num_runs for run in range(num_runs)]
     return part._replace(rows=tuple(range(start, min(start + local[0] // num_runs, whole[0])) for start in starts))
 
@@ -139,7 +148,9 @@ def load_for_training(model: LanguageModel, read: Read, dtype: torch.dtype) -> N
     for shard in shards(model):
         blank = shard.tensor
         is_parameter = isinstance(blank, torch.nn.Parameter)
-        value: Any = torch.zeros(blank.shape, dtype=dtype if is_parameter else torch.float32, device=model.device)
+        value: Any = torch.zeros(
+            blank.shape, dtype=torch.float32 if shard.keeps_precision else dtype, device=model.device
+        )
         value[: shard.part.shape[0]] = torch.cat([shard.read(read, run) for run in shard.part.rows])
         if is_parameter:
             value = torch.nn.Parameter(value, not shard.is_mtp)  # no loss of ours reaches the MTP layers
@@ -155,7 +166,7 @@ def load_for_training(model: LanguageModel, read: Read, dtype: torch.dtype) -> N
 
 def precision_for(model: LanguageModel, shard: Shard, given: torch.dtype) -> torch.dtype:
     """The precision in which `model` keeps a weight that comes in `given`."""
-    if not isinstance(shard.tensor, torch.nn.Parameter):
+    if shard.keeps_precision:
         return given
     fits = model.kernels.activation_dtype(given) == model.activation_dtype
     return model.chosen_dtype or (given if fits else model.config.params_dtype)

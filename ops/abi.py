@@ -120,6 +120,36 @@ PlanDispatch = _struct(
     (_pointer, "local_starts counts inputs outputs"),
 )
 AddExpertBiases = _struct("AddExpertBiases", (_pointer, "rows starts biases row_weights"), (_int, "width"), _out)
+CopyRuns = _struct(
+    "CopyRuns",
+    (_pointer, "rows x"),
+    (_int, "x_row_stride x_run_stride"),
+    _out,
+    (_int, "out_row_stride out_run_stride runs length"),
+)
+RecurrentShape = _struct(
+    "RecurrentShape", (_int, "delta groups heads key_size value_size taps channels first_query first_key first_value")
+)
+StateSlots = _struct("StateSlots", (_pointer, "data"), (_int, "stride"), (_pointer, "reads writes"))
+ScanInputs = _struct("ScanInputs", (_pointer, "convolved decays strengths"))
+_recurrent = _rows, (RecurrentShape, "shape"), (StateSlots, "slots")
+Convolve = _struct(
+    "Convolve",
+    *_recurrent,
+    (_pointer, "x"),
+    (_int, "width first_channel first_step first_strength"),
+    (_pointer, "weights bias log_rates step_bias out decays strengths"),
+)
+Scan = _struct("Scan", *_recurrent, (ScanInputs, "inputs"), (_pointer, "skips out"))
+GatedNorm = _struct(
+    "GatedNorm", _rows, (Norm, "norm"), (_pointer, "x gates"), (_int, "gate_stride groups size gates_first")
+)
+ScanGradient = _struct(
+    "ScanGradient",
+    *_recurrent,
+    (ScanInputs, "inputs"),
+    (_pointer, "starts out_grads state_grads query_grads key_grads value_grads decay_grads strength_grads"),
+)
 Position = _struct("Position", (_int, "op phase"))
 MatrixProduct = _struct(
     "MatrixProduct", (_pointer, "a b c"), (_int, "rows columns depth a_row a_step b_step c_row accumulate")
@@ -145,4 +175,5 @@ _IN_ORDER = [Pack, Embed, Linear, Normalize, Activate, Gather, Store, Attend, Sa
 _IN_ORDER += [Route, GroupByExpert, ExpertLinear, CombineExperts]
 _IN_ORDER += [MatrixProducts, AttentionGradient, NormGradient, SwigluGradient, SoftmaxStatistics, SoftmaxGradient]
 _IN_ORDER += [AllReduce, AllGather, AllToAll, PlanDispatch, AddExpertBiases]
+_IN_ORDER += [CopyRuns, Convolve, Scan, GatedNorm, ScanGradient]
 KINDS = {struct: kind for kind, struct in enumerate(_IN_ORDER)}

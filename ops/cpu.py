@@ -8,6 +8,8 @@ from megaroll.ops import abi
 from megaroll.ops.adapters import RANK_TILE, Bank, Groups
 from megaroll.ops.interface import UNROUNDED, Activation, AttentionMetadata, CosSin, Norm, Operands, Softmax
 from megaroll.ops.program import Program, Rows
+from megaroll.ops.recurrence import Recurrence, RecurrentShape, ScanInputs, StateMetadata, StateSlots
+from megaroll.ops.recurrent_program import record_gated_norm, record_scan
 from megaroll.ops.sampler_types import SamplerOutput
 from megaroll.ops.storage import PackedMatrix, PagedCache
 
@@ -94,6 +96,29 @@ def attend(
     out = queries.new_empty(queries.shape)
     program.store(rows, qkv, cos_sin, cache, layer, metadata)
     program.attend(rows, qkv, cache, layer, metadata, softmax, out.flatten(1))
+    program.run()
+    return out
+
+
+def state_slots(layers: int, shape: RecurrentShape, slots: int) -> StateSlots:
+    return StateSlots(layers, shape, slots)
+
+
+def scan(projected: Tensor, recurrence: Recurrence, slots: StateSlots, layer: int, metadata: StateMetadata) -> Tensor:
+    program = Program()
+    shape = recurrence.shape
+    widths = shape.channels, shape.heads, shape.heads, shape.values
+    *between, out = (projected.new_empty(len(projected), width) for width in widths)
+    state = slots, layer, metadata
+    record_scan(program, _rows(projected), projected.contiguous(), recurrence, *state, ScanInputs(*between), out)
+    program.run()
+    return out
+
+
+def gated_norm(scanned: Tensor, projected: Tensor, recurrence: Recurrence) -> Tensor:
+    program = Program()
+    out = scanned.clone()
+    record_gated_norm(program, _rows(out), out, projected.contiguous(), recurrence)
     program.run()
     return out
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megaroll.ops.adapters import Bank, Groups
+from megaroll.ops.recurrence import Recurrence, RecurrentShape, StateMetadata, StateSlots
 from megaroll.ops.sampler_types import SamplerOutput
 
 
@@ -145,6 +146,16 @@ class Kernels(Protocol):
 
         `queries` are [tokens, heads, size], and so is the result.
         """
+
+    def state_slots(self, layers: int, shape: RecurrentShape, slots: int) -> StateSlots: ...
+
+    def scan(
+        self, projected: Tensor, recurrence: Recurrence, slots: Any, layer: int, metadata: StateMetadata
+    ) -> Tensor:
+        """Convolve `projected` [tokens, width], and run the recurrence. The result is float32 [tokens, values]."""
+
+    def gated_norm(self, scanned: Tensor, projected: Tensor, recurrence: Recurrence) -> Tensor:
+        """What follows `scan`, in the precision of `projected`."""
 
     def sample(
         self,

@@ -108,6 +108,13 @@ class Program:
         width = x.shape[-1]
         self.append(abi.Gather, rows, self.floats(x, width), self.ints(select), width, self.floats(out, width))
 
+    def copy(self, rows: Rows, x: Tensor, out: Tensor) -> None:
+        """Both are views [rows, runs, length], whose runs are contiguous."""
+        assert x.shape[1:] == out.shape[1:] and x.stride(2) == out.stride(2) == 1
+        assert x.dtype == out.dtype == torch.float32
+        self._kept += [x, out]
+        self.append(abi.CopyRuns, rows, x.data_ptr(), *x.stride()[:2], out.data_ptr(), *out.stride()[:2], *x.shape[1:])
+
     def store(
         self,
         rows: Rows,

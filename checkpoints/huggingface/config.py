@@ -67,7 +67,9 @@ def new_config(model_type: str, settings: Mapping[str, Any]) -> Any:
         if isinstance(part, Mapping) and isinstance(part.get("num_hidden_layers"), int):
             checks.integer("num_hidden_layers", part["num_hidden_layers"], high=MAX_LAYERS)
     try:
-        return CONFIG_MAPPING[model_type](**settings)
+        kind = CONFIG_MAPPING[model_type]
+        # transformers saves infinity as a dict, and turns that back only when it reads the file itself.
+        return kind(**getattr(kind, "_decode_special_floats", dict)(dict(settings)))
     except Exception as error:  # transformers validates with errors of several kinds
         raise CheckpointError(f"The model's config is not valid ({one_line(error)}); correct it.") from error
 

@@ -1,9 +1,11 @@
 """How some Hugging Face tensors become one of Megatron's, and back."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from megaroll.checkpoints.huggingface.row_orders import fused_rows
 from megaroll.checkpoints.lazy import LazyTensor, concatenate
 from megaroll.models.architecture import Architecture
 from megaroll.models.shapes import Shapes
@@ -51,9 +53,35 @@ class Rule:
         return dict(zip(self.sources, [part.transposed() if self.transposed else part for part in parts], strict=True))
 
 
+@dataclass(frozen=True)
+class ScatteredRule(Rule):
+    """For sources whose rows lie anywhere in Megatron's tensor."""
+
+    places: tuple[tuple[range, ...], ...]  # of each source's rows, in its order
+
+    @property
+    def source_shapes(self) -> Shapes:
+        pairs = zip(self.sources, self.places, strict=True)
+        return {name: (sum(map(len, runs)), *self.shape[1:]) for name, runs in pairs}
+
+    def join(self, tensors: Mapping[str, LazyTensor]) -> LazyTensor:
+        pieces = {}
+        for name, runs in zip(self.sources, self.places, strict=True):
+            firsts = itertools.accumulate(map(len, runs), initial=0)
+            pieces |= {run.start: tensors[name].rows(first, len(run)) for run, first in zip(runs, firsts, strict=False)}
+        return concatenate([pieces[start] for start in sorted(pieces)])
+
+    def split(self, tensor: LazyTensor) -> dict[str, LazyTensor]:
+        pairs = zip(self.sources, self.places, strict=True)
+        return {name: concatenate([tensor.rows(run.start, len(run)) for run in runs]) for name, runs in pairs}
+
+
 def rule_for(name: str, shape: tuple[int, ...], sources: Sequence[str], model: Architecture, transposed: bool) -> Rule:
     """Sources of equal height follow each other, but queries, keys and values alternate by query group."""
     module = name.rpartition(".")[0]
+    places = tuple(tuple(fused_rows(model, source.split(".")[-2]) or ()) for source in sources)
+    if all(places):
+        return ScatteredRule(name, shape, tuple(sources), (), 1, False, places)
     groups, runs = 1, (shape[0] // len(sources),) * len(sources)
     if module.endswith("linear_qkv"):
         groups, head = model.num_query_groups, model.kv_channels

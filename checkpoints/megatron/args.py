@@ -6,6 +6,7 @@ from typing import Any
 
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.megatron import config as megatron_config
+from megaroll.checkpoints.megatron import hybrids
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.models.architecture import Architecture, Experts, Llama3Scaling, Rope, YarnScaling, yarn_attention_factor
 
@@ -50,6 +51,7 @@ _SAME_NAMES = (
     "add_bias_linear",
     "add_qkv_bias",
     "softmax_type",
+    "attention_output_gate",
 )
 _DERIVED = ("activation_func", "bias_activation_fusion", "share_embeddings_and_output_weights")
 NAMES = {*_RENAMED, *_SWITCHES, *_SAME_NAMES} | (megatron_settings.DEFAULTS.keys() - {*_RENAMED.values(), *_DERIVED})
@@ -107,6 +109,7 @@ def from_architecture(model: Architecture) -> tuple[dict[str, Any], dict[str, An
         "window_attn_skip_freq": _pattern(model.window_layers, model.num_layers) if model.window else None,
         "num_experts": None,
     }
+    args |= hybrids.to_args(model)
     fields: dict[str, Any] = {}
     if model.mtp_layers:
         args["mtp_num_layers"] = model.mtp_layers

@@ -11,6 +11,7 @@ from typing import Any
 from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.checkpoint import MAX_EXPERTS, MAX_LAYERS
+from megaroll.checkpoints.megatron import hybrids
 from megaroll.checkpoints.megatron.settings import override_flags, refuse_unsupported, with_defaults
 from megaroll.models.architecture import Architecture, Experts, Llama3Scaling, Rope, YarnScaling, yarn_attention_factor
 
@@ -31,13 +32,14 @@ def to_architecture(settings: Mapping[str, Any], rows: int, vocab_size: int) -> 
     """`rows` is the height of the stored embedding table, of which `vocab_size` are real tokens."""
     config = with_defaults(settings)
     refuse_unsupported(config)
+    config = hybrids.as_hybrid_model_reads(config)
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
     num_layers = _size(config, "num_layers", MAX_LAYERS)
     ffn_hidden_size = config["ffn_hidden_size"] or 4 * hidden
     positions = _choice(config, "position_embedding_type", ("learned_absolute", "rope", "yarn", "none"))
     window, window_layers = _window(config, num_layers)
     fused_clamp = "activation_func_tanh_clamp_scale" in settings  # a field of 0.21, whose fused SwiGLU clamps
-    return Architecture(
+    model = Architecture(
         num_layers=num_layers,
         hidden_size=hidden,
         ffn_hidden_size=ffn_hidden_size,
@@ -65,7 +67,9 @@ def to_architecture(settings: Mapping[str, Any], rows: int, vocab_size: int) -> 
         window=window,
         window_layers=window_layers,
         experts=_experts(config, num_layers, ffn_hidden_size) if config["num_moe_experts"] else None,
+        attention_output_gate=bool(config["attention_output_gate"]),
     )
+    return hybrids.with_blocks(model, config)
 
 
 def _post_norms(config: Mapping[str, Any]) -> bool:
@@ -171,6 +175,7 @@ def _experts(config: Mapping[str, Any], num_layers: int, ffn_hidden_size: int) -
         expert_bias=bool(config["moe_router_enable_expert_bias"]),
         shared_ffn_hidden_size=config["moe_shared_expert_intermediate_size"] or None,
         shared_gate=bool(config["moe_shared_expert_gate"] and config["moe_shared_expert_intermediate_size"]),
+        latent_size=config["moe_latent_size"] or None,
     )
     return replace(experts, **_routing(config)) if experts.layers else None
 

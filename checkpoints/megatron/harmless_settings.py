@@ -161,9 +161,8 @@ _OF_ABSENT_BLOCKS = """
     bert_load beta_fast beta_slow biencoder_projection_dim biencoder_shared_query_context_model cache_mla_latents
     classes_fraction csa_* data_per_class_fraction dino_* disable_mamba_mem_eff_path dsa_* embedding_path
     experimental_attention_variant_loss_scale_func gdn_* gdp_* hash_moe_vocab_size ict_head_size ict_load
-    indexer_batch_size indexer_log_interval iter_per_epoch keep_mtp_in_bf16 kv_lora_rank linear_attention_freq
-    linear_conv_kernel_dim linear_cp_layout linear_cp_mode linear_key_head_dim linear_num_key_heads
-    linear_num_value_heads linear_value_head_dim mamba_* mask_factor mask_prob mask_type mhc_* mla_down_proj_fusion
+    indexer_batch_size indexer_log_interval iter_per_epoch keep_mtp_in_bf16 kv_lora_rank
+    linear_cp_layout linear_cp_mode mamba_* mask_factor mask_prob mask_type mhc_* mla_down_proj_fusion
     mla_proj_use_quantization moe_pad_expert_input_to_capacity moe_router_qb_num_bins moe_router_quantile_balancing_ema
     moe_router_quantile_balancing_estimation_scope moe_shortcut_disable_mtp moe_shortcut_parallel moe_shortcut_post_norm
     moe_token_drop_policy mrope_interleaved mrope_section mtp_* mup_* num_channels num_classes num_residual_streams

@@ -1,5 +1,6 @@
 """Reading Megatron-LM's legacy format: a `torch.save` file for each rank, under `mp_rank_*`."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron.names import EXPERT, LAYER, normalize, renumbered
 from megaroll.checkpoints.pickles import load_archive, refuse_tensor_object
 from megaroll.models.shapes import tp_axis
+from megaroll.ops.recurrence import RecurrentShape
 
 Tensors = dict[str, LazyTensor]
 
@@ -101,10 +103,25 @@ class _Ranks:
             return parts[0]
         if axis == 1:
             return concatenate(parts, axis=1)
+        if sizes := _recurrent_parts(name, shards[0]):
+            firsts = itertools.accumulate(sizes, initial=0)
+            return concatenate([part.rows(*run) for run in zip(firsts, sizes, strict=False) for part in parts])
         fc2 = shards[0].get(name.rpartition("linear_fc1.")[0] + "linear_fc2.weight")
         if fc2 is not None and parts[0].shape[0] == 2 * fc2.shape[1]:  # each rank has its gate, then its up
             parts = [half for halves in zip(*(part.split(2) for part in parts), strict=True) for half in halves]
         return concatenate(parts)
+
+
+def _recurrent_parts(name: str, shard: Tensors) -> tuple[int, ...]:
+    """The rows that one rank has of each part of a recurrent block's fused tensor."""
+    block, module, _ = name.rsplit(".", 2) if name.count(".") > 1 else ("", "", "")
+    if module not in ("in_proj", "conv1d"):
+        return ()
+    heads = shard[f"{block}.A_log"].shape[0]
+    values = shard[f"{block}.out_proj.weight"].shape[1]
+    keys = (shard[f"{block}.conv1d.weight"].shape[0] - values) // 2
+    shape = RecurrentShape(f"{block}.D" not in shard, 1, heads, keys, values // heads, 1)
+    return shape.projected_parts if module == "in_proj" else shape.convolved_parts
 
 
 def _has_own_head(tensors: Tensors) -> bool:

@@ -31,6 +31,7 @@ from megaroll.models.executors.tracing import is_identity, unknown_submodule
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.layers.block import Block
 from megaroll.models.layers.linear import HasMatrix
+from megaroll.models.layers.recurrent import RecurrentMixer
 from megaroll.models.lora import trained
 from megaroll.models.parallel import collectives
 from megaroll.models.parallel.ranks import Ranks
@@ -53,7 +54,7 @@ _vocab_sizes: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary(
 
 
 class LiveModel:
-    """A GPTModel or LLaVAModel with any spec: bare, wrapped, or a list of this rank's pipeline chunks."""
+    """A GPTModel, HybridModel or LLaVAModel with any spec: bare, wrapped, or this rank's pipeline chunks."""
 
     def __init__(self, model: Any) -> None:
         self.wrappers: list[Any] = []
@@ -62,7 +63,7 @@ class LiveModel:
         self._vision: Vision | NativeVision | None = None
         self._overrides: Mapping[str, Any] = {}  # those of the last `new_inference_model`
         for part in model if isinstance(model, list | tuple | torch.nn.ModuleList) and len(model) else [model]:
-            while not isinstance(part, compat.GPTModel) and isinstance(getattr(part, "module", None), torch.nn.Module):
+            while not _is_language_model(part) and isinstance(getattr(part, "module", None), torch.nn.Module):
                 self.wrappers.append(part)
                 part = getattr(part, "_orig_mod", part.module)  # torch.compile's `module` is that of what it wraps
             has_tower = hasattr(part, "vision_model") or native_vision.model_type_of(getattr(part, "config", None))
@@ -70,9 +71,10 @@ class LiveModel:
                 if self._llava is None:
                     self._llava = part
                 part = part.language_model
-            if not isinstance(part, compat.GPTModel):
+            if not _is_language_model(part):
                 raise UnsupportedError(
-                    f"A {type(part).__name__} is no Megatron GPTModel or LLaVAModel; pass one, or its chunks."
+                    f"A {type(part).__name__} is no Megatron GPTModel, HybridModel or LLaVAModel; "
+                    "pass one, or its chunks."
                 )
             self.chunks.append(part)
         self.first = self.chunks[0]
@@ -300,7 +302,8 @@ class LiveModel:
             path = f"decoder.layers.{ours.layer_number - 1}"
             live_architecture.check_copied_settings(theirs, ours, architecture, path)
         if (norm := inference_model.final_norm) is not None:
-            final_norm = self.chunks[-1].decoder.final_layernorm
+            decoder = self.chunks[-1].decoder
+            final_norm = decoder.final_norm if compat.is_hybrid_model(self.first) else decoder.final_layernorm
             live_architecture.check_copied_settings(final_norm, norm, architecture, "decoder.final_layernorm")
 
     def _changed_setting(self, inference_model: LanguageModel) -> str | None:
@@ -391,11 +394,17 @@ def _check_layer(theirs: torch.nn.Module, ours: torch.nn.Module, path: str) -> N
     for name, child in theirs.named_children():
         if is_identity(child) or name == "cudagraph_manager":
             continue
-        counterpart = getattr(ours, name, None)
+        if isinstance(ours, RecurrentMixer) and name in ("act", "split_conv1d_scan"):  # Mamba's SiLU, and its kernel
+            continue
+        counterpart: Any = getattr(ours, live_architecture.our_name(name, ours), None)
         if counterpart is None or is_identity(counterpart):
             raise unknown_submodule(f"{path}.{name}", child)
         if isinstance(counterpart, Block):
-            _check_layer(child, getattr(ours, name), f"{path}.{name}")
+            _check_layer(child, counterpart, f"{path}.{name}")
+
+
+def _is_language_model(module: object) -> bool:
+    return isinstance(module, compat.GPTModel) or compat.is_hybrid_model(module)
 
 
 def _check_readable(name: str, tensor: Tensor) -> None:

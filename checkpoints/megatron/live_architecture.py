@@ -21,8 +21,12 @@ from megaroll.models.architecture import Architecture, Llama3Scaling, NativeVisi
 from megaroll.models.layers import activation, rope
 from megaroll.models.layers.core_attention import CoreAttention
 from megaroll.models.layers.experts import ExactRouter
+from megaroll.models.layers.recurrent import RecurrentMixer
 
-_COPIED_SETTINGS = frozenset({"eps", "topk", "scale", "softmax_scale", "activation_func"})
+# Arguments of Megatron's recurrent modules that no config has and no tensor shows, with their defaults.
+_MIXER_ARGUMENTS = {"use_qk_l2norm": True, "norm_before_gate": False}
+_COPIED_SETTINGS = frozenset({"eps", "topk", "scale", "softmax_scale", "activation_func", *_MIXER_ARGUMENTS})
+_MAMBA_LAYER = {"mixer": "self_attention", "norm": "input_layernorm"}
 
 
 def settings_of(config: Any) -> dict[str, Any]:
@@ -47,10 +51,8 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any], warns: bo
         "seq_length": model.max_sequence_length,
         "share_embeddings_and_output_weights": model.share_embeddings_and_output_weights,
         "position_embedding_type": model.position_embedding_type,
-        "rotary_base": model.rotary_base,
-        "rotary_percent": model.rotary_percent,
+        **(_hybrid_settings(model) if compat.is_hybrid_model(model) else _gpt_settings(model)),
         "seq_len_interpolation_factor": getattr(rotary, "seq_len_interpolation_factor", None),
-        "rope_scaling": model.rotary_scaling,
         "qk_l2_norm": model.config.qk_l2_norm or any(kind.__name__ == "L2Norm" for kind in modules),
     }
     is_native = native_vision.model_type_of(model.config) is not None
@@ -73,6 +75,34 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any], warns: bo
     raise UnsupportedError(
         "The model's RoPE frequencies are not those that its settings give; describe them in config_overrides."
     )
+
+
+def _gpt_settings(model: Any) -> dict[str, Any]:
+    rope = {"rotary_base": model.rotary_base, "rotary_percent": model.rotary_percent}
+    return rope | {"rope_scaling": model.rotary_scaling}
+
+
+def _hybrid_settings(model: Any) -> dict[str, Any]:
+    """A HybridModel forgets RoPE's settings, but its frequencies tell them."""
+    if (pattern := compat.layer_pattern(model)) is None:
+        raise UnsupportedError("A HybridModel with a config for each layer is not supported; give it a layer pattern.")
+    settings: dict[str, Any] = {"hybrid_layer_pattern": pattern, "rope_scaling": False}
+    if model.position_embedding_type == "yarn":
+        settings["rotary_base"] = model.rotary_pos_emb.rotary_base
+    elif model.position_embedding_type == "rope":
+        frequencies = model.rotary_pos_emb.inv_freq.double()
+        pairs = len(frequencies)
+        settings["rotary_percent"] = 2 * pairs / model.config.kv_channels
+        if pairs > 1:
+            base = frequencies[-1].item() ** (-pairs / (pairs - 1))
+            roundings = [float(f"{base:.{digits}g}") for digits in range(1, 9)]
+            settings["rotary_base"] = next((each for each in roundings if math.isclose(each, base, rel_tol=2e-6)), base)
+    return settings
+
+
+def our_name(name: str, ours: Module) -> str:
+    """What a layer of ours calls the submodule `name` of a Mamba layer. Other names stay."""
+    return _MAMBA_LAYER.get(name, name) if isinstance(ours, compat.TransformerLayer) else name
 
 
 def of_vision(llava: Any) -> Vision | NativeVision | None:
@@ -133,8 +163,9 @@ def check_copied_settings(theirs: Module, ours: Module, architecture: Architectu
 
 
 def _submodule(root: Module, name: str) -> Module | None:
+    first, dot, rest = name.partition(".")
     try:
-        return root.get_submodule(name)
+        return root.get_submodule(our_name(first, root) + dot + rest)
     except AttributeError:
         return None
 
@@ -156,6 +187,10 @@ def _check_numbers(theirs: Any, ours: Any, path: str) -> None:
     if isinstance(ours, ExactRouter):
         pairs["topk"] = getattr(theirs, "topk", None), ours.config.moe_router_topk
         pairs["score_function"] = getattr(theirs, "score_function", None), ours.config.moe_router_score_function
+    elif isinstance(ours, RecurrentMixer):
+        for name, usual in _MIXER_ARGUMENTS.items():
+            if getattr(theirs, name, usual) != usual:
+                raise UnsupportedError(f"{path} has {name}={not usual}, which is not supported; build it without.")
     elif isinstance(theirs, CoreAttention):
         pairs["scale"] = theirs.scale, ours.scale
     elif isinstance(ours, CoreAttention) and hasattr(theirs, "scale_mask_softmax"):

@@ -8,14 +8,16 @@ from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.megatron.settings import override_flags
 from megaroll.checkpoints.megatron.yaml_configs import imported_tokenizer, short_name
 
+_STACK_SPECS = ("hybrid_stack_spec", "mamba_stack_spec")
 # The keys, beside config fields, that this file reads.
-NAMES = {"_target_", "_builder_", "transformer", "transformer_layer_spec", "dataset_seq_length"}
+NAMES = {"_target_", "_builder_", "transformer", "transformer_layer_spec", "dataset_seq_length", *_STACK_SPECS}
 
 # A config's class can change the model in code, as Gemma's does (custom_layers.py). These do not.
-_BASE_CLASSES = re.compile(r"(Bridge)?GPT(Model)?(Config|Provider)")
+_BASE_CLASSES = re.compile(r"(Bridge)?(GPT|Hybrid|Mamba)(Model)?(Config|Provider)")
 _FAMILY_CLASSES = re.compile(
     r"(GPT|GPTOSS|Llama[23]?|Llama3[123]|CodeLlama|Llama31Nemotron(Nano8B|70B)|Mistral|MistralNeMo|MistralSmall3"
     r"|Mixtral|Nemotron[34]?|Phi3|Qwen2|Qwen25|Qwen3|Qwen3MoE|Starcoder2?|GLMMoE|GLM45(Air)?|ChatGLM[23]?|Baichuan2"
+    r"|Qwen3Next|NemotronH|NemotronNano(9|12)Bv2|Nemotron3(Nano|Super)"
     r"|SarvamMoE|OlMoE)(Model)?(Config|Provider)(\d\w*|Mini)?"
 )
 _PLAIN_SPECS = (
@@ -25,7 +27,9 @@ _PLAIN_SPECS = (
     "get_gpt_decoder_block_spec",
     "get_gpt_layer_local_spec",
     "get_gpt_layer_with_transformer_engine_spec",
+    "get_transformer_block_with_experimental_attention_variant_spec",
 )
+_PLAIN_STACKS = re.compile(r"(get_default_|transformer_engine_)?(hybrid|mamba)_stack_spec")
 
 # Bridge 0.3 keeps YaRN in attributes that it does not save. Its GPTOSSBridge, the only code that sets the first five
 # fields so, always sets the others to these values (models/gpt_oss/gpt_oss_bridge.py).
@@ -86,7 +90,7 @@ def _refuse_custom_code(config: Mapping[str, Any]) -> None:
             f"pass {override_flags({'_target_': None})}."
         )
     builder = short_name(config.get("_builder_"))
-    if builder not in (None, "GPTModelBuilder"):
+    if builder not in (None, "GPTModelBuilder", "HybridModelBuilder", "MambaModelBuilder"):
         raise UnsupportedError(
             f"The model builder {builder} is not supported. If it builds a plain GPTModel, "
             f"pass {override_flags({'_builder_': None})}."
@@ -95,8 +99,14 @@ def _refuse_custom_code(config: Mapping[str, Any]) -> None:
     spec = short_name(config.get("transformer_layer_spec"))
     if spec and spec not in _PLAIN_SPECS:
         raise UnsupportedError(f"transformer_layer_spec={spec} is not supported. {remedy}")
+    for name in _STACK_SPECS:
+        if (stack := short_name(config.get(name))) and not _PLAIN_STACKS.fullmatch(stack):
+            raise UnsupportedError(
+                f"{name}={stack} is not supported. If it builds Megatron's own layers, "
+                f"pass {override_flags({name: None})}."
+            )
     # Before megatron-core 0.21, GPTModelConfig leaves out each field that holds a function.
-    if builder and "transformer_layer_spec" not in config:
+    if builder == "GPTModelBuilder" and "transformer_layer_spec" not in config:
         raise UnsupportedError(f"The model has a transformer_layer_spec that its config does not name. {remedy}")
 
 

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping
 
 from megaroll.base.errors import CheckpointError
 from megaroll.checkpoints.lazy import LazyTensor, concatenate
+from megaroll.models.layers.recurrent import DeltaNetMixer, MambaMixer
 
 Named = Iterator[tuple[str, LazyTensor]]
 
 # Transformer Engine fuses a norm into the linear layer after it. Distributed checkpoints always use these names.
 FUSED_NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "self_attention.in_proj.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
     "encoder.linear_fc1.layer_norm_": "encoder.linear_fc1.layer_norm.",  # a vision projector's
     "encoder.layer_norm_": "encoder.layer_norm.",
@@ -31,6 +33,22 @@ _HARMLESS = re.compile(
 )
 _STACKED_LAYERS = re.compile(r"((?:vision_model\.)?decoder\.(?:layers|deepstack_merger_list))\.(\D.*)")
 _EXPERTS = re.compile(r"(.*\.mlp\.experts)\.(?:experts\.)?(?:(\d+)\.)?(linear_fc[12]\.[a-z_]+)(\d+)?")
+# What a HybridModel calls these, and slime its delta net's norm.
+_OTHER_SPELLINGS = [
+    (re.compile(theirs), ours)
+    for theirs, ours in {
+        r"^decoder\.final_norm\.": "decoder.final_layernorm.",
+        r"^(decoder\.layers\.\d+)\.mixer\.": r"\1.self_attention.",
+        r"^(decoder\.layers\.\d+)\.(norm|self_attention\.input_layernorm)\.": r"\1.input_layernorm.",
+        r"\.conv1d_(weight|bias)": r".conv1d.\1",
+    }.items()
+]
+# A distributed checkpoint has each part of a recurrent block's fused tensors under a key of its own.
+_PARTS = [
+    (module, names)
+    for mixer in (DeltaNetMixer, MambaMixer)
+    for module, names in ((".in_proj.", mixer.projected_names), (".conv1d.", mixer.convolved_names))
+]
 _GROUPED_GEMM = re.compile(r"(.*\.mlp\.experts)\.weight([12])")
 
 
@@ -44,12 +62,18 @@ def normalize(tensors: Mapping[str, LazyTensor], num_experts: int = 0) -> dict[s
     named = ((name, tensor) for name, tensor in named if not (is_harmless(name) or name.startswith("mtp.")))
     result = {}
     for name, tensor in _single_experts(_single_layers(named), num_experts):
+        for pattern, ours in _OTHER_SPELLINGS:
+            name = pattern.sub(ours, name)
         for theirs, local in (*FUSED_NORMS.items(), *_OTHER_NORMS.items()):
             name = name.replace(theirs, local)
         result[name] = tensor
     # A checkpoint with singleton shards keeps a gated layer's gate in weight_w, and its up rows in weight_v.
     for gate in [name for name in result if name.endswith("_w") and name[:-1] + "v" in result]:
         result[gate[:-2]] = concatenate([result.pop(gate), result.pop(gate[:-1] + "v")])
+    for module, parts in _PARTS:
+        for whole in [name.rpartition(".")[0] for name in result if name.endswith(f".{parts[0]}") and module in name]:
+            if all(f"{whole}.{part}" in result for part in parts):
+                result[whole] = concatenate([result.pop(f"{whole}.{part}") for part in parts])
     return result
 
 

@@ -15,10 +15,12 @@ from megaroll.checkpoints.megatron import args as megatron_args
 from megaroll.checkpoints.megatron import (
     base_model,
     custom_layers,
+    hybrids,
     known_settings,
     legacy,
     model_classes,
     native_vision,
+    slime_qwen,
     torch_dist,
     trainer_args,
     vision_settings,
@@ -106,7 +108,7 @@ def open_megatron(folder: Path, iteration: int | str | None, overrides: Mapping[
 
 
 def _interpret(saved: Saved, folder: Path, iteration: int | str | None, overrides: Mapping[str, Any]) -> Checkpoint:
-    customized = custom_layers.read(_with_overrides(saved, overrides), overrides)
+    customized = custom_layers.read(slime_qwen.as_native_args(_with_overrides(saved, overrides)), overrides)
     given = customized.settings
     vision: Vision | NativeVision | None = architectures.from_plain(saved.notes.get("architecture", {}).get("vision"))
     if model_type := native_vision.model_type_of(given):
@@ -117,6 +119,8 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
     if _EMBEDDINGS not in tensors:
         example = min(tensors, default="none")
         raise UnsupportedError(f"{folder} is not a whole GPT model: it has no {_EMBEDDINGS} (first tensor: {example}).")
+    if hybrids.is_hybrid(config) or any(name.endswith("decoder.final_norm.weight") for name in saved.tensors):
+        config = config if "architecture" in saved.notes else hybrids.with_stored_pattern(config, tensors)
     if config.get("enable_gpt_oss"):  # ModelOpt turns YaRN on, but builds the embedding that the arguments name
         config["add_position_table"] = _POSITIONS in tensors
     image_settings = None
@@ -146,7 +150,7 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
         format=saved.format,
         iteration=iteration,
         architecture=replace(architecture, vision=vision),
-        tensors=tensors,
+        tensors=slime_qwen.as_native_tensors(tensors, architecture, folder),
         find_mtp=lambda: megatron_mtp.normalize(saved.tensors, config.get("num_moe_experts") or 0),
         tokenizer_source=vocab.source,
         end_tokens=tuple(token for token in end_tokens if token is not None and 0 <= token < rows),

@@ -13,16 +13,10 @@ from megaroll.base.errors import UnsupportedError
 # Settings that change a model's outputs in ways that we do not implement, whenever they are set.
 REFUSED = (
     "multi_latent_attention",
-    "attention_output_gate",
     "final_logit_softcapping",
     "experimental_attention_variant",
     "use_legacy_models",
     "use_transformer_engine_full_layer_spec",
-    "hybrid_layer_pattern",
-    "hybrid_override_pattern",
-    "hybrid_attention_ratio",
-    "hybrid_mlp_ratio",
-    "is_hybrid_model",
     "heterogeneous_layers_config_path",
     "heterogeneous_layers_config_encoded_json",
     "heterogeneous_block_specs",
@@ -32,7 +26,6 @@ REFUSED = (
     "enable_mhc_connections",
     "wide_residual",
     "wide_residual_num_streams",
-    "moe_latent_size",
     "moe_apply_probs_on_input",
     "moe_shortcut_connection",
     "moe_num_hash_layers",
@@ -70,6 +63,17 @@ REFUSED = (
 )
 # How these three spell "off".
 _OFF = {"export_model_type": "GPTModel", "export_real_quant_cfg": "None", "export_kv_cache_quant": "none"}
+HYBRID_SPECS = [
+    [f"megatron.core.models.{kind}.{kind}_layer_specs", f"{kind}_{use}stack_spec"]
+    for kind in ("hybrid", "mamba")
+    for use in ("", "inference_")
+]
+# The values that we do implement, of settings that are otherwise refused.
+_IMPLEMENTED: dict[str, list[Any]] = {
+    "experimental_attention_variant": ["gated_delta_net", "gdn"],
+    "export_model_type": ["HybridModel", "MambaModel"],
+    "spec": HYBRID_SPECS,
+}
 _HINTS = {
     "spec": "If it builds plain GPT layers",
     "custom_model_provider_path": "If it builds a plain GPTModel from the arguments",
@@ -148,6 +152,23 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(REFUSED) | {
     "moe_input_jitter_eps": None,
     "moe_shared_expert_intermediate_size": None,
     "moe_shared_expert_gate": False,
+    "moe_latent_size": None,
+    "attention_output_gate": False,
+    "linear_attention_freq": None,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "is_hybrid_model": False,
+    "hybrid_layer_pattern": None,
+    "hybrid_override_pattern": None,
+    "hybrid_attention_ratio": None,
+    "hybrid_mlp_ratio": None,
+    "mamba_num_heads": None,
+    "mamba_head_dim": 64,
+    "mamba_state_dim": 128,
+    "mamba_num_groups": 8,
     "mtp_num_layers": None,  # the tensors tell how many there are
     "tensor_model_parallel_size": 1,
     "pipeline_model_parallel_size": 1,
@@ -162,7 +183,7 @@ def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def refuse_unsupported(config: Mapping[str, Any], names: Iterable[str] = REFUSED) -> None:
     for name in names:
-        if config.get(name) and config[name] != _OFF.get(name):
+        if config.get(name) and config[name] not in (_OFF.get(name), *_IMPLEMENTED.get(name, ())):
             hint = f" {_HINTS[name]}, pass {override_flags({name: None})}." if name in _HINTS else ""
             raise UnsupportedError(f"The checkpoint's {name}={config[name]!r:.80} is not supported.{hint}")
 

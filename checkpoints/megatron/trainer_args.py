@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.huggingface import spellings
 from megaroll.checkpoints.megatron import args as megatron_args
+from megaroll.checkpoints.megatron import hybrids
 from megaroll.checkpoints.megatron.settings import override_flags
 
 # The arguments that `corrected_config` reads.
@@ -149,6 +150,8 @@ def _fate_of(args: Mapping[str, Any], name: str, is_fork: bool, has_tower: bool)
         return _Fate.APPLIED
     if trainer == "slime":  # in this mode Megatron-Bridge builds the model, from the Hugging Face config
         return _Fate.UNKNOWN if args.get("megatron_to_hf_mode") == "bridge" else _Fate.IGNORED
+    if hybrids.is_hybrid(args):  # its builders are others, whose history we have not followed
+        return _Fate.UNKNOWN
     llava_lacks_it = has_tower and name == "rotary_seq_len_interpolation_factor"
     if llava_lacks_it or history.added_before not in args:
         return _Fate.UNKNOWN if is_fork else _Fate.IGNORED

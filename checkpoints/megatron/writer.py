@@ -33,6 +33,7 @@ from megaroll.checkpoints.staging import staged
 from megaroll.checkpoints.tokenizers import NullTokenizer
 from megaroll.models.architecture import Architecture, LayerBlocks, Vision
 from megaroll.models.layers.decoder_layer import layer_shapes
+from megaroll.models.layers.registry import BLOCKS
 from megaroll.models.shapes import tensor_shapes
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,8 @@ _IN_MTP = re.compile(r"mtp\.layers\.\d+\.transformer_layer\.")
 _EXPERT = re.compile(r"local_experts\.(\d+)\.")
 # Modules that have an `_extra_state`, with either spec or only with Transformer Engine's. Loading asks for each.
 _STATEFUL = re.compile(
-    r"(.*\.(linear_(qkv|proj|fc1|fc2)|(q|k|final|pre_mlp|post_\w+)_layernorm|encoder|eh_proj|[eh]norm))\.weight"
+    r"(.*\.(linear_(qkv|proj|fc1|fc2)|(q|k|final|pre_mlp|post_\w+)_layernorm|encoder|eh_proj|[eh]norm"
+    r"|(in|out|fc[12]_latent)_proj|(out|final)_norm))\.weight"
 )
 
 
@@ -142,21 +144,38 @@ def _write_tensors(file: IO[bytes], architecture: Architecture, read: Read) -> t
     no_state = write([None])
     for name, shape in tensor_shapes(architecture).items():
         keys, position, stack = _stored_as(name, architecture)
-        for rows in row_blocks(shape[0], math.prod(shape) * 4):
-            block = read(name, rows).detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            assert block.shape == (rows.stop - rows.start, *shape[1:]), name
-            block = block[(None,) * len(stack)]
-            offsets, place = torch.Size((*position, rows.start, *[0] * (len(shape) - 1))), write(block)
-            for key in keys:
-                blank = dcp.TensorStorageMetadata(dcp.TensorProperties(block.dtype), torch.Size(stack + shape), [])
-                chunks = entries.setdefault(key, blank).chunks
-                storage[dcp.MetadataIndex(key, offsets, len(chunks))] = place
-                chunks.append(dcp.ChunkStorageMetadata(offsets, block.shape))
+        first = 0
+        for suffix, height in _parts(name, shape, architecture).items():
+            size = torch.Size((*stack, height, *shape[1:]))
+            for rows in row_blocks(height, height * math.prod(shape[1:]) * 4):
+                block = read(name, slice(first + rows.start, first + rows.stop))
+                block = block.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+                assert block.shape == (rows.stop - rows.start, *shape[1:]), name
+                block = block[(None,) * len(stack)]
+                offsets, place = torch.Size((*position, rows.start, *[0] * (len(shape) - 1))), write(block)
+                for key in (key + suffix for key in keys):
+                    blank = dcp.TensorStorageMetadata(dcp.TensorProperties(block.dtype), size, [])
+                    chunks = entries.setdefault(key, blank).chunks
+                    storage[dcp.MetadataIndex(key, offsets, len(chunks))] = place
+                    chunks.append(dcp.ChunkStorageMetadata(offsets, block.shape))
+            first += height
         for key in _extra_states(keys, position, stack):
             entries[key], storage[dcp.MetadataIndex(key)] = dcp.BytesStorageMetadata(), no_state
+    if architecture.is_hybrid:  # GPTModel leaves this one out
+        key = "output_layer._extra_state/shard_0_1"
+        entries[key], storage[dcp.MetadataIndex(key)] = dcp.BytesStorageMetadata(), no_state
     metadata = dcp.Metadata(entries, {key: (key,) for key in entries}, storage, dcp.StorageMeta())
     metadata.version = "1.0.0"
     return metadata, next(iter(entries.values())).properties.dtype
+
+
+def _parts(name: str, shape: Index, architecture: Architecture) -> dict[str, int]:
+    """What each run of a tensor's rows adds to its keys, and its height."""
+    if (layer := _LAYER.match(name)) and (mixer := architecture.blocks_of(int(layer[1])).mixer):
+        parts = BLOCKS[mixer].stored_parts(architecture).get(name[layer.end() :].removeprefix("self_attention."))
+        if parts:
+            return {f".{part}": height for part, height in parts.items()}
+    return {"": shape[0]}
 
 
 def _stored_as(name: str, architecture: Architecture) -> tuple[list[str], Index, Index]:
@@ -178,12 +197,18 @@ def _stored_as(name: str, architecture: Architecture) -> tuple[list[str], Index,
     fused_norms = _fused_norms(architecture, architecture.blocks_of(int(layer[1]))) if layer else FUSED_NORMS
     for fused, local in fused_norms.items():
         key = key.replace(local, fused)
+    if layer and architecture.blocks_of(int(layer[1])).mixer == "mamba":
+        key = key.replace(".self_attention.", ".mixer.")
+    if architecture.is_hybrid:
+        key = key.replace(".final_layernorm.", ".final_norm.")
     # The two specs disagree about the norm before experts, so both keys point at its bytes.
     twice = layer and experts and int(layer[1]) in experts.layers and "pre_mlp_layernorm" in name
     return [key, name] if twice else [key], position, stack
 
 
 def _layers_are_alike(architecture: Architecture) -> bool:
+    if architecture.is_hybrid or architecture.delta_net:  # Megatron never stacks these
+        return False
     if architecture.blocks:
         return len(set(architecture.blocks)) == 1
     return architecture.experts is None or len(architecture.experts.layers) == architecture.num_layers

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megaroll.models.layers.core_attention import AttentionBackend, CoreAttention
+from megaroll.models.layers.core_attention import OUTPUT_GATE, AttentionBackend, CoreAttention
 from megaroll.models.layers.linear import ColumnLinear, RowLinear
 from megaroll.models.layers.norm import Norm
+from megaroll.models.layers.recurrent_core import RecurrentCore
 from megaroll.models.lora import active
 from megaroll.models.parallel import mappings
 from megaroll.models.parallel.collectives import Group
@@ -50,6 +51,20 @@ class AutogradExecutor:
         if key_norm is not None:
             keys = key_norm(keys)
         return core(queries, keys, values, backend=self._backend)
+
+    def split_gates(self, qkv: Tensor, core: CoreAttention) -> tuple[Tensor, Tensor]:
+        return core.split_gates(qkv)
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return autograd.activate(torch.cat([gates, x], -1), OUTPUT_GATE)
+
+    def recur(self, projected: Tensor, core: RecurrentCore) -> Tensor:
+        recurrence = core.recurrence
+        if recurrence.shape.delta:  # the heads of all ranks use the one norm
+            weight = mappings.copy_to_region(recurrence.weights.norm_weight, core.tp_group)
+            recurrence = recurrence._replace(weights=recurrence.weights._replace(norm_weight=weight))
+        out = self._backend.recur(projected.flatten(0, -2), core.state, recurrence)
+        return out.unflatten(0, projected.shape[:-1])
 
     def experts(self, x: Tensor, layer: torch.nn.Module) -> Tensor:
         return layer(x, routing=self._routing)[0]

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from megaroll.models.executors.buffers import Buffer, BufferPool
 from megaroll.models.executors.paged_batch import PagedBatch
-from megaroll.models.layers.core_attention import CoreAttention
+from megaroll.models.layers.core_attention import OUTPUT_GATE, CoreAttention
 from megaroll.models.layers.decoder_layer import DecoderLayer, decoder_stack
 from megaroll.models.layers.experts import ExpertLayer
-from megaroll.models.layers.linear import ColumnLinear, RowLinear
+from megaroll.models.layers.linear import ColumnLinear, RowLinear, WholeLinear
 from megaroll.models.layers.mlp import activation_of
 from megaroll.models.layers.norm import Norm
+from megaroll.models.layers.recurrent_core import RecurrentCore
 from megaroll.models.lora.active import Adapted
 from megaroll.models.parallel import collectives
 from megaroll.models.parallel.host import SharedMemory
@@ -26,6 +27,8 @@ from megaroll.models.state import State
 from megaroll.ops.experts import Dispatch, Routing, SortedRows
 from megaroll.ops.interface import Activation
 from megaroll.ops.program import Program, Rows
+from megaroll.ops.recurrence import ScanInputs
+from megaroll.ops.recurrent_program import record_gated_norm, record_scan
 from megaroll.ops.storage import PagedCache
 
 
@@ -201,6 +204,39 @@ class CpuExecutor:
         self.program.attend(rows, heads, cache, layer, metadata, softmax, out.tensor, select=select)
         return out
 
+    def split_gates(self, qkv: CpuValue, core: CoreAttention) -> tuple[Buffer, Buffer]:
+        qkv = self._ready(qkv)
+        width = core.num_heads * core.state.key_size
+        rest, gates = self._buffers.new(qkv.rows, qkv.width - width), self._buffers.new(qkv.rows, width)
+        whole, kept, taken = (each.tensor.unflatten(1, (core.state.num_groups, -1)) for each in (qkv, rest, gates))
+        size = taken.shape[2]
+        targets = kept[..., :size], taken, kept[..., size:]
+        for source, target in zip(whole.tensor_split([size, 2 * size], 2), targets, strict=True):
+            self.program.copy(qkv.rows, source, target)
+        return rest, gates
+
+    def gate(self, x: CpuValue, gates: CpuValue) -> Buffer:
+        gates, x = self._same_rows(self._ready(gates), self._ready(x))
+        both, out = self._buffers.new(x.rows, 2 * x.width), self._buffers.new(x.rows, x.width)
+        for source, target in zip((gates, x), both.tensor.chunk(2, 1), strict=True):
+            self.program.copy(x.rows, source.tensor[:, None], target[:, None])
+        self.program.activate(x.rows, both.tensor, OUTPUT_GATE, out.tensor)
+        return out
+
+    def recur(self, projected: CpuValue, core: RecurrentCore) -> Buffer:
+        x = self._ready(projected)
+        assert x.rows is self.num_tokens and self._batch.states is not None
+        recurrence = core.recurrence
+        shape = recurrence.shape
+        widths = shape.channels, shape.heads, shape.heads, shape.values
+        *between, out = (self._buffers.new(x.rows, width) for width in widths)
+        state = *self._batch.cache.recurrent[core.state], self._batch.states
+        inputs = ScanInputs(*(each.tensor for each in between))
+        record_scan(self.program, x.rows, x.tensor, recurrence, *state, inputs, out.tensor)
+        record_gated_norm(self.program, x.rows, out.tensor, x.tensor, recurrence)
+        is_last = self._outputs is not None and core.state is self._outputs.last_state
+        return self._output_rows(out) if is_last else out
+
     def experts(self, x: CpuValue, layer: torch.nn.Module) -> Buffer:
         assert isinstance(layer, ExpertLayer)
         x = self._ready(x)
@@ -208,6 +244,9 @@ class CpuExecutor:
         if link is None and collectives.size_of(layer.ep_group) > 1:
             return self.call(lambda rows: layer(rows)[0], x, x.width)
         routing = self._record_routing(x, layer)
+        hidden = x
+        if layer.fc1_latent_proj is not None:
+            x = self._record_whole_product(x, layer.fc1_latent_proj)
         topk = routing.settings.topk
         biases = _stacked([expert.linear_fc2.bias for expert in layer.experts.local_experts])
         outputs = self._buffers.new(x.rows, topk * x.width)  # a token accounts for `topk` sorted rows
@@ -219,13 +258,16 @@ class CpuExecutor:
             biases = None
         shared_output = gate_weight = None
         if (mlp := layer.shared_experts) is not None:
-            activated = self.column_linear(x, mlp.linear_fc1, activation_of(mlp))
+            activated = self.column_linear(hidden, mlp.linear_fc1, activation_of(mlp))
             shared = self._record_product(activated, mlp.linear_fc2, None, with_bias=False)
             shared_output = shared.tensor
             gate_weight = mlp.gate_weight
         out = self._buffers.new(x.rows, x.width)
-        routing.combine(self.program, outputs.tensor, biases, shared_output, x.tensor, gate_weight, out.tensor)
-        return out
+        if layer.fc2_latent_proj is None:
+            routing.combine(self.program, outputs.tensor, biases, shared_output, x.tensor, gate_weight, out.tensor)
+            return out
+        routing.combine(self.program, outputs.tensor, biases, None, x.tensor, None, out.tensor)
+        return self._record_whole_product(out, layer.fc2_latent_proj, shared_output)
 
     def call(self, function: Callable[[Tensor], Tensor], x: CpuValue, width: int) -> Buffer:
         x = self._ready(x)
@@ -242,6 +284,11 @@ class CpuExecutor:
             value.result = self._record_product(value.x, value.linear, None)
             value.x = None
         return value.result
+
+    def _record_whole_product(self, x: Buffer, linear: WholeLinear, added: Tensor | None = None) -> Buffer:
+        out = self._buffers.new(x.rows, linear.matrix.outputs)
+        self.program.linear(x.rows, x.tensor, linear.matrix, out.tensor, residual=added)
+        return out
 
     def _record_routing(self, x: Buffer, layer: ExpertLayer) -> Routing:
         router = layer.router

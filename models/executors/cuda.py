@@ -11,12 +11,13 @@ from torch import Tensor
 
 from megaroll.models.executors.cuda_experts import FusedExperts
 from megaroll.models.executors.paged_batch import PagedBatch
-from megaroll.models.layers.core_attention import CoreAttention
+from megaroll.models.layers.core_attention import OUTPUT_GATE, CoreAttention
 from megaroll.models.layers.decoder_layer import DecoderLayer, decoder_stack
 from megaroll.models.layers.experts import ExpertLayer
 from megaroll.models.layers.linear import ColumnLinear, RowLinear
 from megaroll.models.layers.mlp import activation_of
 from megaroll.models.layers.norm import Norm
+from megaroll.models.layers.recurrent_core import RecurrentCore
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives
 from megaroll.models.parallel.cuda_collectives import OwnRows, Share, exchange_parts
@@ -133,6 +134,15 @@ class CudaExecutor:
         softmax = core.softmax(queries.device)
         return attention.attend_stored(queries, stored, layer, metadata, softmax, self._work).flatten(1)
 
+    def split_gates(self, qkv: CudaValue, core: CoreAttention) -> tuple[Tensor, Tensor]:
+        return core.split_gates(finished(qkv))
+
+    def gate(self, x: CudaValue, gates: CudaValue) -> Tensor:
+        return rowwise.activate(torch.cat([finished(gates), finished(x)], -1), OUTPUT_GATE)
+
+    def recur(self, projected: CudaValue, core: RecurrentCore) -> Tensor:
+        return self._batch.recur(finished(projected), core.state, core.recurrence)
+
     def experts(self, x: CudaValue, layer: torch.nn.Module) -> CudaValue:
         assert isinstance(layer, ExpertLayer)
         x = finished(x)
@@ -144,7 +154,10 @@ class CudaExecutor:
             activated = self.column_linear(x, mlp.linear_fc1, activation_of(mlp))
             output = finished(self.row_linear(activated, mlp.linear_fc2)._replace(bias=None))
             shared = Shared(output, x, mlp.gate_weight)
-        return experts.run(x, shared, self._counts[experts.index], self._for_graph)
+        if layer.fc2_latent_proj is None:
+            return experts.run(x, shared, self._counts[experts.index], self._for_graph)
+        out = layer.fc2_latent_proj(finished(experts.run(x, None, self._counts[experts.index], self._for_graph)))
+        return out if shared is None else out + shared.out
 
     def call(self, function: Callable[[Tensor], Tensor], x: CudaValue, width: int) -> Tensor:
         return function(finished(x))

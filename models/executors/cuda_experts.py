@@ -50,7 +50,8 @@ class FusedExperts:
 
         is_sharded = collectives.size_of(layer.expert_tp_group) > 1
         routed = Routed(counts, weights, members, experts.shape[1], self._ranks)
-        parts = self._multiply(tokens, routed, torch.float32 if is_sharded else x.dtype)
+        inputs = tokens if layer.fc1_latent_proj is None else layer.fc1_latent_proj(tokens)
+        parts = self._multiply(inputs, routed, torch.float32 if is_sharded else x.dtype)
         if self._ranks == 1:
             rows, share = self._combine(parts, experts, weights, x.dtype, shared)
             return share.holding(rows)

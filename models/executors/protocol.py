@@ -9,6 +9,7 @@ from torch import Tensor
 from megaroll.models.layers.core_attention import CoreAttention
 from megaroll.models.layers.linear import ColumnLinear, RowLinear
 from megaroll.models.layers.norm import Norm
+from megaroll.models.layers.recurrent_core import RecurrentCore
 from megaroll.ops.interface import Activation
 
 Value = TypeVar("Value")
@@ -43,6 +44,15 @@ class Executor(Protocol[Value]):
 
         A row of `qkv` holds, for each query group, its query heads, then its key, then its value.
         """
+
+    def split_gates(self, qkv: Value, core: CoreAttention) -> tuple[Value, Value]:
+        """See `CoreAttention.split_gates`."""
+
+    def gate(self, x: Value, gates: Value) -> Value:
+        """`x * sigmoid(gates)`."""
+
+    def recur(self, projected: Value, core: RecurrentCore) -> Value:
+        """A recurrent block's convolution, recurrence and gated norm, from and into its state."""
 
     def experts(self, x: Value, layer: torch.nn.Module) -> Value:
         """The output of an `ExpertLayer`."""

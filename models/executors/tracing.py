@@ -11,6 +11,7 @@ from megaroll.models import compat
 from megaroll.models.layers.core_attention import CoreAttention
 from megaroll.models.layers.linear import ColumnLinear, RowLinear
 from megaroll.models.layers.norm import Norm
+from megaroll.models.layers.recurrent_core import RecurrentCore
 from megaroll.ops.interface import Activation
 
 
@@ -56,8 +57,17 @@ class ModuleTracer:
         self._run_as[core] = CoreAttention
         self._run_as |= {norm: Norm for norm in (query_norm, key_norm) if norm is not None}
 
+    def split_gates(self, qkv: None, core: CoreAttention) -> tuple[None, None]:
+        return None, None
+
+    def gate(self, x: None, gates: None) -> None:
+        pass
+
+    def recur(self, projected: None, core: RecurrentCore) -> None:
+        self._run_as |= {holder: type(holder) for holder in core.weight_holders}
+
     def experts(self, x: None, layer: Module) -> None:
-        for part in (layer.router, layer.experts, layer.shared_experts):
+        for part in (layer.router, layer.experts, layer.shared_experts, layer.fc1_latent_proj, layer.fc2_latent_proj):
             if isinstance(part, Module):
                 self._run_as[part] = type(part)
 

@@ -11,16 +11,17 @@ from megaroll.models import compat
 from megaroll.models.architecture import Architecture
 from megaroll.models.executors.protocol import Executor, Value
 from megaroll.models.layers.block import Block, Shapes, linear_shapes, norm_shapes, under
-from megaroll.models.layers.core_attention import CoreAttention
+from megaroll.models.layers.core_attention import OUTPUT_GATE, CoreAttention
 from megaroll.models.layers.linear import ColumnLinear, RowLinear
 from megaroll.models.layers.norm import L2Norm, Norm
 from megaroll.models.layers.rope import RotaryEmbedding
 from megaroll.models.parallel import collectives, mappings
 from megaroll.models.state import PagedKV
+from megaroll.models.training import autograd
 
 
 class Attention(compat.SelfAttention, Block):
-    """The rows of `linear_qkv` hold, for each query group, its query heads, then its key, then its value."""
+    """The rows of `linear_qkv` hold, for each query group, its queries, their gates if any, its key and its value."""
 
     core_attention: CoreAttention
     tp_axes: ClassVar = {
@@ -87,20 +88,35 @@ class Attention(compat.SelfAttention, Block):
     def emit(self, ex: Executor[Value], x: Value) -> Value:
         qkv = ex.column_linear(x, self.linear_qkv)
         if self._shares_groups:
-            width = (self.core_attention.num_heads + 2) * self.config.kv_channels
+            width = (self._kinds_of_heads * self.core_attention.num_heads + 2) * self.config.kv_channels
             qkv = ex.call(self._own_heads, qkv, width)
+        if self.config.attention_output_gate:
+            qkv, gates = ex.split_gates(qkv, self.core_attention)
         attended = ex.attention(qkv, self.core_attention, self.q_layernorm, self.k_layernorm)
+        if self.config.attention_output_gate:
+            attended = ex.gate(attended, gates)
         return ex.row_linear(attended, self.linear_proj)
 
     def get_query_key_value_tensors(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         """For Megatron's own forward pass, whose code for shared groups needs CUDA and its global process groups."""
         if not self._shares_groups:
             return super().get_query_key_value_tensors(hidden_states, *args, **kwargs)
-        query, key, value = self.core_attention.split_heads(self._own_heads(self.linear_qkv(hidden_states)[0]))
+        qkv = self._own_heads(self.linear_qkv(hidden_states)[0])
+        qkv, *gates = self.core_attention.split_gates(qkv) if self.config.attention_output_gate else (qkv,)
+        query, key, value = self.core_attention.split_heads(qkv)
         query = query.flatten(-3, -2)
         if self.q_layernorm is None:
-            return query, key, value
-        return self.q_layernorm(query), self.k_layernorm(key), value
+            return query, key, value, *gates
+        return self.q_layernorm(query), self.k_layernorm(key), value, *gates
+
+    def _apply_output_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """For Megatron's own forward pass, with the bits of ours."""
+        return autograd.activate(torch.cat([gate.reshape(x.shape), x], -1), OUTPUT_GATE)
+
+    @property
+    def _kinds_of_heads(self) -> int:
+        """Before a group's key: its queries, and maybe their gates."""
+        return 2 if self.config.attention_output_gate else 1
 
     @property
     def _shares_groups(self) -> bool:
@@ -114,9 +130,11 @@ class Attention(compat.SelfAttention, Block):
         qkv = mappings.copy_to_region(mappings.gather_from_region(qkv_shard, self.tp_group, -1), self.tp_group)
         group, part = divmod(collectives.rank_in(self.tp_group), self.world_size // num_groups)
         heads = qkv.unflatten(-1, (num_groups, -1, self.config.kv_channels))[..., group, :, :]
-        queries = heads.narrow(-2, part * num_heads, num_heads)
+        kinds = heads[..., :-2, :].unflatten(-2, (self._kinds_of_heads, -1))
+        queries = kinds.narrow(-2, part * num_heads, num_heads).flatten(-3, -2)
         return torch.cat([queries, heads[..., -2:, :]], dim=-2).flatten(-2)
 
 
 def _qkv_size(architecture: Architecture) -> int:
-    return (architecture.num_attention_heads + 2 * architecture.num_query_groups) * architecture.kv_channels
+    heads = architecture.num_attention_heads * (2 if architecture.attention_output_gate else 1)
+    return (heads + 2 * architecture.num_query_groups) * architecture.kv_channels

@@ -17,8 +17,10 @@ class Block:
     Our models run a block's `emit`. The `forward` that it may inherit from Megatron runs only under `rl.layer_spec`.
     """
 
-    # The axis along which TP shards a tensor, by the last two parts of its name. Every rank has the others whole.
+    # The axis along which TP shards a tensor, by the last two or three parts of its name. Others are whole.
     tp_axes: ClassVar[dict[str, int]] = {}
+    # Of a mixer: prefixes in its layer that Megatron's checkpoints spell otherwise than in a layer of attention.
+    stored_names: ClassVar[dict[str, str]] = {}
 
     @classmethod
     def tensor_shapes(cls, architecture: Architecture) -> Shapes:
@@ -28,6 +30,14 @@ class Block:
     @classmethod
     def sharded_sizes(cls, architecture: Architecture, tp: int) -> dict[str, int]:
         """The sizes that `tp` must divide, by what an error calls them."""
+        return {}
+
+    @classmethod
+    def stored_parts(cls, architecture: Architecture) -> dict[str, dict[str, int]]:
+        """For a tensor whose parts TP shards one by one: the name and the unsharded rows of each.
+
+        The module that holds it has this rank's rows of each in `tp_parts`.
+        """
         return {}
 
     @property

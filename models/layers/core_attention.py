@@ -8,9 +8,12 @@ from torch import Tensor
 from megaroll.models import compat
 from megaroll.models.layers.rope import RotaryEmbedding
 from megaroll.models.parallel import collectives
-from megaroll.models.state import PagedKV
+from megaroll.models.state import PagedKV, Recurrent
 from megaroll.models.training.sequences import WholeSequences
-from megaroll.ops.interface import Softmax
+from megaroll.ops.interface import Activation, Softmax
+from megaroll.ops.recurrence import Recurrence
+
+OUTPUT_GATE = Activation("sigmoid", gated=True)
 
 
 class AttentionBackend(Protocol):
@@ -26,6 +29,9 @@ class AttentionBackend(Protocol):
         softmax: Softmax,
     ) -> Tensor:
         """All are [tokens, heads, size]."""
+
+    def recur(self, projected: Tensor, state: Recurrent, recurrence: Recurrence) -> Tensor:
+        """From a recurrent block's first projection [tokens, width] to the input of its second."""
 
 
 class CoreAttention(torch.nn.Module):
@@ -76,6 +82,12 @@ class CoreAttention(torch.nn.Module):
         heads = qkv.unflatten(-1, (self.state.num_groups, -1, self.state.key_size))
         queries, keys, values = heads.split([heads.shape[-2] - 2, 1, 1], dim=-2)
         return queries, keys.squeeze(-2), values.squeeze(-2)
+
+    def split_gates(self, qkv: Tensor) -> tuple[Tensor, Tensor]:
+        """A fused projection whose groups have gates after their queries: without them, and the gates alone."""
+        size = self.num_heads // self.state.num_groups * self.state.key_size
+        queries, gates, rest = qkv.unflatten(-1, (self.state.num_groups, -1)).tensor_split([size, 2 * size], -1)
+        return torch.cat([queries, rest], -1).flatten(-2), gates.flatten(-2)
 
     def forward(
         self,

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from megaroll.base.errors import InvalidInputError
 from megaroll.models import compat, foreign_code
 from megaroll.models.architecture import Architecture, LayerBlocks
 from megaroll.models.executors.autograd import AutogradExecutor
@@ -86,7 +87,11 @@ class MegatronLayer(compat.TransformerLayer):
 
     def __init__(self, config: compat.TransformerConfig, *, architecture: Architecture, **more: Any) -> None:
         super().__init__(config, **more)
-        mlp = architecture.blocks_of(self.layer_number - 1).mlp
+        mixer, mlp = architecture.blocks_of(self.layer_number - 1)
+        if mixer is not None and not isinstance(self.self_attention, BLOCKS[mixer]):
+            raise InvalidInputError(
+                "This spec was made for another stage's layers; call rl.layer_spec for each, with its vp_stage."
+            )
         # Not through the spec: releases differ in the MLP specs that they take, and in the groups that they pass on.
         if mlp is not None:
             self.mlp = compat.build_module(
@@ -148,6 +153,8 @@ class DecoderLayer(MegatronLayer):
         tracer = ModuleTracer(calls_modules)
         decoder_layer(tracer, self, None, None)
         tracer.check(self, path)
+        for holder in getattr(self.self_attention, "weight_holders", ()):
+            foreign_code.check_module(holder, f"{path}.self_attention")
 
     def forward(
         self,

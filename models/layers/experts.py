@@ -1,6 +1,7 @@
 """The mixture-of-experts block, with routing and sums that do not depend on the batch or the layout."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -21,7 +22,7 @@ from megaroll.models.compat import (
 from megaroll.models.executors.protocol import Executor, Value
 from megaroll.models.layers.activation import Function
 from megaroll.models.layers.block import Block, Shapes, linear_shapes, under
-from megaroll.models.layers.linear import HasMatrix
+from megaroll.models.layers.linear import HasMatrix, WholeLinear
 from megaroll.models.layers.mlp import LINEARS, MLP, mlp_shapes, with_our_activation
 from megaroll.models.parallel import collectives, mappings
 from megaroll.models.training import autograd, grouped_experts
@@ -133,7 +134,11 @@ class ExpertLayer(MoELayer, Block):
         )
         if experts.expert_bias:
             shapes["router.expert_bias"] = (experts.num_experts,)
-        one_expert = mlp_shapes(architecture, experts.ffn_hidden_size)
+        width = experts.latent_size or architecture.hidden_size
+        if experts.latent_size:
+            shapes["fc1_latent_proj.weight"] = (width, architecture.hidden_size)
+            shapes["fc2_latent_proj.weight"] = (architecture.hidden_size, width)
+        one_expert = mlp_shapes(replace(architecture, hidden_size=width), experts.ffn_hidden_size)
         for expert in range(experts.num_experts):
             shapes |= under(f"experts.local_experts.{expert}", one_expert)
         if experts.shared_ffn_hidden_size:
@@ -175,6 +180,11 @@ class ExpertLayer(MoELayer, Block):
         self.router = ExactRouter(config, pg_collection)
         self.router.layer_number = layer_number
         self.experts = SequentialMLP(self.num_local_experts, config, LINEARS, pg_collection=pg_collection)
+        self.fc1_latent_proj: WholeLinear | None = None
+        self.fc2_latent_proj: WholeLinear | None = None
+        if latent := config.moe_latent_size:
+            self.fc1_latent_proj = WholeLinear(config.hidden_size, latent, config, config.init_method)
+            self.fc2_latent_proj = WholeLinear(latent, config.hidden_size, config, config.output_layer_init_method)
         if self.use_shared_expert:
             gate = config.moe_shared_expert_gate
             self.shared_experts = SharedExpert(config, LINEARS, gate=gate, pg_collection=pg_collection)
@@ -195,12 +205,15 @@ class ExpertLayer(MoELayer, Block):
         inverse = order.argsort()
         counts = _count(experts, self.config.num_moe_experts)
         run = self._run_local if collectives.size_of(self.ep_group) == 1 else self._run_everywhere
-        inputs = autograd.spread(x, order, inverse, experts.shape[1]), _permuted(weights.flatten(), order, inverse)
+        routed = x if self.fc1_latent_proj is None else self.fc1_latent_proj(x)
+        inputs = autograd.spread(routed, order, inverse, experts.shape[1]), _permuted(weights.flatten(), order, inverse)
         rows, scales = (mappings.scale_grad(part, self.copies) for part in inputs)
         outputs = mappings.scale_grad(run(rows, scales, counts, partials or self._own_partials), 1 / self.copies)
         out, *later = _permuted(outputs, inverse, order).unflatten(0, experts.shape).unbind(1)
         for output in later:
             out = out + output
+        if self.fc2_latent_proj is not None:
+            out = self.fc2_latent_proj(out)
         if self.shared_experts is not None:
             out = out + self.shared_experts(x)
         return mappings.scatter_to_region(out.view_as(hidden_states), self.token_group, 0), None

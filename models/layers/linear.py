@@ -65,6 +65,7 @@ class HasMatrix(torch.nn.Module):
 
 
 class ColumnLinear(HasMatrix, ColumnParallelLinear):
+    tp_parts: tuple[int, ...] | None = None  # see `Block.stored_parts`
     wide = False  # whether the result stays float32 beside narrower activations
 
     def __init__(self, *args: Any, stride: int = 1, **kwargs: Any) -> None:
@@ -104,6 +105,19 @@ class RowLinear(HasMatrix, RowParallelLinear):
             return partial, None
         total = active.adapt(self, x, mappings.reduce_from_region(partial, self.tp_group)).to(x.dtype)
         return mappings.scatter_to_region(total, self.tp_group, 0) if self.sequence_parallel else total, self.bias
+
+
+class WholeLinear(HasMatrix):
+    """Every rank has all of it, like Transformer Engine's linear layer in its `duplicated` mode. It has no bias."""
+
+    def __init__(self, inputs: int, outputs: int, config: Any, init_method: Any) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(outputs, inputs, dtype=config.params_dtype))
+        if config.perform_initialization:
+            init_method(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(x)
 
 
 class Embedding(HasMatrix, VocabParallelEmbedding):

@@ -31,11 +31,15 @@ def trainer_spec(
 ) -> compat.TransformerBlockSubmodules:
     """For a trainer's unmodified GPTModel. With no `pipeline_rank`, Megatron's global parallel state gives it.
 
-    All layers have one spec, and each picks its MLP by its own number, so several virtual stages may share the result.
+    Each layer picks its MLP by its own number, so several virtual stages may share the result if all mixers are alike.
     """
-    submodules = _submodules(architecture, architecture.blocks_of(0))
     num_layers = compat.get_num_layers_to_build(config, virtual_stage, pipeline_rank)
-    specs = [compat.ModuleSpec(MegatronLayer, {"architecture": architecture}, submodules) for _ in range(num_layers)]
+    layers = [0] * num_layers
+    if architecture.blocks:
+        offset = compat.get_transformer_layer_offset(config, virtual_stage, pipeline_rank)
+        layers = list(range(offset, offset + num_layers))
+    submodules = (_submodules(architecture, architecture.blocks_of(layer)) for layer in layers)
+    specs = [compat.ModuleSpec(MegatronLayer, {"architecture": architecture}, each) for each in submodules]
     return compat.TransformerBlockSubmodules(layer_specs=specs, layer_norm=Norm)
 
 
@@ -48,6 +52,7 @@ def _submodules(architecture: Architecture, blocks: LayerBlocks) -> compat.Trans
         },
     )
     if blocks.mixer is not None:
+        submodules.sharded_state_dict_keys_map |= BLOCKS[blocks.mixer].stored_names
         submodules.input_layernorm = Norm
         submodules.self_attention = compat.ModuleSpec(BLOCKS[blocks.mixer], {"architecture": architecture})
         submodules.self_attn_bda = compat.get_bias_dropout_add

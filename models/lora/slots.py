@@ -199,7 +199,8 @@ class AdapterSlots:
         outputs = part.shape[0] * collectives.size_of(model.pg_collection.tp)
         whole = output_parts(model.architecture, name, outputs)
         parts = np.concatenate([whole[run.start : run.stop] for run in part.rows])
-        sizes = len(part.columns), len(self._slots), self._max_rank * (int(whole.max()) + 1)
+        projections = 4 if name.endswith(".in_proj") else int(whole.max()) + 1  # Qwen3.5 has so many in one part
+        sizes = len(part.columns), len(self._slots), self._max_rank * projections
         bank = self._banks[name] = Bank(parts, *sizes, model.kernels.ADAPTER_TILE, model.device)
         if isinstance(module, RowLinear):
             self._layers[module] = Adapted(bank, *self._groups, module.leaves, module.tp_group)

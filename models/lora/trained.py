@@ -27,6 +27,7 @@ from megaroll.ops.backends import kernels_for
 
 # Megatron's name for each layer that can be adapted, and its block. Experts have longer paths, and are left out.
 TARGETS = {"linear_qkv": "self_attention", "linear_proj": "self_attention", "linear_fc1": "mlp", "linear_fc2": "mlp"}
+TARGETS |= {"in_proj": "self_attention", "out_proj": "self_attention"}
 _FOLLOWED = "followed_adapter"
 
 
@@ -92,6 +93,8 @@ class TrainedAdapter(torch.nn.Module):
             ):
                 if (shape := base_shapes.get(f"{name}.weight")) is None:
                     continue
+                if name.endswith(".out_proj") and model.architecture.blocks_of(layer).mixer == "mamba":
+                    continue  # PEFT would refuse the adapter
                 self.shapes |= {f"{name}.lora_a": (rank, shape[1]), f"{name}.lora_b": (shape[0], rank)}
                 if (base := ours.get(f"{name}.weight")) is not None:
                     whole_a = _initial_a(name, rank, shape[1], seed)

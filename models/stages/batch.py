@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-NO_STATE = -1  # in `state_reads`: go on from the token before. In `state_writes`: store nothing
-ZERO_STATE = -2  # in `state_reads`: the token is its sequence's first
+from megaroll.ops.recurrence import NO_STATE, ZERO_STATE
+
+__all__ = ["NO_STATE", "ZERO_STATE", "Batch", "as_numpy"]
 
 
 def as_numpy(values: "array[int]") -> np.ndarray:

@@ -21,6 +21,7 @@ from megaroll.ops.exchange import Link
 from megaroll.ops.head import MAX_ENTRIES, Logits, RecordedHead
 from megaroll.ops.interface import AttentionMetadata, CosSin
 from megaroll.ops.program import Program, Rows
+from megaroll.ops.recurrence import StateMetadata
 from megaroll.ops.sampler_types import SamplerFuture
 
 
@@ -123,6 +124,8 @@ class _Recording:
         metadata = AttentionMetadata(positions, table_starts, torch.zeros(max_tables, dtype=torch.int32, device="cpu"))
         self._integers = tokens, position_ids, outputs, *metadata
         self._addresses = [tensor.data_ptr() for tensor in self._integers]
+        states = StateMetadata(*torch.zeros(2, max_tokens, dtype=torch.int32, device="cpu"))
+        self._states = [states.reads, states.writes] if stage.cache.recurrent.pools else []
         cos_sin = {
             rope: CosSin(table.new_empty(max_tokens, *table.shape[1:]), rope.rope.interleaved)
             for rope, table in stage.cos_sin.tables.items()
@@ -131,7 +134,7 @@ class _Recording:
         last_state = model.states[-1] if model.states else None
         output_rows = OutputRows(self._num_outputs, outputs, last_state) if model.post_process else None
         self._window_tables = torch.zeros_like(metadata.tables)
-        paged = PagedBatch(stage.cache, metadata, cos_sin, self._window_tables)
+        paged = PagedBatch(stage.cache, metadata, cos_sin, self._window_tables, states)
         ex = CpuExecutor(max_tokens, paged, output_rows, active.in_use().layers, model.ranks.shared_memory)
         self._executor = ex
 
@@ -159,6 +162,8 @@ class _Recording:
             ctypes.memmove(address, values.buffer_info()[0], len(values) * values.itemsize)
         if tables := batch.window_tables:
             ctypes.memmove(self._window_tables.data_ptr(), tables.buffer_info()[0], len(tables) * tables.itemsize)
+        for tensor, values in zip(self._states, (batch.state_reads, batch.state_writes), strict=False):
+            ctypes.memmove(tensor.data_ptr(), values.buffer_info()[0], len(values) * values.itemsize)
         self._executor.num_tokens.value = len(batch.tokens)
         self._num_outputs.value = len(batch.outputs)
         self._num_to_embed.value = len(batch.tokens) if hidden is None else 0

@@ -19,7 +19,7 @@ from megaroll.models.layers.rope import RotaryEmbedding
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives, mappings
 from megaroll.models.parallel.groups import GATHERED_TOKENS
-from megaroll.models.stages.batch import Batch
+from megaroll.models.stages.batch import NO_STATE, ZERO_STATE, Batch, as_numpy
 from megaroll.models.stages.block_tables import BlockTables
 from megaroll.models.stages.cuda_graphs import GRAPH_TOKENS, DeviceBatch, GraphKey, Graphs, pack, padded_size
 from megaroll.models.stages.stage import Resident, Stage, StageOptions
@@ -27,8 +27,10 @@ from megaroll.models.state import StageCache
 from megaroll.ops.cuda import runtime, sampling, work_lists
 from megaroll.ops.cuda.cache import PagedCache
 from megaroll.ops.cuda.edits import LogitsEditor
+from megaroll.ops.cuda.recurrence import StateSlots
 from megaroll.ops.cuda.sampling import PendingSamplerOutput
 from megaroll.ops.interface import AttentionMetadata, CosSin
+from megaroll.ops.recurrence import StateMetadata
 from megaroll.ops.sampler_types import EDITS_NOT_FINITE, SAMPLING_METADATA, LogitsEdits
 
 MIN_SHARDED_ROWS = 16  # for fewer, one gather of the logits is less work than the sampler's three small ones
@@ -73,6 +75,7 @@ class CudaStage(Stage):
                 positions=zeros,
                 table_starts=array("i", [self._tables.padding_start]) * count,
                 outputs=array("i", range(count)),
+                state_reads=array("i", [ZERO_STATE]) * count,
                 length=1,
             )
             shape = (count, model.config.hidden_size)
@@ -157,6 +160,9 @@ class CudaStage(Stage):
             Iterable[tuple[PagedCache, PagedCache]], zip(cache.caches, self.cache.caches, strict=True)
         ):
             new.addresses = old.addresses.copy_(new.addresses)
+        pools = zip(cache.recurrent.pools, self.cache.recurrent.pools, strict=True)
+        for new_pool, old_pool in cast(Iterable[tuple[StateSlots, StateSlots]], pools):
+            new_pool.addresses = old_pool.addresses.copy_(new_pool.addresses)
         self.cache = cache
         self._tables.set_padding_block(options.num_blocks)
         if self._window_tables is not None:
@@ -227,7 +233,11 @@ class CudaStage(Stage):
         on_device = DeviceBatch.of(runtime.upload(packed, device), num_tokens, num_tokens)
         self._feed(batch, on_device)
         work = work_lists.for_one_step(self._shapes, self._on_host(packed, num_tokens), device)
-        return self._step(on_device, len(batch.outputs), hidden, work, cos_sin=self.mrope_cos_sin(batch))
+        starts = None
+        if batch.state_reads:
+            starts = runtime.upload(np.flatnonzero(as_numpy(batch.state_reads) != NO_STATE).astype(np.int32), device)
+        cos_sin = self.mrope_cos_sin(batch)
+        return self._step(on_device, len(batch.outputs), hidden, work, cos_sin=cos_sin, chunk_starts=starts)
 
     def _on_host(self, packed: np.ndarray, num_tokens: int) -> work_lists.Step:
         rows = dict(zip(DeviceBatch._fields, packed.reshape(len(DeviceBatch._fields), -1)[:, :num_tokens], strict=True))
@@ -252,7 +262,11 @@ class CudaStage(Stage):
         if others_capture or key not in graphs.replays:
             inputs = None if model.pre_process else graphs.hidden[:size]
             step = functools.partial(self._step, on_device, size, inputs, graphs.work.for_graph(size), for_graph=True)
+            # Recording runs the step, and a recurrent state must advance only once.
+            writes = on_device.state_writes.clone()
+            on_device.state_writes.fill_(NO_STATE)
             graphs.replays[key] = graphs.recorder.record(step)
+            on_device.state_writes.copy_(writes)
         result = graphs.replays[key]()
         self._executor.report_routes(size, num_tokens)
         return result[: len(batch.outputs) if model.post_process else num_tokens]
@@ -270,6 +284,7 @@ class CudaStage(Stage):
         work: work_lists.WorkLists,
         for_graph: bool = False,
         cos_sin: Mapping[RotaryEmbedding, CosSin] | None = None,
+        chunk_starts: Tensor | None = None,
     ) -> Tensor:
         """All that a graph captures."""
         model = self.model
@@ -277,7 +292,9 @@ class CudaStage(Stage):
             hidden = model.embed(batch.tokens, batch.position_ids)
         metadata = AttentionMetadata(batch.positions, batch.table_starts, self._tables.entries)
         window_tables = None if self._window_tables is None else self._window_tables.entries
-        paged = PagedBatch(self.cache, metadata, cos_sin or self.cos_sin.gather(batch.position_ids), window_tables)
+        states = StateMetadata(batch.state_reads, batch.state_writes, chunk_starts)
+        cos_sin = cos_sin or self.cos_sin.gather(batch.position_ids)
+        paged = PagedBatch(self.cache, metadata, cos_sin, window_tables, states)
         hidden, deepstack = model.split_deepstack(hidden)
         hidden = self._executor.run(hidden, paged, work, model.final_norm, for_graph, deepstack)
         return hidden.index_select(0, batch.outputs[:num_outputs]) if model.post_process else hidden

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megaroll.base.rounding import power_of_two, round_up
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.stages.batch import Batch, as_numpy
+from megaroll.models.stages.batch import NO_STATE, ZERO_STATE, Batch, as_numpy
 from megaroll.ops.cuda import runtime, work_lists
 
 GRAPH_TOKENS = 512  # a larger step keeps the GPU busy for longer than its launches take
@@ -24,6 +24,8 @@ class DeviceBatch(NamedTuple):
     positions: Tensor
     table_starts: Tensor
     feed: Tensor
+    state_reads: Tensor
+    state_writes: Tensor
 
     @classmethod
     def of(cls, packed: Tensor, stride: int, num_tokens: int) -> "DeviceBatch":
@@ -37,6 +39,8 @@ def pack(batch: Batch, stride: int, padding_start: int) -> np.ndarray:
     """For `DeviceBatch.of`. Each padding token is a sequence of its own, at position 0 of a block that nobody reads."""
     packed = np.zeros((_NUM_ROWS, stride), np.int32)
     packed[DeviceBatch._fields.index("table_starts")] = padding_start
+    packed[DeviceBatch._fields.index("state_reads")] = ZERO_STATE
+    packed[DeviceBatch._fields.index("state_writes")] = NO_STATE
     for name, row in zip(DeviceBatch._fields, packed, strict=True):
         values = getattr(batch, name)
         row[: len(values)] = as_numpy(values)

@@ -15,6 +15,7 @@ from megaroll.models.lora import active
 from megaroll.models.stages.batch import Batch
 from megaroll.models.state import StageCache
 from megaroll.ops.interface import AttentionMetadata, CosSin
+from megaroll.ops.recurrence import StateMetadata
 from megaroll.ops.sampler_types import LogitsEdits, SamplerFuture, SamplerOutput
 
 
@@ -70,6 +71,7 @@ class Stage:
         The result is valid until the next call.
         """
         assert self.cache.is_allocated, "a replayed graph would write to the memory that `sleep` gave back"
+        assert len(batch.state_reads) == len(batch.tokens) or not self.cache.recurrent.pools
         if batch.block_copies or batch.window_block_copies:
             self.cache.copy_blocks(batch.block_copies, batch.window_block_copies)
         mrope = batch.mrope_positions
@@ -165,6 +167,7 @@ class Stage:
             options.num_blocks,
             options.block_size,
             num_window_blocks=options.num_window_blocks,
+            num_state_slots=options.num_state_slots,
         )
 
     def _replace_cache(self, options: StageOptions) -> None:
@@ -180,7 +183,8 @@ class Stage:
 
         metadata = AttentionMetadata(on_device(batch.positions), on_device(batch.table_starts), on_device(batch.tables))
         cos_sin = self.mrope_cos_sin(batch) or self.cos_sin.gather(on_device(batch.position_ids))
-        paged = PagedBatch(self.cache, metadata, cos_sin, on_device(batch.window_tables or ()))
+        states = StateMetadata(on_device(batch.state_reads), on_device(batch.state_writes))
+        paged = PagedBatch(self.cache, metadata, cos_sin, on_device(batch.window_tables or ()), states)
         hidden = self.model.run_layers(self.embed(batch) if hidden is None else hidden, AutogradExecutor(paged))
         return hidden[on_device(batch.outputs)] if self.model.post_process else hidden
 

@@ -13,10 +13,12 @@ from torch import Tensor
 from megaroll.base.errors import UnsupportedError
 from megaroll.base.rounding import cdiv
 from megaroll.models.layers.rope import RotaryEmbedding
-from megaroll.models.state import PagedKV
+from megaroll.models.state import PagedKV, Recurrent
 from megaroll.models.training import autograd
+from megaroll.models.training.recurrence import ChunkTree
 from megaroll.ops.backends import kernels_for
 from megaroll.ops.interface import AttentionMetadata, CosSin, KVCache, Softmax
+from megaroll.ops.recurrence import Recurrence
 from megaroll.ops.training import training_kernels_for
 
 _BLOCK_SIZE = 16
@@ -134,6 +136,13 @@ class WholeSequences:
         if not autograd.tracked(queries, keys, values, softmax.sinks):
             return kernel(queries, keys, values)
         return _Attend.apply(queries, keys, values, softmax.sinks, kernel, cos_sin, softmax, self._plan)
+
+    def recur(self, projected: Tensor, state: Recurrent, recurrence: Recurrence) -> Tensor:
+        return self._tree.recur(projected, recurrence)
+
+    @functools.cached_property
+    def _tree(self) -> ChunkTree:
+        return ChunkTree(self._sequences, self._shared, self._device)
 
     @functools.cached_property
     def _plan(self) -> Any:

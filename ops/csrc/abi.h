@@ -16,7 +16,8 @@ enum Kind : i64 {
   kPack, kEmbed, kLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample, kShrink, kExpand, kAdd, kScale,
   kRoute, kGroupByExpert, kExpertLinear, kCombineExperts,
   kMatrixProducts, kAttentionGradient, kNormGradient, kSwigluGradient, kSoftmaxStatistics, kSoftmaxGradient,
-  kAllReduce, kAllGather, kAllToAll, kPlanDispatch, kAddExpertBiases
+  kAllReduce, kAllGather, kAllToAll, kPlanDispatch, kAddExpertBiases,
+  kCopyRuns, kConvolve, kScan, kGatedNorm, kScanGradient
 };
 
 // The cache keeps this many consecutive slots together, whatever the scheduler's block size.
@@ -296,6 +297,70 @@ struct AddExpertBiases {  // out += bias * row_weight, on `rows` sorted rows
   const float *biases, *row_weights;
   i64 width;
   float* out;
+};
+
+struct CopyRuns {  // run r of row t starts at t * row_stride + r * run_stride
+  const i64* rows;
+  const float* x;
+  i64 x_row_stride, x_run_stride;
+  float* out;
+  i64 out_row_stride, out_run_stride, runs, length;
+};
+
+// The next seven serve recurrent layers. ops/recurrence.py has the meaning of their fields.
+constexpr int32_t kNoState = -1;
+
+struct RecurrentShape {
+  i64 delta, groups, heads, key_size, value_size, taps;
+  i64 channels, first_query, first_key, first_value;
+};
+
+struct StateSlots {  // one layer: the heads' matrices, and then the convolution's last inputs [taps - 1][channels]
+  float* data;
+  i64 stride;
+  const int32_t *reads, *writes;
+};
+
+struct ScanInputs {
+  const float *convolved, *decays, *strengths;
+};
+
+struct Convolve {  // from a projection to the ScanInputs
+  const i64* rows;
+  RecurrentShape shape;
+  StateSlots slots;
+  const float* x;
+  i64 width, first_channel, first_step, first_strength;
+  const float *weights, *bias, *log_rates, *step_bias;  // `weights` are [tap][channel]
+  float *out, *decays, *strengths;
+};
+
+struct Scan {
+  const i64* rows;
+  RecurrentShape shape;
+  StateSlots slots;
+  ScanInputs inputs;
+  const float* skips;
+  float* out;
+};
+
+struct GatedNorm {  // x = norm(x) * silu(gate) with one weight for all groups, or norm(x * silu(gate)) with each one's own
+  const i64* rows;
+  Norm norm;
+  float* x;
+  const float* gates;
+  i64 gate_stride, groups, size, gates_first;
+};
+
+struct ScanGradient {  // of a Scan without skips; `rows` counts chunks
+  const i64* rows;
+  RecurrentShape shape;
+  StateSlots slots;
+  ScanInputs inputs;
+  const int32_t* starts;
+  const float* out_grads;
+  float* state_grads;  // of each chunk's last matrices, and afterwards of its first
+  float *query_grads, *key_grads, *value_grads, *decay_grads, *strength_grads;  // [token][head]; all but values' are added to
 };
 
 struct Position {  // in a program; only a collective has phases

@@ -15,6 +15,7 @@
 #include "adapters.h"
 #include "experts.h"
 #include "gradients.h"
+#include "recurrence.h"
 #include "exchange.h"
 
 template <class Arguments>
@@ -53,6 +54,11 @@ void execute(const Op& op, Worker& worker) {
     case kAllToAll: return run_as<AllToAll>(op, worker);
     case kPlanDispatch: return run_as<PlanDispatch>(op, worker);
     case kAddExpertBiases: return run_as<AddExpertBiases>(op, worker);
+    case kCopyRuns: return run_as<CopyRuns>(op, worker);
+    case kConvolve: return run_as<Convolve>(op, worker);
+    case kScan: return run_as<Scan>(op, worker);
+    case kGatedNorm: return run_as<GatedNorm>(op, worker);
+    case kScanGradient: return run_as<ScanGradient>(op, worker);
   }
 }
 

@@ -85,7 +85,8 @@ i64 megaroll_size_of(i64 kind) {
                            sizeof(MatrixProducts), sizeof(AttentionGradient), sizeof(NormGradient),
                            sizeof(SwigluGradient), sizeof(SoftmaxStatistics), sizeof(SoftmaxGradient),
                            sizeof(AllReduce), sizeof(AllGather), sizeof(AllToAll), sizeof(PlanDispatch),
-                           sizeof(AddExpertBiases)};
+                           sizeof(AddExpertBiases),
+                           sizeof(CopyRuns), sizeof(Convolve), sizeof(Scan), sizeof(GatedNorm), sizeof(ScanGradient)};
   return kind < i64(std::size(sizes)) ? sizes[kind] : 0;
 }
 }

@@ -47,6 +47,14 @@ inline void run(const Gather& op, Worker& worker) {
     std::copy_n(op.x + op.select[row] * op.width, op.width, op.out + row * op.width);
 }
 
+inline void run(const CopyRuns& op, Worker& worker) {
+  const Range rows = worker.share(*op.rows);
+  for (i64 row = rows.begin; row < rows.end; ++row)
+    for (i64 run = 0; run < op.runs; ++run)
+      std::copy_n(op.x + row * op.x_row_stride + run * op.x_run_stride, op.length,
+                  op.out + row * op.out_row_stride + run * op.out_run_stride);
+}
+
 // Unfused multiplies, so that torch's elementwise operations give the same bits under autograd.
 inline void rotate(const Store& op, const float* cosines, float* head) {
   const i64 pairs = op.pairs;

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from megaroll.ops import reference
-from megaroll.ops.cuda import adapters, attention, products, rowwise, runtime, sampling
+from megaroll.ops.cuda import adapters, attention, products, recurrence, rowwise, runtime, sampling
 from megaroll.ops.cuda.cache import PagedCache
 from megaroll.ops.interface import UNROUNDED, Operands
+from megaroll.ops.recurrence import RecurrentShape
 from megaroll.ops.reference import PlainMatrix
 
 
@@ -19,6 +20,8 @@ class TritonKernels:
     normalize = staticmethod(rowwise.normalize)
     activate = staticmethod(rowwise.activate)
     attend = staticmethod(attention.attend)
+    scan = staticmethod(recurrence.scan)
+    gated_norm = staticmethod(recurrence.gated_norm)
     sample = staticmethod(sampling.sample)
     kv_bytes_per_token = staticmethod(reference.kv_bytes_per_token)
 
@@ -34,6 +37,9 @@ class TritonKernels:
         assert operands.precision is None, "these kernels multiply in the weights' own precision"
         weight = runtime.allocate((outputs, inputs), dtype, self.device, "the next weight", "raise tensor_parallel")
         return PlainMatrix(weight.zero_())
+
+    def state_slots(self, layers: int, shape: RecurrentShape, slots: int) -> recurrence.StateSlots:
+        return recurrence.StateSlots(layers, shape, slots, self.device)
 
     def wrap_matrix(self, weight: Tensor, gated: bool = False) -> PlainMatrix:
         return PlainMatrix(weight)

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from megaroll.base.rounding import cdiv
-from megaroll.ops import abi
+from megaroll.ops import abi, recurrent_program
 from megaroll.ops.interface import Activation, CosSin, Norm, Softmax
 from megaroll.ops.program import Program, Rows, activation_struct
 from megaroll.ops.storage import PackedMatrix
 from megaroll.ops.training.interface import AttentionGrads
+
+scan_grads = recurrent_program.scan_grads
 
 _PRODUCT = np.dtype([(name, np.int64) for name, _ in abi.MatrixProduct._fields_])
 _MAX_ATTENTION_PARTS = 16  # each has its own copy of the keys' and values' gradients

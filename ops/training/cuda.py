@@ -14,10 +14,11 @@ from megaroll.ops.cuda import products, runtime
 from megaroll.ops.cuda.functions import row_sums
 from megaroll.ops.interface import Norm
 from megaroll.ops.reference import PlainMatrix
-from megaroll.ops.training import cuda_attention
+from megaroll.ops.training import cuda_attention, cuda_recurrence
 
 attention_plan = cuda_attention.attention_plan
 attention_grads = cuda_attention.attention_grads
+scan_grads = cuda_recurrence.scan_grads
 
 _BLOCK = 2048  # columns of a row that a program takes at a time
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megaroll.ops.interface import CosSin, Norm, Softmax
+from megaroll.ops.recurrence import RecurrentShape, ScanInputs, StateMetadata
 
 
 class AttentionGrads(NamedTuple):
@@ -55,6 +56,22 @@ class TrainingKernels(Protocol):
         plan: Any,
     ) -> AttentionGrads:
         """Of `Kernels.attend` on whole sequences. A shared token is there once. Memory is linear in the length."""
+
+    def scan_grads(
+        self,
+        grad: Tensor,
+        inputs: ScanInputs,
+        shape: RecurrentShape,
+        slots: Any,
+        metadata: StateMetadata,
+        edges: Tensor,
+        state_grads: Tensor,
+    ) -> ScanInputs:
+        """Of the recurrence in `Kernels.scan`, without its skips. It keeps about 2 * sqrt(length) states at a time.
+
+        `edges`, on the host, are the chunks' first tokens and the end. `state_grads` [chunks, matrix floats] holds the
+        gradient of each chunk's last state, and afterwards that of the state before it.
+        """
 
     def softmax_statistics(self, logits: Tensor, vocab_size: int, scale: float) -> Tensor:
         """[rows, (peak logit, log of the mass relative to it, entropy)], for `softmax(scale * logits[:vocab_size])`.

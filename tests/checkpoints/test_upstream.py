@@ -11,7 +11,7 @@ import megaroll
 from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.describe import describe
 from megaroll.checkpoints.megatron import config as megatron_config
-from megaroll.checkpoints.megatron import custom_layers, known_settings, reader, trainer_args
+from megaroll.checkpoints.megatron import custom_layers, known_settings, reader, slime_qwen, trainer_args
 from megaroll.checkpoints.source import open_checkpoint
 
 UPSTREAM = SHARED / "upstream"
@@ -60,20 +60,21 @@ def test_every_launch_argument_is_classed():
     assert len(names) > 700 and sorted(name for name in names if known_settings.kind_of(name) is None) == []
 
 
-def test_launch_scripts_open_or_are_refused_by_name():
+def test_launch_scripts_open_or_are_refused_by_name(tmp_path):
+    sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    (tmp_path / "config.json").write_text(json.dumps({f"linear_{name}": 4 for name in sizes}))
+    base = {"hf_checkpoint": tmp_path}  # slime's users add it to these scripts
     outcomes = Counter()
     for args in launch_args().values():
         try:
-            architecture_of(args)
+            architecture_of(slime_qwen.as_native_args(args | base))
             outcomes["opens"] += 1
         except UnsupportedError as error:
             outcomes[re.match(r"The checkpoint's (\w+)=", str(error))[1]] += 1
     assert outcomes == {
-        "opens": 43,
+        "opens": 58,
         "multi_latent_attention": 12,
-        "hybrid_layer_pattern": 8,
-        "hybrid_override_pattern": 1,
-        "attention_output_gate": 7,
+        "spec": 1,
         "export_moe_apply_probs_on_input": 2,
     }
 

@@ -340,6 +340,40 @@ void other_gradients(i64 rows, i64 width, i64 depth) {
   absorb(x, grad, of_x, of_weight, of_pairs, statistics, of_logits);
 }
 
+// Three chunks: one from zeros, one that overwrites the slot that it read, and one that forks a slot.
+void recurrence(bool delta, i64 groups, i64 heads, i64 key_size, i64 value_size, i64 taps) {
+  const i64 keys = groups * key_size, values = heads * value_size, channels = 2 * keys + values;
+  const i64 width = channels + values + heads * (1 + delta), matrices = heads * key_size * round_up(value_size, 16);
+  const i64 rows = 12, chunks = 3, stride = matrices + (taps - 1) * channels;
+  const RecurrentShape shape{delta, groups, heads, key_size, value_size, taps, channels, delta ? 0 : values + keys,
+                             delta ? keys : values, delta ? 2 * keys : 0};
+  const Ints reads{-2, -1, -1, -1, -1, -1, -1, 0, -1, -1, -1, 1}, writes{-1, 2, -1, -1, -1, -1, 3, 0, -1, 4, -1, 5};
+  const Ints starts{0, 7, 11, 12};
+  Floats states(6 * stride), x = randoms(rows * width), weights = randoms(taps * channels), bias = randoms(channels);
+  Floats rates = randoms(heads), step_bias = randoms(heads), skips = randoms(heads);
+  Floats gains = randoms(delta ? value_size : values), grads = randoms(rows * values);
+  Floats convolved(rows * channels), decays(rows * heads), strengths(rows * heads), out(rows * values);
+  const StateSlots slots{states.data(), stride, reads.data(), writes.data()};
+  const ScanInputs inputs{convolved.data(), decays.data(), strengths.data()};
+  const Norm norm{gains.data(), nullptr, true, false, 1e-5, 1};
+  for (int step = 0; step < 2; ++step) {
+    run({op(kConvolve, Convolve{&rows, shape, slots, x.data(), width, delta ? 0 : values, width - heads, width - 2 * heads,
+                                weights.data(), delta ? nullptr : bias.data(), rates.data(), step_bias.data(),
+                                convolved.data(), decays.data(), strengths.data()}),
+         op(kScan, Scan{&rows, shape, slots, inputs, delta ? nullptr : skips.data(), out.data()}),
+         op(kGatedNorm, GatedNorm{&rows, norm, out.data(), x.data() + (delta ? channels : 0), width,
+                                  delta ? heads : groups, delta ? value_size : values / groups, !delta})});
+    absorb(out);
+  }
+  Floats of_states(chunks * matrices), of_queries(rows * heads * key_size), of_keys = of_queries;
+  Floats of_values(rows * values), of_decays(rows * heads), of_strengths = of_decays, copied(rows * values);
+  run({op(kScanGradient, ScanGradient{&chunks, shape, slots, inputs, starts.data(), grads.data(), of_states.data(),
+                                      of_queries.data(), of_keys.data(), of_values.data(), of_decays.data(),
+                                      of_strengths.data()}),
+       op(kCopyRuns, CopyRuns{&rows, x.data(), width, value_size, copied.data(), values, value_size, heads, value_size})});
+  absorb(of_values, copied);  // the other gradients add across a vector's lanes
+}
+
 int main(int count, char** arguments) {
   if (count != 2) return 2;
   const bool no_dots = !std::strcmp(arguments[1], "avx512-nodot");
@@ -391,4 +425,10 @@ int main(int count, char** arguments) {
     attention_gradient(length, heads, size, among({0, 0, 1, 37}));
   }
   report("gradients");
+  for (int round = 0; round < 40; ++round) {
+    const i64 groups = between(1, 2), heads = groups * between(1, 3), key_size = between(1, 40);
+    const i64 value_size = between(1, 150), taps = between(1, 5);
+    recurrence(round % 2, groups, heads, key_size, value_size, taps);
+  }
+  report("recurrence");
 }

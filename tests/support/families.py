@@ -58,6 +58,40 @@ _WINDOW = {"sliding_window": 8, "head_dim": 16}
 _GEMMA = DENSE | _WINDOW | {"query_pre_attn_scalar": 12, "pad_token_id": None}
 _EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 32}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "truncate": False}
+_QWEN_HYBRID = DENSE | {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_QWEN_HYBRID_EXPERTS = _QWEN_HYBRID | {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
+_NEMOTRON = {name: value for name, value in DENSE.items() if name != "num_hidden_layers"} | {
+    "head_dim": 16,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 12,
+    "ssm_state_size": 16,
+    "n_groups": 4,
+    "chunk_size": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 48,
+    "routed_scaling_factor": 2.5,
+}
+
+
+def _stock_hybrid(folder: Path, tokens: list[int]) -> Any:
+    from support import stock_hybrids
+
+    return stock_hybrids.logits(folder, tokens)
+
 
 ROWS = {
     "llama": Row(DENSE),
@@ -103,6 +137,22 @@ ROWS = {
     "minimax_m2": Row(
         DENSE | {"num_local_experts": 4, "num_experts_per_tok": 3, "head_dim": 32, "rotary_dim": 16},
         stock=False,
+        leads=True,
+    ),
+}
+ROWS |= {
+    "qwen3_5_text": Row(
+        _QWEN_HYBRID,
+        stock=_stock_hybrid,
+        lora_targets=("q_proj", "v_proj", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"),
+        leads=True,
+    ),
+    "qwen3_5_moe_text": Row(_QWEN_HYBRID_EXPERTS, stock=_stock_hybrid, lora_targets=("in_proj_z", "k_proj")),
+    "qwen3_next": Row(_QWEN_HYBRID_EXPERTS, stock=_stock_hybrid, lora_targets=("in_proj_qkvz", "in_proj_ba")),
+    "nemotron_h": Row(
+        _NEMOTRON | {"hybrid_override_pattern": "M-*EM", "moe_latent_size": 32},
+        stock=_stock_hybrid,
+        lora_targets=("in_proj", "q_proj", "o_proj"),
         leads=True,
     ),
 }

@@ -100,6 +100,8 @@ def layer_spec(config: Any, *, vp_stage: int | None = None, pp_rank: int | None 
     # The layers hold neither the embeddings nor the positions.
     settings = settings_of(config) | {"seq_length": 1, "position_embedding_type": "none"}
     architecture = megatron_config.to_architecture(settings, 1, 1)
+    if architecture.is_hybrid:
+        raise UnsupportedError("rl.layer_spec is for a GPTModel; train a hybrid as rl.training_model builds it.")
     return trainer_spec(config, architecture, 0 if config.pipeline_model_parallel_size == 1 else pp_rank, vp_stage)
 
 

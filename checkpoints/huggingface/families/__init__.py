@@ -1,6 +1,17 @@
 """The language-model families of transformers that we run. Each is one class, listed in FAMILIES."""
 
-from megaroll.checkpoints.huggingface.families import gemma, glm, gpt2, gpt_oss, granite, llama, qwen, wide_norms
+from megaroll.checkpoints.huggingface.families import (
+    gemma,
+    glm,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    nemotron,
+    qwen,
+    qwen_hybrid,
+    wide_norms,
+)
 from megaroll.checkpoints.huggingface.families.family import EXPERT, Family
 
 __all__ = ["EXPERT", "FAMILIES", "Family"]
@@ -24,4 +35,8 @@ FAMILIES: dict[str, Family] = {
     "gemma3_text": gemma.Gemma3(),
     "olmoe": wide_norms.Olmoe(),
     "minimax_m2": wide_norms.MiniMaxM2(),
+    "qwen3_5_text": qwen_hybrid.Qwen35(),
+    "qwen3_next": qwen_hybrid.Qwen3Next(),
+    "qwen3_5_moe_text": qwen_hybrid.Qwen35Moe(),
+    "nemotron_h": nemotron.NemotronH(),
 }

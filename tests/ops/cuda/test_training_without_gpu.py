@@ -16,11 +16,13 @@ from megaroll.base.options import Layout
 from megaroll.checkpoints.source import open_checkpoint
 from megaroll.models.parallel.ranks import Ranks
 from megaroll.ops.interface import Softmax
+from megaroll.ops.recurrence import RecurrentShape, ScanInputs, StateMetadata
 
 pytest.importorskip("triton")
 from support.triton_compiler import compiling_for
 
 from megaroll.ops.cuda import runtime
+from megaroll.ops.cuda.recurrence import StateSlots
 from megaroll.ops.training import cuda
 
 pytestmark = [pytest.mark.triton, pytest.mark.heavy]
@@ -125,5 +127,10 @@ def test_every_kernel_compiles_within_shared_memory(capability):
         cuda.softmax_statistics(logits, 128256, 1.5)
         plan, queries, keys = cuda.attention_plan([np.arange(512)], [0], META), blank(512, 32, 128), blank(512, 8, 128)
         cuda.attention_grads(queries, queries, keys, keys, None, Softmax(0.1, 100, blank(32)), plan)
+        for shape in (RecurrentShape(True, 16, 32, 128, 128, 4), RecurrentShape(False, 8, 128, 128, 80, 4)):
+            widths = shape.values, shape.matrix_floats, shape.channels, shape.heads, shape.heads
+            grad, of_states, *inputs = (blank(512, width, dtype=torch.float32) for width in widths)
+            state = StateSlots(1, shape, 1, META), StateMetadata(*blank(2, 512, dtype=torch.int32))
+            cuda.scan_grads(grad, ScanInputs(*inputs), shape, *state, torch.tensor([0, 512]).int(), of_states)
     sources = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
     assert {kernel.name for kernel in compiled.values()} == set(re.findall(r"launch\(\s*(_\w+),", sources))

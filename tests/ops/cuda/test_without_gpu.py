@@ -20,6 +20,7 @@ from megaroll.ops import backends, sampler_types
 from megaroll.ops.adapters import Bank, Groups
 from megaroll.ops.experts import RouterSettings
 from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, Norm, Softmax
+from megaroll.ops.recurrence import Recurrence, RecurrentShape, RecurrentWeights, StateMetadata
 from megaroll.ops.reference import PlainMatrix
 
 pytest.importorskip("triton")
@@ -33,6 +34,7 @@ from megaroll.ops.cuda import (
     edits,
     experts,
     products,
+    recurrence,
     rowwise,
     runtime,
     sampling,
@@ -95,6 +97,18 @@ def launch_attention(size, dtype):
     attention.attend_stored(queries, stored, 1, metadata, Softmax(0.1, length=577), {})  # as in a tower
 
 
+def launch_recurrence():
+    """Qwen3.5's shape in a graph, and Nemotron's in a large step."""
+    for delta, *sizes in [(True, 16, 32, 128, 128, 4), (False, 8, 128, 128, 80, 4)]:
+        shape, heads = RecurrentShape(delta, *sizes), blank(sizes[1])
+        bias, skips = (None, None) if delta else (blank(shape.channels), heads)
+        weights = RecurrentWeights(blank(shape.channels, 1, 4), bias, heads, heads, skips, blank(shape.values))
+        settings, slots = Recurrence(shape, weights, 1e-6, 1.0), recurrence.StateSlots(2, shape, 3, META)
+        metadata = StateMetadata(*blank(2 if delta else 3, 8, dtype=torch.int32))
+        scanned = recurrence.scan(blank(8, shape.width), settings, slots, 1, metadata)
+        recurrence.gated_norm(scanned, blank(8, shape.width), settings)
+
+
 def launch_sampling():
     logits, metadata = blank(1, 128256, dtype=torch.float32), np.zeros(1, sampler_types.SAMPLING_METADATA)
     metadata["temperature"], metadata["target"] = 1, sampler_types.NONE
@@ -123,6 +137,7 @@ def test_every_kernel_compiles_within_shared_memory(capability, instruction):
         row, norm = blank(1, 4096), Norm(blank(4096), blank(4096), 1e-5, True)
         rowwise.add_and_normalize(blank(8, 1, 4096, dtype=torch.float32), row[0], row, row, norm, row)
         launch_sampling()
+        launch_recurrence()
         checksums.ChecksumTable([blank(4096, 4096)]).launch(checksums.PIECE_WORDS)
         (summing,) = (kernel for kernel in compiled.values() if kernel.name == "_checksum")
         assert not re.search(r"ld\.global\S*\.[bu]16", summing.asm["ptx"]), "loads should be wide"
@@ -144,7 +159,10 @@ class OneDevice(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize(("family", "deterministic"), [("qwen3_moe", True), ("gpt2", True), ("qwen2", False)])
+@pytest.mark.parametrize(
+    ("family", "deterministic"),
+    [("qwen3_moe", True), ("gpt2", True), ("qwen2", False), ("qwen3_next", True), ("nemotron_h", True)],
+)
 def test_a_step_stays_on_the_device_and_waits_once(tiny, family, deterministic, monkeypatch):
     events, autocast, start = [], torch.autocast, runtime.Download.__init__
     monkeypatch.setattr(loading, "choose_device", lambda _: META)
