@@ -21,8 +21,8 @@ from trl import GRPOConfig
 import megaroll
 from megaroll import rl
 
-# Set-up, tests, benchmarks, and what needs several machines. Only their scripts' presence is checked.
-NOT_RUN = re.compile(r"pip install|scripts/(test|benchmark|gpu-|launch/(multi-node|slurm))")
+# Set-up, tests, benchmarks, and what needs several machines or Ray. Only their scripts' presence is checked.
+NOT_RUN = re.compile(r"pip install|verl|^ray |scripts/(test|benchmark|gpu-|launch/(multi-node|slurm))")
 SHORTER = {
     "speak": ["--max-frames", "4"],
     "eval": ["--max-length", "64"],

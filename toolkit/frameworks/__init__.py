@@ -1,0 +1,1 @@
+"""Plug-ins for RL frameworks. Only these import the frameworks, and Ray."""

@@ -1,0 +1,1 @@
+"""megaroll as the rollout engine of verl, and as its training pass."""
