@@ -2,7 +2,7 @@
 
 import difflib
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from megaroll.base.errors import InvalidInputError, UnsupportedError
 
@@ -45,13 +45,15 @@ def one_of(name: str, value: object, choices: Collection[str]) -> None:
         raise InvalidInputError(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}.")
 
 
-def known_names(kind: str, given: Iterable[str], known: Collection[str]) -> None:
-    """Refuse the first name that is not in `known`, and suggest the nearest."""
+def known_names(
+    kind: str, given: Iterable[str], known: Collection[str], hint_for: Callable[[str], str | None] = lambda _: None
+) -> None:
+    """Refuse the first name that is not in `known`. If there is no `hint_for` it, suggest the nearest."""
     for name in given:
         if name not in known:
             near = difflib.get_close_matches(str(name), known, n=1)
             hint = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(known)}."
-            raise InvalidInputError(f"Unknown {kind} {name!r}; {hint}")
+            raise InvalidInputError(f"Unknown {kind} {name!r}; {hint_for(str(name)) or hint}")
 
 
 def format_version(what: object, version: object, newest: int) -> None:

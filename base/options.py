@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from megaroll.base import checks
+from megaroll.base import checks, vllm_names
 from megaroll.base.errors import InvalidInputError
 
 POLICIES = ("fcfs", "priority", "lpm")
@@ -94,7 +94,7 @@ class EngineOptions:
 
     @classmethod
     def from_keywords(cls, options: Mapping[str, Any]) -> "EngineOptions":
-        checks.known_names("option", options, [field.name for field in fields(cls)])
+        checks.known_names("option", options, [field.name for field in fields(cls)], vllm_names.hint)
         return cls(**options)
 
     @classmethod

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from megaroll.base.errors import MegarollError
 
@@ -36,6 +37,12 @@ def writing(path: Path, retry: str = _RETRY) -> Iterator[None]:
 
 
 def replace_file(path: Path, pieces: Iterable[bytes], retry: str = _RETRY) -> None:
+    with replacing(path, retry) as file:
+        file.writelines(pieces)
+
+
+@contextmanager
+def replacing(path: Path, retry: str = _RETRY) -> Iterator[BinaryIO]:
     """Replace `path` atomically. A killed process leaves a hidden partial file, which the next call overwrites."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path, retry):
@@ -43,7 +50,7 @@ def replace_file(path: Path, pieces: Iterable[bytes], retry: str = _RETRY) -> No
             with partial.open("wb") as file:
                 if path.exists():
                     shutil.copymode(path, partial)
-                file.writelines(pieces)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

@@ -5,9 +5,11 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from megaroll.base.errors import InvalidInputError
+from megaroll.base.rounding import cdiv
 from megaroll.controllers.tokenizer import unwrapped
 
 CACHE_SIZE = 128  # the most grammars in each LRU cache
@@ -61,6 +63,13 @@ class Compiler:
             ) from error
         self.compiled = functools.lru_cache(CACHE_SIZE)(functools.partial(_compile, self.tables))
         self.ending_tokens = functools.lru_cache(16)(functools.partial(_ending_tokens, self.tables, self.end_tokens))
+        self.mask_without = functools.lru_cache(16)(functools.partial(_mask_without, self.tables.vocab_size))
+
+
+def _mask_without(vocab_size: int, tokens: frozenset[int]) -> np.ndarray:
+    allowed = np.arange(32 * cdiv(vocab_size, 32)) < vocab_size
+    allowed[[token for token in tokens if token < vocab_size]] = False
+    return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
 def _ending_tokens(tables: LLTokenizer, end_tokens: frozenset[int], stop_tokens: frozenset[int]) -> list[int]:

@@ -1,5 +1,6 @@
 """Structured output for one sample: its state in the grammar, its token bitmasks and its forced tokens."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from itertools import takewhile
 
@@ -14,10 +15,35 @@ _MAX_FORCED_TOKENS = 256  # forced tokens that are computed ahead of the sample
 _SPECIAL_MARKER = b"\xff"  # starts llguidance's bytes of a special token
 
 
-class Guide:
-    """A mask has one bit for each token of the vocabulary, packed into 32-bit words.
+class TokenGuide(ABC):
+    """Limits one sample's tokens. A mask has one bit for each token of the vocabulary, packed into 32-bit words."""
 
-    A token is forced if the grammar allows no other. The matcher consumes forced tokens before the sample has them,
+    defers_check = False  # if set, `fault` leaves the structure's own check of the text to the caller
+    unchecked_text: str | None = None
+
+    @abstractmethod
+    def ends_after(self, generated: Sequence[int]) -> bool:
+        """Whether no token can follow."""
+
+    @abstractmethod
+    def draft(self, generated: Sequence[int], proposed: list[int]) -> list[int]:
+        """The draft tokens to feed after `generated`: the forced ones, or else the valid prefix of `proposed`."""
+
+    @abstractmethod
+    def masks(self, generated: Sequence[int], draft: list[int]) -> list[np.ndarray]:
+        """One mask for the next token, and one for the position after each draft token."""
+
+    @abstractmethod
+    def stopped_at(self, text: str) -> None:
+        """Record that a stop string ended the sample. `text` is the output, truncated at the stop string."""
+
+    @abstractmethod
+    def fault(self, generated: list[int]) -> str | None:
+        """Why a finished sample does not match its structure, or None if it does."""
+
+
+class Guide(TokenGuide):
+    """A token is forced if the grammar allows no other. The matcher consumes forced tokens before the sample has them,
     so that they can be fed as draft tokens (jump-forward decoding).
     """
 
@@ -35,11 +61,8 @@ class Guide:
         self._accepting = False  # whether the text may end after the forced tokens
         self._exhausted = False  # whether it must end there
         self._truncated_text: str | None = None
-        self.defers_check = False  # if set, `fault` leaves the structure's own check of the text to the caller
-        self.unchecked_text: str | None = None
 
     def ends_after(self, generated: Sequence[int]) -> bool:
-        """Whether no token can follow."""
         self.follow(generated)
         return self._exhausted and not self._forced
 
@@ -62,20 +85,18 @@ class Guide:
         return self._matcher
 
     def draft(self, generated: Sequence[int], proposed: list[int]) -> list[int]:
-        """The draft tokens to feed after `generated`: the forced ones, or else the valid prefix of `proposed`."""
         matcher = self.follow(generated)
         if self._forced:
             return self._forced[:-1] if self._exhausted else list(self._forced)
         # Draft tokens are looked up in the prompt, where an image's placeholder may lie outside the vocabulary.
         proposed = list(takewhile(lambda token: 0 <= token < self._tables.vocab_size, proposed))
-        if not proposed or self._exhausted or not self._mask[proposed[0] // 32] & _bit(proposed[0]):
+        if not proposed or self._exhausted or not self._mask[proposed[0] // 32] & token_bit(proposed[0]):
             return []
         return proposed[: matcher.validate_tokens(proposed)]
 
     def masks(self, generated: Sequence[int], draft: list[int]) -> list[np.ndarray]:
-        """One mask for the next token, and one for the position after each draft token."""
         matcher = self.follow(generated)
-        masks = [self._only(token) for token in self._forced[: len(draft) + 1]] + [self._mask]
+        masks = [only_token(token, self._num_words) for token in self._forced[: len(draft) + 1]] + [self._mask]
         if draft and not self._forced:
             matcher = matcher.deep_copy()  # some grammars cannot be rolled back
             for token in draft:
@@ -84,11 +105,9 @@ class Guide:
         return masks[: len(draft) + 1]
 
     def stopped_at(self, text: str) -> None:
-        """Record that a stop string ended the sample. `text` is the output, truncated at the stop string."""
         self._truncated_text = text
 
     def fault(self, generated: list[int]) -> str | None:
-        """Why a finished sample does not match its structure, or None if it does."""
         matcher = self.follow(generated)
         if matcher.is_error():
             return f"The grammar cannot go on ({grammars.brief(matcher.get_error())}); simplify it."
@@ -123,11 +142,11 @@ class Guide:
         if not matcher.is_accepting():
             return self._spelled_out(matcher, mask), False, False
         for token in self._tables.eos_tokens:
-            mask[token // 32] &= ~_bit(token)
+            mask[token // 32] &= ~token_bit(token)
         exhausted = not mask.any()
         # A grammar of the empty text alone still needs a token to sample.
         for token in self._ends or (self._tables.eos_tokens if exhausted else ()):
-            mask[token // 32] |= _bit(token)
+            mask[token // 32] |= token_bit(token)
         return mask, True, exhausted
 
     def _spelled_out(self, matcher: LLMatcher, mask: np.ndarray) -> np.ndarray:
@@ -137,15 +156,16 @@ class Guide:
         forced = matcher.compute_ff_bytes()
         if not forced or forced.startswith(_SPECIAL_MARKER):  # the grammar names the token itself
             return mask
-        return self._only(self._tables.greedy_tokenize(forced.decode(errors="replace"))[0])
-
-    def _only(self, token: int) -> np.ndarray:
-        mask = np.zeros(self._num_words, np.uint32)
-        mask[token // 32] = _bit(token)
-        return mask
+        return only_token(self._tables.greedy_tokenize(forced.decode(errors="replace"))[0], self._num_words)
 
 
-def _bit(token: int) -> np.uint32:
+def only_token(token: int, num_words: int) -> np.ndarray:
+    mask = np.zeros(num_words, np.uint32)
+    mask[token // 32] = token_bit(token)
+    return mask
+
+
+def token_bit(token: int) -> np.uint32:
     """The token's bit within word `token // 32` of a mask."""
     return np.uint32(1 << (token % 32))
 

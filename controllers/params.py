@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from megaroll.base import checks
+from megaroll.base import checks, vllm_names
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers.lora import LoRARequest
 from megaroll.controllers.structures import Structure
@@ -47,9 +47,11 @@ class SamplingParams:
     structured_output: Structure | None = None
     lora: LoRARequest | None = None
     logprobs_mode: str = "raw"
+    after_reasoning: bool = False  # stop strings and the structure begin where the reasoning ends
+    thinking_token_budget: int | None = None
 
     def __new__(cls, **given: Any) -> "SamplingParams":
-        checks.known_names("sampling parameter", given, [field.name for field in fields(cls)])
+        checks.known_names("sampling parameter", given, [field.name for field in fields(cls)], vllm_names.hint)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -71,13 +73,17 @@ class SamplingParams:
             "priority": checks.integer("priority", self.priority),
             "top_logprobs": checks.integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
         }
+        if self.thinking_token_budget is not None:
+            checked["thinking_token_budget"] = checks.integer("thinking_token_budget", self.thinking_token_budget, 0)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-        for name in ("ignore_eos", "skip_special_tokens", "prompt_logprobs", "routed_experts"):
+        for name in ("ignore_eos", "skip_special_tokens", "prompt_logprobs", "routed_experts", "after_reasoning"):
             checks.flag(name, getattr(self, name))
         checks.one_of("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidInputError(f"min_tokens is {self.min_tokens} but max_tokens is {self.max_tokens}; raise it.")
+        if self.thinking_token_budget is not None and self.structured_output and not self.after_reasoning:
+            raise InvalidInputError("A structure leaves no room for thinking_token_budget; also set after_reasoning.")
         if self.logits_processor is not None and not callable(self.logits_processor):
             raise InvalidInputError("logits_processor must be a function of (generated_ids, logits).")
         if not isinstance(self.structured_output, Structure | None):

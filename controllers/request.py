@@ -9,8 +9,9 @@ from torch import Tensor
 
 from megaroll.base.errors import Failure
 from megaroll.base.prefix_hash import Salt
+from megaroll.controllers.chat.reasoning import ReasoningTracker
 from megaroll.controllers.detokenizer import Detokenizer
-from megaroll.controllers.guide import Guide
+from megaroll.controllers.guide import TokenGuide
 from megaroll.controllers.logits_processing import LogitsProcessing
 from megaroll.controllers.lora import Adapter
 from megaroll.controllers.params import SamplingParams
@@ -48,7 +49,8 @@ class Decoding:
     salts: list[Salt] = field(default_factory=list)  # what the prefix cache's keys must cover besides the tokens
     placeholders: list[MultimodalPlaceholder] = field(default_factory=list)
     logits_processing: LogitsProcessing | None = None
-    guide: Guide | None = None
+    guide: TokenGuide | None = None
+    reasoning: ReasoningTracker | None = None  # if stop strings wait for the answer
     adapter: Adapter | None = None
     token_text: Callable[[int], str] | None = None  # set if Megatron's `top_n_logprobs` are wanted
 

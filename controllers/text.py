@@ -9,10 +9,15 @@ from typing import Any, Self
 
 from megaroll.base.errors import Failure, FailureKind, InvalidInputError, UnsupportedError
 from megaroll.controllers import prompts
-from megaroll.controllers.chat_turns import tokens_after_turn
+from megaroll.controllers.chat.messages import check_only_text
+from megaroll.controllers.chat.reasoning import ReasoningTracker
+from megaroll.controllers.chat.reasoning_guide import ReasoningGuide
+from megaroll.controllers.chat.replies import ReplyParser
+from megaroll.controllers.chat.tool_calls import Schemas
+from megaroll.controllers.chat.turns import tokens_after_turn
 from megaroll.controllers.detokenizer import Detokenizer
 from megaroll.controllers.grammars import Compiler
-from megaroll.controllers.guide import Guide
+from megaroll.controllers.guide import Guide, TokenGuide
 from megaroll.controllers.logits_processing import LogitsProcessing, shared_stop_tokens
 from megaroll.controllers.request import Decoding, Request
 from megaroll.controllers.tokenizer import Tokenizer
@@ -81,7 +86,7 @@ class TextGenerationController:
         """A string gets the tokenizer's special tokens, a chat only its template's, and token ids none."""
         prompt = prompts.plain(prompt)
         if prompts.is_chat(prompt):
-            prompt = self._text.render_chat(prompt, **chat_settings or {})
+            prompt = self._render_chat(prompt, chat_settings)
             add_special_tokens = False
         if isinstance(prompt, str):
             if not prompt:
@@ -99,7 +104,7 @@ class TextGenerationController:
         """The tokens of a prompt and of its continuation. See `Tokenizer.encode_pair` for two texts."""
         is_text = isinstance(continuation, str)
         if is_text and prompts.is_chat(prompt):
-            prompt = self._text.render_chat(prompt, **settings.get("chat_settings") or {})
+            prompt = self._render_chat(prompt, settings.get("chat_settings"))
             settings["add_special_tokens"] = False
         if is_text and isinstance(prompt, str):
             encode = functools.partial(self.tokenize_text, **settings)
@@ -117,6 +122,12 @@ class TextGenerationController:
         """See `tokens_after_turn`."""
         tokens = tokens_after_turn(self._text, prompt, last_token, messages, self._end_tokens, chat_settings)
         return prompts.token_ids(tokens, self.vocab_size)
+
+    def reply_parser(self, schemas: Schemas, **settings: Any) -> ReplyParser:
+        """For the replies to a chat whose tools have these `schemas`. `settings` are the parser's."""
+        if not self._text:
+            raise InvalidInputError("There is no tokenizer to read a reply with; name one when loading.")
+        return ReplyParser(self._text, schemas, **settings)
 
     def detokenize(self, tokens: Any, skip_special_tokens: bool = True) -> str:
         if not self._text:
@@ -150,9 +161,12 @@ class TextGenerationController:
             streamed=streamed,
             continuation=continuation,
         )
-        if params.structured_output is not None:
-            self._compiler = self._compiler or Compiler(self.tokenizer, self.vocab_size, self._end_tokens)
-            request.decoding.guide = Guide(self._compiler, params.structured_output, request.decoding.stop_tokens)
+        if (params.after_reasoning or params.thinking_token_budget is not None) and not self._text:
+            raise InvalidInputError("Only a tokenizer can tell where the reasoning ends; name one when loading.")
+        if params.after_reasoning and params.stop:
+            request.decoding.reasoning = ReasoningTracker(self._text, request.prompt_tokens)
+        if params.structured_output is not None or params.thinking_token_budget is not None:
+            request.decoding.guide = self._guide(request)
         if self._text:
             request.generated_text = ""
             request.decoding.detokenizer = Detokenizer(
@@ -162,6 +176,15 @@ class TextGenerationController:
         request.prompt_log_probs = [] if params.prompt_logprobs else None
         request.generated_top_logprobs = [] if params.top_logprobs else None
         request.prompt_top_logprobs = [] if params.prompt_logprobs and params.top_logprobs else None
+
+    def _guide(self, request: Request) -> TokenGuide:
+        params, stop_tokens = request.sampling_params, request.decoding.stop_tokens
+        compiler = self._compiler = self._compiler or Compiler(self.tokenizer, self.vocab_size, self._end_tokens)
+        answer = None if params.structured_output is None else Guide(compiler, params.structured_output, stop_tokens)
+        if answer is not None and not params.after_reasoning:
+            return answer
+        tracker = ReasoningTracker(self._text, request.prompt_tokens)
+        return ReasoningGuide(compiler, tracker, answer, params, stop_tokens)
 
     def resume(self, request: Request) -> None:
         """Check and take in the tokens that a started request had generated before it was interrupted."""
@@ -198,7 +221,9 @@ class TextGenerationController:
             return "stop"
         # Only streams and stop strings need incremental detokenization. Other requests are decoded once, at the end.
         if decoding.detokenizer is not None and (decoding.streamed or request.sampling_params.stop):
-            if decoding.detokenizer.update(tokens, may_stop=len(tokens) > request.sampling_params.min_tokens):
+            may_stop = len(tokens) > request.sampling_params.min_tokens
+            may_stop &= decoding.reasoning is None or decoding.reasoning.has_answer(tokens)
+            if decoding.detokenizer.update(tokens, may_stop=may_stop):
                 if decoding.guide is not None:
                     decoding.guide.stopped_at(decoding.detokenizer.text)
                 return "stop"
@@ -221,6 +246,11 @@ class TextGenerationController:
         if reason == "stop" and not failure and guide is not None and (fault := guide.fault(request.generated_tokens)):
             failure = Failure(FailureKind.STRUCTURE, fault)
         request.close("error" if failure else reason, failure)
+
+    def _render_chat(self, messages: Any, chat_settings: Mapping[str, Any] | None) -> str:
+        if self.model.architecture.vision is None:
+            check_only_text(messages)
+        return self._text.render_chat(messages, **chat_settings or {})
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned and self.model.ranks.is_leader:

@@ -7,6 +7,7 @@ from typing import Any
 
 from megaroll.base.errors import InvalidInputError
 from megaroll.checkpoints.tokenizers import named_tokens
+from megaroll.controllers.chat.messages import ChatTemplate
 
 _MAX_WRAPPERS = 3
 
@@ -27,6 +28,7 @@ class Tokenizer:
         self.end_tokens = frozenset(named_tokens(*ends))
         begins = named_tokens(_attribute(tokenizer, "bos_token_id"), _attribute(tokenizer, "bos"))
         self.begin_token = begins[0] if begins else None
+        self._template: ChatTemplate | None = None
 
     def __bool__(self) -> bool:
         return self.wrapped is not None
@@ -56,7 +58,7 @@ class Tokenizer:
                 ending = whole[len(tokens) :]
                 break
         else:
-            ending = self._encode_midway(continuation)
+            ending = self.encode_midway(continuation)
         if continuation and not ending:  # its log-probability would read as 0, and win any comparison
             raise InvalidInputError(
                 f"The continuation {continuation!r:.60} has no tokens of its own after this prompt, so it has no "
@@ -71,21 +73,36 @@ class Tokenizer:
         named = getattr(self._transformers, "all_special_ids", self.end_tokens)
         return {token: self.decode([token], False) for token in {*added, *named} if not self.decode([token], True)}
 
+    @functools.cached_property
+    def added_tokens(self) -> dict[int, str]:
+        """The text of each token that was added to the vocabulary, special or not."""
+        added = getattr(self._transformers, "added_tokens_decoder", {})
+        return {token: each.content for token, each in added.items()} | self.special_tokens
+
     def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
         joined = "\0".join(texts)
         return {token: name for token, name in self.special_tokens.items() if name and name in joined}
 
+    def template(self, chosen: str | None = None) -> ChatTemplate:
+        """The tokenizer's own chat template, unless another is `chosen`. Its source is empty if there is none."""
+        own = _attribute(self.wrapped, "chat_template") or ""
+        source = str(own.get(chosen, chosen or own) if isinstance(own, dict) else chosen or own)
+        if (found := self._template) is None or found.source != source:
+            settings = {"chat_template": chosen} if chosen else {}
+            found = self._template = ChatTemplate(
+                source, lambda messages: str(self.wrapped.apply_chat_template(messages, tokenize=False, **settings))
+            )
+        return found
+
     def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **settings: Any) -> str:
         """The conversation as text, ending with the generation prompt."""
         self._require("a chat")
-        for message in messages:
-            if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & {*message}:
-                raise InvalidInputError(f"A chat message needs a role and content, but one is {message!r:.80}.")
+        messages = self.template(settings.get("chat_template")).normalized(messages)
         if not (settings.get("chat_template") or getattr(self.wrapped, "chat_template", None)):
             raise InvalidInputError("This tokenizer has no chat template; pass plain text, or a tokenizer with one.")
         settings.setdefault("add_generation_prompt", not settings.get("continue_final_message"))
         try:
-            return str(self.wrapped.apply_chat_template(list(messages), tokenize=False, **settings))
+            return str(self.wrapped.apply_chat_template(messages, tokenize=False, **settings))
         except Exception as error:
             raise InvalidInputError(f"The chat template refused these messages ({error}); correct them.") from error
 
@@ -99,7 +116,7 @@ class Tokenizer:
             )
         return str(self.wrapped.detokenize([t for t in tokens if not (skip_special_tokens and t in self.end_tokens)]))
 
-    def _encode_midway(self, text: str) -> list[int]:
+    def encode_midway(self, text: str) -> list[int]:
         """Tokens that spell `text` after other text, or none if no such tokens are found."""
         with contextlib.suppress(InvalidInputError):  # not every tokenizer can read our probes
             before = self.encode("a", False)

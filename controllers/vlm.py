@@ -10,7 +10,8 @@ from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.checkpoints import image_processors
 from megaroll.checkpoints.image_processors import PLACEHOLDER
 from megaroll.controllers import image_prompts, pictures, prompts, videos
-from megaroll.controllers.chat_turns import tokens_after_turn
+from megaroll.controllers.chat.messages import joined
+from megaroll.controllers.chat.turns import tokens_after_turn
 from megaroll.controllers.frames import FrameReader
 from megaroll.controllers.request import Request
 from megaroll.controllers.text import TextGenerationController
@@ -106,6 +107,7 @@ class VLMTextGenerationController(TextGenerationController):
             if marker is not None and images and isinstance(prompt, str):
                 prompt = prompt.replace(PLACEHOLDER, marker(False))
             return prompt, images
+        prompt = joined(prompt)
         template = (chat_settings or {}).get("chat_template") or getattr(self.tokenizer, "chat_template", None)
         as_parts = "image" in str(template)
         if not is_dict:

@@ -13,7 +13,7 @@ from megaroll.controllers.request import Request
 from megaroll.engines.frontend.agreement import MakeRequests, make_on_all_ranks
 from megaroll.engines.frontend.calls import Call, SchedulerCall, ServerCall
 from megaroll.engines.frontend.driver import Driver
-from megaroll.engines.frontend.intake import Intake, RequestGroup, TokenizerSettings
+from megaroll.engines.frontend.intake import CallSettings, Intake, RequestGroup, TokenizerSettings
 from megaroll.engines.frontend.interrupts import deferred_interrupt
 from megaroll.engines.frontend.outputs import Cursor, Delta
 from megaroll.engines.frontend.window import NumberedPrompt, PromptWindow
@@ -117,7 +117,8 @@ class EngineCore:
         def requests_for(each: NumberedPrompt) -> RequestGroup:
             (params,) = intake.params_for_each(each.params, 1)
             seed = intake.seed_for(call_number, each.number)
-            return intake.for_generating(each.prompt, params, each.number, seed, False, settings)
+            own = settings if each.chat_settings is None else settings | {"chat_settings": each.chat_settings}
+            return intake.for_generating(each.prompt, params, each.number, seed, False, own)
 
         def refill() -> bool:
             """Returns whether there is work. Replicas that share experts make requests together, if only none."""
@@ -135,8 +136,13 @@ class EngineCore:
                 self._log_failures(outputs)
                 yield from filter(None, map(window.finish, outputs))
 
-    def score_as_finished(self, prompts: object, continuations: object, top_logprobs: int) -> Iterator[Request]:
-        with self.open(lambda: self.intake.to_score(prompts, continuations, {}, 1.0, top_logprobs)) as (call, _):
+    def score_as_finished(
+        self, prompts: object, continuations: object, top_logprobs: int, lora: LoRARequest | None = None
+    ) -> Iterator[Request]:
+        def make() -> list[RequestGroup]:
+            return self.intake.to_score(prompts, continuations, CallSettings(), 1.0, top_logprobs, lora)
+
+        with self.open(make) as (call, _):
             for outputs in call.rounds(_REPORT_SECONDS):
                 self._log_failures(outputs)
                 yield from outputs
@@ -162,7 +168,9 @@ class EngineCore:
         if getattr(params, "n", 1) != 1:
             raise InvalidInputError("add_request takes one sample a request; use `generate` for n above 1.")
         given = self.intake.with_encoder_prompt(prompt if tokens is None else tokens, encoder_prompt)
-        ((request,),) = self._with_adapters_checked(lambda: self.intake.to_generate([given], params, {}, streamed))
+        ((request,),) = self._with_adapters_checked(
+            lambda: self.intake.to_generate([given], params, CallSettings(), streamed)
+        )
         request.prompt = prompt
         request.encoder_prompt = encoder_prompt
         if request.finish_reason is not None:

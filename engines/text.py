@@ -10,13 +10,15 @@ import torch
 
 from megaroll.base.errors import InvalidInputError
 from megaroll.base.options import EngineOptions
+from megaroll.controllers.chat.replies import as_message
+from megaroll.controllers.chat.tool_calls import schemas_of
 from megaroll.controllers.lora import LoRARequest
 from megaroll.controllers.request import Request
 from megaroll.controllers.text import TextGenerationController
 from megaroll.engines import sizing
 from megaroll.engines.core import EngineCore
 from megaroll.engines.frontend.driver import Driver
-from megaroll.engines.frontend.intake import Intake, tokenizer_settings
+from megaroll.engines.frontend.intake import CallSettings, Intake
 from megaroll.engines.frontend.streaming import Chunk, as_chunk, in_thread
 from megaroll.engines.lora.library import AdapterLibrary
 from megaroll.engines.scheduling.cache_sizes import CacheSizes
@@ -111,15 +113,15 @@ class TextEngine(AbstractEngine):
     def generate(
         self,
         prompts: Any,
-        *,
         sampling_params: Any = None,
+        *,
         common_inference_params: Any = None,
         add_special_tokens: bool = True,
-        chat_template_kwargs: dict[str, Any] | None = None,
+        chat_template_kwargs: dict[str, Any] | list[Any] | None = None,
         tools: list[Any] | None = None,
     ) -> list[Request]:
         """One result for each sample, in prompt order and then sample order. A bad prompt fails alone."""
-        settings = tokenizer_settings(add_special_tokens, chat_template_kwargs, tools)
+        settings = CallSettings(add_special_tokens, chat_template_kwargs, tools)
         params = either(sampling_params, common_inference_params)
         core = self._core
         return core.complete(lambda: core.intake.to_generate(prompts, params, settings))
@@ -133,7 +135,7 @@ class TextEngine(AbstractEngine):
         top_logprobs: int = 0,
         lora: LoRARequest | Sequence[LoRARequest | None] | None = None,
         add_special_tokens: bool = True,
-        chat_template_kwargs: dict[str, Any] | None = None,
+        chat_template_kwargs: dict[str, Any] | list[Any] | None = None,
         tools: list[Any] | None = None,
     ) -> list[Request]:
         """Each continuation's tokens and log-probabilities, in the fields where `generate` puts its own.
@@ -141,7 +143,7 @@ class TextEngine(AbstractEngine):
         What sequences have in common at their start, such as the context of several choices, is computed once.
         `lora` is one adapter for all pairs, or a list with an adapter or None for each.
         """
-        settings = tokenizer_settings(add_special_tokens, chat_template_kwargs, tools)
+        settings = CallSettings(add_special_tokens, chat_template_kwargs, tools)
         core = self._core
         results = core.complete(
             lambda: core.intake.to_score(prompts, continuations, settings, temperature, top_logprobs, lora)
@@ -151,15 +153,15 @@ class TextEngine(AbstractEngine):
     def stream(
         self,
         prompts: Any,
-        *,
         sampling_params: Any = None,
+        *,
         common_inference_params: Any = None,
         add_special_tokens: bool = True,
-        chat_template_kwargs: dict[str, Any] | None = None,
+        chat_template_kwargs: dict[str, Any] | list[Any] | None = None,
         tools: list[Any] | None = None,
     ) -> Generator[Chunk, None, None]:
         """Like `generate`, but yields each sample's tokens as they come. Closing it early aborts the rest."""
-        settings = tokenizer_settings(add_special_tokens, chat_template_kwargs, tools)
+        settings = CallSettings(add_special_tokens, chat_template_kwargs, tools)
         params = either(sampling_params, common_inference_params)
         core = self._core
         deltas = core.stream(lambda: core.intake.to_generate(prompts, params, settings, streamed=True))
@@ -167,11 +169,26 @@ class TextEngine(AbstractEngine):
             for request, delta in deltas:
                 yield as_chunk(request, delta)
 
-    async def astream(self, prompts: Any, **arguments: Any) -> AsyncIterator[Chunk]:
+    async def astream(self, prompts: Any, *params: Any, **arguments: Any) -> AsyncIterator[Chunk]:
         """`stream` for asyncio. In one process, streams that are open at the same time share their steps."""
-        async with contextlib.aclosing(in_thread(self.stream(prompts, **arguments))) as chunks:
+        async with contextlib.aclosing(in_thread(self.stream(prompts, *params, **arguments))) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    def parse(self, result: Any, tools: list[Any] | None = None) -> dict[str, Any]:
+        """The assistant's message in a result, or in the latest turn of a rollout's sample.
+
+        It has `content`, and any `reasoning_content`, and any `tool_calls` to the given `tools`.
+        """
+        if isinstance(result, Request):
+            prompt, tokens = result.prompt_tokens, result.generated_tokens
+        elif hasattr(result, "latest_turn"):
+            prompt, tokens = result.latest_turn()
+        else:
+            raise InvalidInputError(f"parse takes one result or one sample of a rollout, not {result!r:.60}.")
+        params = result.sampling_params
+        parser = self._core.intake.controller_for(params.lora).reply_parser(schemas_of(tools or ()))
+        return as_message(parser.parse(prompt, tokens, params.stop), salt=len(prompt))
 
     def add_request(
         self,

@@ -1,6 +1,6 @@
 """Which parts of a model follow `compute_dtype` and `quantization`."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import torch
 
@@ -41,11 +41,11 @@ def set_precision(model: LanguageModel, precision: Precision) -> None:
 
 def check_precision(model: LanguageModel, chosen: Precision) -> None:
     """For an engine on a model that is already built."""
-    actual = model.precision
-    if actual.compute_dtype == "auto":
-        actual = replace(actual, compute_dtype=str(model.activation_dtype))
-    for name in ("compute_dtype", "quantization"):
-        if (value := getattr(chosen, name)) not in ("auto", None, getattr(actual, name)):
+    actual = asdict(model.precision)
+    if actual["compute_dtype"] == "auto":  # on a GPU that may be float16, which is no option
+        actual["compute_dtype"] = str(model.activation_dtype).removeprefix("torch.")
+    for name, value in asdict(chosen).items():
+        if value not in ("auto", None, actual[name]):
             raise InvalidInputError(
                 f"This model was not loaded with {name}={value!r}; pass that to megaroll.load or megaroll.attach."
             )

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from megaroll.engines.speech.engine import SpeechEngine
     from megaroll.engines.text import TextEngine
     from megaroll.engines.vlm import VLMEngine
+    from megaroll.evaluating import evaluate
     from megaroll.evaluation.lm_eval_model import LMEvalModel as LMEvalModel
     from megaroll.loading import load
 
@@ -44,6 +45,7 @@ __all__ = [
     "VLMTextGenerationController",
     "VoiceReference",
     "attach",
+    "evaluate",
     "load",
 ]
 
@@ -65,6 +67,7 @@ _MODULES = {
     "VLMTextGenerationController": "megaroll.controllers.vlm",
     "VoiceReference": "megaroll.controllers.speech.params",
     "attach": "megaroll.attaching",
+    "evaluate": "megaroll.evaluating",
     "load": "megaroll.loading",
 }
 

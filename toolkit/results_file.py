@@ -48,8 +48,20 @@ class IndexSet(Set[int]):
 class ResultsFile:
     """Construction only checks and reads. Nothing changes on disk before `start`."""
 
-    def __init__(self, path: Path, settings: Mapping[str, Any], *, resume: bool = False, overwrite: bool = False):
-        """`settings` is all that the rows depend on. It includes "num_prompts", and "n", the rows for each prompt."""
+    def __init__(
+        self,
+        path: Path,
+        settings: Mapping[str, Any],
+        *,
+        resume: bool = False,
+        overwrite: bool = False,
+        counts: Sequence[int] = (),
+    ) -> None:
+        """`settings` is all that the rows depend on. It includes "num_prompts", and "n", the rows for each prompt.
+
+        `counts` has each prompt's own "n", if they differ.
+        """
+        self._counts = counts
         self.path = path
         self.done = IndexSet()  # Prompts that an earlier run completed. Failed ones are tried again.
         self.chosen: dict[str, Any] = {}  # What that run chose for itself: its seed and its iteration.
@@ -179,7 +191,7 @@ class ResultsFile:
             end += len(line)
             failed = failed or reason in ("error", "abort")
             expected = (index, sample + 1) if expected == (index, sample) else None
-            if expected == (index, self._settings["n"]) and not failed:
+            if expected == (index, self._counts[index] if self._counts else self._settings["n"]) and not failed:
                 self._offsets[index] = start
                 self._sizes[index] = end - start
         self.done = IndexSet(bytes(map(bool, self._sizes)))

@@ -1,4 +1,4 @@
-"""Reads the rows of a text, JSON or CSV file, as people really save them."""
+"""Reads the rows of a text, JSON, CSV or Parquet file, as people really save them."""
 
 import csv
 import itertools
@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from megaroll import parquet
 from megaroll.base.errors import InvalidInputError
 from megaroll.lines import MAX_FILE_BYTES, MAX_ROWS, Line, joined, read_lines
 
-SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 MAX_ROW_CHARS = 2**24
 MAX_DEPTH = 64
 MAX_TITLE_LINES = 20
@@ -58,6 +59,20 @@ def field_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 
+def cell(row: Any, *fields: str) -> Any:
+    """The value of the first of `fields` that the row has, or None. `a.b` may name field b within field a."""
+    cells = {field_key(name): value for name, value in row.items()} if isinstance(row, dict) else {}
+    for field in fields:
+        outer, dot, inner = field.partition(".")
+        if field_key(field) in cells:
+            return cells[field_key(field)]
+        if dot and (within := cells.get(field_key(outer))) is not None:
+            within = parse_json(outer, within).value if isinstance(within, str) else within  # a CSV cell
+            if (value := cell(within, inner)) is not None:
+                return value
+    return None
+
+
 def read_rows(path: Path, fields: Collection[str], encoding: str | None = None) -> list[Row]:
     return list(iter_rows(path, fields, encoding))
 
@@ -69,11 +84,14 @@ def iter_rows(path: Path, fields: Collection[str], encoding: str | None = None) 
     The file is read line by line, unless it is one JSON document.
     """
     suffix = path.suffix.lower()
+    fields = [*fields, *(field.partition(".")[0] for field in fields if "." in field)]
     try:
         if suffix not in SUFFIXES:
             raise InvalidInputError(f"its name must end in one of {', '.join(SUFFIXES)}.")
         lines = read_lines(path, encoding)
-        if suffix == ".txt":
+        if suffix == ".parquet":
+            yield from (checked_row(f"row {number}", row) for number, row in enumerate(parquet.read(path), 1))
+        elif suffix == ".txt":
             yield from (checked_row(place, text) for place, text in _filled_lines(lines))
         elif suffix in (".csv", ".tsv"):
             yield from _csv_rows(lines, fields)

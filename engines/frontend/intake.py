@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from megaroll.base import checks
 from megaroll.base.errors import Failure, FailureKind, InvalidInputError
@@ -29,6 +29,34 @@ Tokenize = Callable[[TextGenerationController], tuple[list[int], list[int] | Non
 class TokenizerSettings(TypedDict, total=False):
     add_special_tokens: bool
     chat_settings: Mapping[str, object]  # for the chat template
+
+
+class CallSettings(NamedTuple):
+    """A call's keywords for the tokenizer. The last two hold for all prompts, or are lists with one for each."""
+
+    add_special_tokens: bool = True
+    chat_template_kwargs: Any = None
+    tools: Any = None
+
+    @property
+    def varies(self) -> bool:
+        return self._lists != (False, False)
+
+    @property
+    def _lists(self) -> tuple[bool, bool]:
+        tools = self.tools if isinstance(self.tools, list | tuple) else ()
+        tools_vary = any(isinstance(each, list | tuple | None) for each in tools)
+        return isinstance(self.chat_template_kwargs, list | tuple), tools_vary
+
+    def for_each(self, count: int) -> list[TokenizerSettings]:
+        if not self.varies:
+            return [tokenizer_settings(*self)] * count
+        columns = []
+        for name, given, is_list in zip(self._fields[1:], self[1:], self._lists, strict=True):
+            if is_list and len(given) != count:
+                raise InvalidInputError(f"{name} has {len(given)} entries for {count} prompts; pass one for each.")
+            columns.append(given if is_list else [given] * count)
+        return [tokenizer_settings(self.add_special_tokens, *each) for each in zip(*columns, strict=True)]
 
 
 class Intake:
@@ -63,22 +91,23 @@ class Intake:
         self,
         prompts: object,
         params: object,
-        settings: TokenizerSettings,
+        settings: CallSettings,
         streamed: bool = False,
     ) -> list[RequestGroup]:
         """The samples of each prompt of a new call."""
         listed = prompt_forms.as_list(prompts)
         all_params = self.params_for_each(params, len(listed))
+        all_settings = settings.for_each(len(listed))
         indexes = range(len(listed))
         seeds = self.new_seeds(indexes)
-        each = zip(listed, all_params, indexes, seeds, strict=True)
-        return [self.for_generating(*arguments, streamed, settings) for arguments in each]
+        each = zip(listed, all_params, indexes, seeds, [streamed] * len(listed), all_settings, strict=True)
+        return [self.for_generating(*arguments) for arguments in each]
 
     def to_score(
         self,
         prompts: object,
         continuations: object,
-        settings: TokenizerSettings,
+        settings: CallSettings,
         temperature: float,
         top_logprobs: int,
         lora: LoRARequest | Sequence[LoRARequest | None] | None = None,
@@ -93,9 +122,10 @@ class Intake:
                 f"There are {len(loras)} adapters for {len(given)} pairs; pass one, or one for each."
             )
         singles = []
+        all_settings = settings.for_each(len(given))
         for index, (pair, adapter) in enumerate(zip(given, loras, strict=True)):
             params = base_params if adapter is None else dataclasses.replace(base_params, lora=adapter)
-            singles.append(self.for_scoring(*pair, params, index, settings))
+            singles.append(self.for_scoring(*pair, params, index, all_settings[index]))
         limits = self._scheduler.limits
         if not limits.prefix_caching:
             return singles

@@ -1,6 +1,6 @@
 """The prompts of a long run that are in flight. The others are not read, and so cost no memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from megaroll.controllers.request import Request
@@ -11,6 +11,7 @@ class NumberedPrompt(NamedTuple):
     number: int  # its `prompt_index` in the results, and a part of its seed
     prompt: object
     params: object
+    chat_settings: Mapping[str, object] | None = None  # in place of those of the call
 
 
 class PromptWindow:

@@ -12,7 +12,7 @@ from megaroll.controllers.request import Request
 from megaroll.controllers.speech.controller import SpeechController
 from megaroll.controllers.speech.request import SpeechRequest
 from megaroll.engines.core import EngineCore
-from megaroll.engines.frontend.intake import RequestGroup
+from megaroll.engines.frontend.intake import CallSettings, RequestGroup
 from megaroll.engines.frontend.window import NumberedPrompt
 from megaroll.engines.speech.audio import REASONS_WITH_AUDIO, CodecState, CodecStates, SpeechChunk, joined
 from megaroll.engines.speech.intake import SpeechIntake, speech_prompts
@@ -45,7 +45,9 @@ class SpeechEngine(TextEngine):
         """A result for each text, in order, with its frames and audio. A bad text or reference fails alone."""
         params = either(sampling_params, common_inference_params)
         core = self._core
-        results = core.complete(lambda: core.intake.to_generate(speech_prompts(texts, references), params, {}))
+        results = core.complete(
+            lambda: core.intake.to_generate(speech_prompts(texts, references), params, CallSettings())
+        )
         return self._with_audio(results)
 
     def stream(  # type: ignore[override]
@@ -59,7 +61,9 @@ class SpeechEngine(TextEngine):
         with contextlib.ExitStack() as stack:
 
             def make() -> list[RequestGroup]:
-                groups = core.intake.to_generate(speech_prompts(texts, references), params, {}, streamed=True)
+                groups = core.intake.to_generate(
+                    speech_prompts(texts, references), params, CallSettings(), streamed=True
+                )
                 requests = [cast(SpeechRequest, request) for (request,) in groups]
                 states.update(stack.enter_context(self._codec_states.open(requests)))
                 return groups

@@ -41,7 +41,11 @@ def rows_in(path):
 
 def assert_holds(now, then):
     """Later releases may add fields."""
-    assert [{name: row[name] for name in old} for row, old in zip(now, then, strict=True)] == then
+
+    def known(new, old):
+        return {name: known(new[name], old[name]) for name in old} if isinstance(old, dict) else new
+
+    assert [known(row, old) for row, old in zip(now, then, strict=True)] == then
 
 
 def test_a_converted_checkpoint_gives_the_same_bits():
@@ -82,7 +86,38 @@ def test_eval_resumes(capfd):
     shutil.rmtree("evals/figures")
     assert "done in" in run_here(capfd, *EVAL.split()).stderr
     for name in ("evals/results.jsonl", "evals/samples/0/rows.jsonl"):
-        assert_holds(rows_in(Path(name)), rows_in(SAMPLES / name))
+        then = rows_in(SAMPLES / name)
+        assert_holds(rows_in(Path(name))[: len(then)], then)
+
+
+def test_stored_answers_are_graded_again(capfd):
+    path = Path("evals/samples/0/rows.jsonl")
+    first, *others = rows_in(path)
+    first["details"] |= {"responses": [rf"\boxed{{{first['target']}\sqrt{{2}}}}"], "scores": {"numeric_match": 1.0}}
+    for row in others:
+        row["details"]["responses"] = [f"#### Step 9: add\nIt is {row['target']}."]
+    path.write_text("".join(json.dumps(row) + "\n" for row in (first, *others)))
+    old = shutil.copytree("evals", "old")
+    compared = run_here(capfd, "compare", "old", "evals")
+    assert f"{len(others) / (len(others) + 1):.4f}" in compared.stdout
+    assert path.read_bytes() == Path(old, "samples/0/rows.jsonl").read_bytes()
+
+    assert "done in" not in run_here(capfd, *EVAL.split()).stderr
+    assert [row["score"] for row in rows_in(path)] == [0] + [1] * len(others)
+    assert rows_in(path)[0]["details"]["old_scores"] == {"numeric_match": 1.0}
+    assert rows_in(Path("evals/figures/0/rows.json"))[0]["version"] == 2
+
+    shutil.rmtree("old/samples")
+    assert "done in" not in run_here(capfd, *EVAL.replace("evals", "old").split()).stderr
+    then = [(row["metric"] + " (old grader)", row["value"]) for row in rows_in(SAMPLES / "evals/results.jsonl")]
+    assert [(row["metric"], row["value"]) for row in rows_in(Path("old/results.jsonl"))] == then
+
+
+def test_json_lines_under_another_suffix_resume(capfd):
+    Path("samples.jsonl").rename("samples.json")
+    Path("samples.jsonl.run.json").rename("samples.json.run.json")
+    assert run_here(capfd, *GENERATE.replace("samples.jsonl", "samples.json").split()).returncode == 0
+    assert_holds(json.loads(Path("samples.json").read_text()), rows_in(SAMPLES / "samples.jsonl"))
 
 
 def test_rollouts_resume():
@@ -104,16 +139,17 @@ def test_rollouts_resume():
     ],
 )
 def test_newer_results_are_refused(command, name, capfd):
-    Path(name).write_text('{"version": 2}\n')
-    cause = f"{name} has format version 2, and this megaroll reads up to 1; upgrade"
+    newest = 2 if "figures" in name else 1
+    Path(name).write_text(newer := f'{{"version": {newest + 1}}}\n')
+    cause = f"{name} has format version {newest + 1}, and this megaroll reads up to {newest}; upgrade"
     assert_one_line(run_here(capfd, *command.split()), cause)
-    assert Path(name).read_text() == '{"version": 2}\n'
+    assert Path(name).read_text() == newer
 
 
 def test_a_newer_checkpoint_and_newer_rollouts_are_refused():
     torch.save({"megaroll": {"version": 4}}, "run/iter_0000000/common.pt")
     with pytest.raises(UnsupportedError, match="iter_0000000 has format version 4"):
         megaroll.load("run")
-    data = Path("rollouts.pkl").read_bytes().replace(b"K\x01", b"K\x03", 1).replace(b"Sample", b"Future")
-    with pytest.raises(UnsupportedError, match="Rollouts has format version 3"):
+    data = Path("rollouts.pkl").read_bytes().replace(b"K\x01", b"K\x04", 1).replace(b"Sample", b"Future")
+    with pytest.raises(UnsupportedError, match="Rollouts has format version 4"):
         pickle.loads(data)

@@ -222,6 +222,7 @@ def test_a_long_report():
     with limit("Characters of changed samples in a report") as most:
         records = [types.SimpleNamespace(iteration=step, name="task", stamp="") for step in (1, 2)]
         store = types.SimpleNamespace(
+            name="",
             records={},
             ordered=lambda: records,
             samples=lambda record: (

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import torch
 from support import threads
-from support.tiny_hf import VOCAB_SIZE
+from support.tiny_hf import VOCAB_SIZE, tiny_tokenizer
 from support.tiny_vlm import IMAGE_TOKEN, picture
 
 import megaroll
 from megaroll import Choice, JsonSchema, Regex, SamplingParams, rl
 
 MAX_LENGTH = 128
+THINK = tiny_tokenizer().encode("<think>")
 SCHEMA = {"type": "object", "properties": {"the sky": {"type": "boolean"}}, "required": ["the sky"]}
 STRUCTURES = [JsonSchema(SCHEMA), Regex("[a-c]{2}-xyz-[0-9]+"), Choice(["the light of the sun", "the story"])]
 KINDS = [
@@ -149,6 +150,9 @@ class _Game:
             fields |= rng.choice(KINDS[:5]) | {"structured_output": rng.choice(STRUCTURES)}
         else:
             fields |= rng.choice([*KINDS, KINDS[-1]])
+        if fields["seed"] % 5 == 0:
+            fields |= {"after_reasoning": True, "thinking_token_budget": fields["seed"] % 4}
+            return Ask(tokens + self.words(1, 18) + THINK, images, SamplingParams(**fields | {"min_tokens": 0} | fixed))
         fields["min_tokens"] = min(fields.get("min_tokens", 0), fields["max_tokens"])
         return Ask(tokens + self.words(1, 18), images, SamplingParams(**fields | fixed))
 

@@ -1,9 +1,13 @@
 """Task files and training runs for the evaluation tests."""
 
 import json
+import os
 import random
+import shutil
 
+import pytest
 import yaml
+from support import command
 
 from megaroll.checkpoints.megatron.writer import save_iteration
 from megaroll.checkpoints.source import open_checkpoint
@@ -87,6 +91,16 @@ def figures(output):
 
 def samples(output, iteration, task):
     return list(map(json.loads, (output / "samples" / str(iteration) / f"{task}.jsonl").read_bytes().splitlines()))
+
+
+def in_browser(page, scratch):
+    """The page's HTML after Chromium has run its script."""
+    if (browser := shutil.which("chromium") or shutil.which("google-chrome")) is None:
+        pytest.skip("needs chromium on PATH")
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={scratch / 'profile'}"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    return command.run(browser, *flags, "--dump-dom", page.as_uri()).stdout
 
 
 def contents(output):

@@ -19,6 +19,15 @@ def through_python(model, folder, **layout):
     return json.loads(json.dumps([sample["resps"] for task in results["samples"].values() for sample in task]))
 
 
+def attached(model, questions, texts, folder, output=None, **layout):
+    """`megaroll.evaluate` inside a training job."""
+    import megaroll
+
+    with megaroll.attach(megaroll.rl.training_model(model, **layout), max_length=64) as engine:
+        options = {"tasks": "both", "include_path": folder, "n": 2, "max_tokens": 5, "iteration": 10, "output": output}
+        return megaroll.evaluate(engine, answers=questions, loss=texts, **options)
+
+
 if __name__ == "__main__":
     from megaroll.cli import launch, main
 
@@ -30,4 +39,5 @@ if __name__ == "__main__":
             main()
         except SystemExit as stop:
             assert not stop.code
-    path.with_suffix(f".{launch.rank()}.json").write_text(json.dumps(through_python(**jobs["python"])))
+    found = [through_python(**jobs["python"]), attached(*jobs["attached"])]
+    path.with_suffix(f".{launch.rank()}.json").write_text(json.dumps(found))

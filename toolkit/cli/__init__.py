@@ -7,8 +7,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from megaroll import __version__
+from megaroll.base import vllm_names
 from megaroll.base.errors import MegarollError
 from megaroll.cli import console, launch
+from megaroll.cli.compare import compare
 from megaroll.cli.convert import convert
 from megaroll.cli.eval import evaluate
 from megaroll.cli.flags import with_flag_groups
@@ -19,7 +21,7 @@ from megaroll.cli.serve import serve
 from megaroll.cli.speak import NOT_FOR_SPEECH, speak
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["--help", "-h"]})
-for command in (generate, speak, inspect, convert, serve, route):
+for command in (generate, speak, compare, inspect, convert, serve, route):
     app.command()(with_flag_groups(command, without=NOT_FOR_SPEECH if command is speak else ()))
 app.command("eval")(with_flag_groups(evaluate))
 
@@ -49,7 +51,9 @@ def main() -> NoReturn:
     except launch.RankFailure as failure:
         launch.fail(failure.report, failure.status)
     except typer.TyperException as error:
-        launch.fail(console.error_line(error.format_message()), error.exit_code)
+        flag = getattr(error, "option_name", "")
+        message = f"No such option: {flag}; {hint}" if (hint := vllm_names.hint(flag)) else error.format_message()
+        launch.fail(console.error_line(message), error.exit_code)
     except MegarollError as error:
         launch.fail(console.error_line(str(error)))
     except OSError as error:

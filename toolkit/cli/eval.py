@@ -16,6 +16,7 @@ from megaroll.cli.flags import ModelFlags, option, parse_iteration, parse_pairs
 from megaroll.evaluation.iterations import Selection
 
 if TYPE_CHECKING:
+    from megaroll.evaluation.curves import Curves
     from megaroll.evaluation.sweep import Sweep
     from megaroll.evaluation.tasks import Task
 
@@ -23,6 +24,7 @@ _tasks = partial(option, "Tasks")
 _lm_eval = partial(option, "For --tasks")
 _files = partial(option, "For --loss and --answers")
 _sweep = partial(option, "Sweep")
+_SAMPLING = ("n", "max_tokens", "top_k", "top_p", "stop", "thinking_token_budget")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +34,15 @@ class TaskFlags:
         list[Path] | None, _tasks("Loss on a text or JSONL file, or a .bin and .idx pair. Repeatable.", metavar="FILE")
     ] = None
     answers: Annotated[
-        list[Path] | None, _tasks("Accuracy on a JSONL or CSV file of prompts and answers. Repeatable.", metavar="FILE")
+        list[Path] | None, _tasks("Accuracy on a file of prompts and answers. Repeatable.", metavar="FILE")
     ] = None
     limit: Annotated[int | None, _tasks("Only the first N rows or documents of each task.", metavar="N")] = None
     chat: Annotated[bool, _tasks("Send prompts through the chat template.", "--chat")] = False
     system_prompt: Annotated[str | None, _tasks("Put this before every prompt.", metavar="TEXT")] = None
+    chat_template_kwarg: Annotated[
+        list[str] | None,
+        _tasks("A variable of the chat template, such as enable_thinking=false. Repeatable.", metavar="KEY=VALUE"),
+    ] = None
     no_add_special_tokens: Annotated[
         bool,
         _tasks("Do not let the tokenizer add special tokens, such as BOS, to a prompt.", "--no-add-special-tokens"),
@@ -48,6 +54,9 @@ class TaskFlags:
     gen_kwarg: Annotated[
         list[str] | None, _lm_eval("Override a task's generation_kwargs. Repeatable.", metavar="KEY=VALUE")
     ] = None
+    think_end_token: Annotated[
+        str | None, _lm_eval("Grade what follows this text or token id, and stop only there.", metavar="TEXT")
+    ] = None
     allow_unsafe_code: Annotated[
         bool, _lm_eval("Allow tasks that execute model-generated code.", "--allow-unsafe-code")
     ] = False
@@ -56,11 +65,16 @@ class TaskFlags:
     prompt_field: Annotated[
         str | None, _files("Default: prompt, messages, prompt_tokens or question.", metavar="NAME")
     ] = None
-    answer_field: Annotated[str | None, _files("Default: answer, answers or target.", metavar="NAME")] = None
+    answer_field: Annotated[
+        str | None, _files("Default: answer, answers, target or reward_model.ground_truth.", metavar="NAME")
+    ] = None
     encoding: Annotated[str | None, _files("The files' encoding. Default: UTF-8, or a byte order mark's.")] = None
     match: Annotated[
-        Literal["exact", "numeric"] | None,
-        _files("How answers are compared. Default: numeric if all answers are numbers."),
+        Literal["exact", "numeric", "math"] | None,
+        _files("How answers are compared. Default: numeric if all are numbers, math if some have LaTeX."),
+    ] = None
+    scorer: Annotated[
+        str | None, _files("Score with your own function, which may have verl's signature.", metavar="FILE.py:NAME")
     ] = None
     n: Annotated[int, _files("Samples per prompt. Above 1, pass@k is reported.", "--n", "-n")] = 1
     max_tokens: Annotated[int, _files("Maximum tokens to generate per answer.")] = 256
@@ -68,6 +82,8 @@ class TaskFlags:
     top_k: Annotated[int, _files("Sample from the k most likely tokens; 0 is off.")] = 0
     top_p: Annotated[float, _files("Sample from the most likely tokens whose probabilities sum to p.")] = 1.0
     stop: Annotated[list[str] | None, _files("Stop at this string. Repeatable.", metavar="TEXT")] = None
+    after_reasoning: Annotated[bool, _files("Begin --stop where the reasoning ends.", "--after-reasoning")] = False
+    thinking_token_budget: Annotated[int | None, _files("End the reasoning after this many tokens.")] = None
 
     def __post_init__(self) -> None:
         if not (self._names or self.loss or self.answers):
@@ -76,10 +92,14 @@ class TaskFlags:
             checks.integer("--limit", self.limit, 1, 2**31 - 1)
         if self.num_fewshot is not None:
             checks.integer("--num-fewshot", self.num_fewshot, 0)
-        self._refuse_unused(("include_path", "num_fewshot", "gen_kwarg"), "--tasks", bool(self._names))
-        sampling = ("match", "n", "max_tokens", "temperature", "top_k", "top_p", "stop")
+        self._refuse_unused(
+            ("include_path", "num_fewshot", "gen_kwarg", "think_end_token"), "--tasks", bool(self._names)
+        )
+        sampling = (*_SAMPLING, "match", "scorer", "temperature", "after_reasoning")
         self._refuse_unused(sampling, "--answers (for --tasks, use --gen-kwarg)", bool(self.answers))
         self._refuse_unused(("no_add_special_tokens",), "--tasks and --answers", bool(self._names or self.answers))
+        self._refuse_unused(("chat_template_kwarg",), "--chat and --answers", bool(self.chat or self.answers))
+        self._refuse_unused(("match",), "the built-in grader, not to --scorer", self.scorer is None)
 
     @property
     def _names(self) -> list[str]:
@@ -92,18 +112,25 @@ class TaskFlags:
 
     def read(self) -> list["Task"]:
         from megaroll.cli import eval_inputs
+        from megaroll.controllers.prompts import is_chat
         from megaroll.evaluation.answers import AnswersTask
+        from megaroll.evaluation.scorers import Scorer
 
         def chosen(*names: str) -> dict[str, Any]:
             return {name: getattr(self, name) for name in names}
 
         found: list[Task] = []
         reading = chosen("prompt_field", "answer_field", "encoding", "limit", "chat", "system_prompt")
-        sampling = chosen("n", "max_tokens", "top_k", "top_p", "stop", "seed")
+        sampling = chosen(*_SAMPLING, "seed", "after_reasoning")
+        variables = parse_pairs("--chat-template-kwarg", self.chat_template_kwarg)
+        scorer = None if self.scorer is None else Scorer(self.scorer)
         sampling["temperature"] = float(self.n > 1) if self.temperature is None else self.temperature
         for path in self.answers or ():
-            questions = eval_inputs.questions(path, **reading)
-            found.append(AnswersTask(path.stem, questions, sampling, self.match, not self.no_add_special_tokens))
+            questions = eval_inputs.questions(path, has_scorer=scorer is not None, **reading)
+            if variables and not any(is_chat(question.prompt) for question in questions):
+                raise InvalidInputError(f"--chat-template-kwarg needs a chat; add --chat, or give {path} messages.")
+            special = not self.no_add_special_tokens
+            found.append(AnswersTask(path.stem, questions, sampling, self.match, special, variables, scorer))
         for path in self.loss or ():
             found.append(eval_inputs.loss_task(path, field=self.text_field, **chosen("encoding", "limit")))
         if not self._names:
@@ -115,7 +142,8 @@ class TaskFlags:
         options = TaskOptions(
             generation_kwargs=parse_pairs("--gen-kwarg", self.gen_kwarg),
             add_bos_token=False if self.no_add_special_tokens else None,
-            **chosen("limit", "num_fewshot", "chat", "system_prompt", "seed"),
+            chat_template_kwarg=variables or None,
+            **chosen("limit", "num_fewshot", "chat", "system_prompt", "seed", "think_end_token"),
         )
         return [*find_tasks(self._names, self.include_path or [], options, self.allow_unsafe_code), *found]
 
@@ -135,8 +163,12 @@ class SweepFlags:
         False
     )
     tensorboard: Annotated[Path | None, _sweep("Also write scalars under this log folder.", metavar="DIR")] = None
+    wandb: Annotated[str | None, _sweep("Also log to this Weights & Biases project.", metavar="PROJECT")] = None
+    lora: Annotated[Path | None, option("Adapters", "Evaluate with this LoRA adapter.", metavar="DIR")] = None
 
     def __post_init__(self) -> None:
+        if self.lora is not None and not self.lora.is_dir():
+            raise InvalidInputError(f"--lora {self.lora} is not a folder; give the one that the adapter was saved to.")
         checks.positive("--poll-seconds", self.poll_seconds, 86400)
         if self.patience_seconds is not None:
             checks.number("--patience-seconds", self.patience_seconds, 0)
@@ -157,6 +189,7 @@ def evaluate(model: ModelFlags, tasks: TaskFlags, flags: SweepFlags) -> None:
     if model.ranks_to_start:
         return model.run_ranks()
 
+    from megaroll.controllers.lora import LoRARequest
     from megaroll.evaluation.sweep_model import SweepModel
 
     with ExitStack() as stack:
@@ -166,6 +199,7 @@ def evaluate(model: ModelFlags, tasks: TaskFlags, flags: SweepFlags) -> None:
             model.load,
             length_is_chosen=model.max_length is not None,
             timeout_seconds=model.timeout_seconds,
+            lora=flags.lora and LoRARequest(str(flags.lora), 1, flags.lora),
         )
         if launch.rank() != 0:
             return shared.follow()
@@ -173,16 +207,16 @@ def evaluate(model: ModelFlags, tasks: TaskFlags, flags: SweepFlags) -> None:
 
         from megaroll.cli import eval_output
 
-        sweep = _assemble(model, tasks.read(), flags, shared, stack)
+        sweep, figures = _assemble(model, tasks.read(), flags, shared, stack)
         stack.callback(sweep.publisher.flush)
         try:
             _run(sweep, model, flags)
         except KeyboardInterrupt:
-            eval_output.print_tables(sweep.store, stream)
+            eval_output.print_tables(figures, stream)
             console.stderr.print("Interrupted. Repeat the command to go on from the last finished task.")
             raise
         _conclude(sweep, flags.selection() or Selection(everything=True))
-        eval_output.print_tables(sweep.store, stream)
+        eval_output.print_tables(figures, stream)
 
 
 def _check_is_run(folder: Path) -> None:
@@ -190,29 +224,36 @@ def _check_is_run(folder: Path) -> None:
         raise InvalidInputError(f"{folder} is not a folder; --iterations and --watch need a training run's.")
 
 
-def _assemble(model: ModelFlags, tasks: list["Task"], flags: SweepFlags, shared: Any, stack: ExitStack) -> "Sweep":
+def _assemble(
+    model: ModelFlags, tasks: list["Task"], flags: SweepFlags, shared: Any, stack: ExitStack
+) -> tuple["Sweep", "Curves"]:
     from megaroll.cli import eval_output
     from megaroll.evaluation.publisher import Publisher
     from megaroll.evaluation.report import Report
     from megaroll.evaluation.scalars import Scalars
     from megaroll.evaluation.store import Store
     from megaroll.evaluation.sweep import Sweep
+    from megaroll.evaluation.wandb_log import WandbLog
 
-    store = stack.enter_context(closing(Store(flags.output, _model_settings(model), tasks, flags.overwrite)))
+    settings = _model_settings(model, flags.lora)
+    store = stack.enter_context(closing(Store(flags.output, settings, tasks, flags.overwrite)))
     report = Report(store)
-    scalars = None
+    logs: list[Scalars | WandbLog] = []
     if flags.tensorboard is not None:
-        scalars = stack.enter_context(closing(Scalars(flags.tensorboard / f"eval-{flags.output.resolve().name}")))
+        logs.append(stack.enter_context(closing(Scalars.of(flags.tensorboard, flags.output))))
+    if flags.wandb is not None:
+        name = flags.output.resolve().name
+        logs.append(stack.enter_context(closing(WandbLog(flags.wandb, name, flags.output, store.settings))))
 
     def publish() -> None:
         store.publish(report.html())
-        if scalars is not None:
-            scalars.update(store.ordered())
+        for log in logs:
+            log.update(store.ordered())
 
     def open_checkpoint(iteration: int | str | None) -> Any:
         return dataclasses.replace(model, iteration=None if iteration is None else str(iteration)).open_checkpoint()
 
-    return Sweep(
+    sweep = Sweep(
         source=model.source,
         tokenizer=model.tokenizer,
         tasks=tasks,
@@ -222,12 +263,15 @@ def _assemble(model: ModelFlags, tasks: list["Task"], flags: SweepFlags, shared:
         announce=partial(eval_output.progress, shared),
         publisher=Publisher(publish, len(store.records)),
     )
+    return sweep, report.curves
 
 
-def _model_settings(model: ModelFlags) -> dict[str, Any]:
+def _model_settings(model: ModelFlags, lora: Path | None) -> dict[str, Any]:
+    from megaroll.evaluation.sweep import files_stamp
     from megaroll.ops.backends import choose_device
 
-    return model.shaping_settings() | {"device": choose_device(model.device).type}
+    adapter = lora and f"{lora.resolve()} {files_stamp(lora)[:16]}"
+    return model.shaping_settings() | {"device": choose_device(model.device).type, "lora": adapter}
 
 
 def _run(sweep: "Sweep", model: ModelFlags, flags: SweepFlags) -> None:

@@ -1,5 +1,6 @@
 """The files that `megaroll eval` takes, as tasks. A bad row is refused, since leaving it out would change a figure."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,11 @@ from megaroll.evaluation.answers import Question
 from megaroll.evaluation.loss import IndexedLossTask, TextLossTask
 from megaroll.evaluation.tasks import Task
 from megaroll.lines import read_text
-from megaroll.rows import Row, field_key, parse_json, read_rows
+from megaroll.rows import Row, cell, parse_json, read_rows
 
 MAX_TEXT_CHARACTERS = 2**26  # a .txt file is tokenized in one piece
 
-_ANSWER_FIELDS = ("answer", "answers", "target")
+_ANSWER_FIELDS = ("answer", "answers", "target", "reward_model.ground_truth")
 _INDEXED = (".bin", ".idx")
 
 
@@ -42,6 +43,7 @@ def questions(
     limit: int | None,
     chat: bool,
     system_prompt: str | None,
+    has_scorer: bool = False,
 ) -> list[Question]:
     try:
         rows = list(prompts.from_file(path, chat=chat, field=prompt_field, encoding=encoding))
@@ -56,7 +58,12 @@ def questions(
         place = f"{path}, {row.place}"
         if row.value is None:
             raise InvalidInputError(f"{place}: {row.error}")
-        answers = _answers(place, row.row, (answer_field,) if answer_field else _ANSWER_FIELDS)
+        fields = (answer_field,) if answer_field else _ANSWER_FIELDS
+        given = cell(row.row, *fields)
+        if has_scorer and (given is not None or not answer_field):  # it may take any value, or need none
+            answers = [given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)]
+        else:
+            answers = _answers(place, row.row, fields)
         prompt = row.value
         inputs = {}
         images = [image_fields.existing(image, place) for image in (*row.images, *image_fields.named_in(prompt))]
@@ -68,7 +75,7 @@ def questions(
             inputs["images"] = list(row.images)
             if isinstance(prompt, str) and "<image>" not in prompt:
                 prompt = "<image>\n" * len(row.images) + prompt
-        prompt = _with_system_prompt(prompt, system_prompt)
+        prompt = prompts.with_system_prompt(prompt, system_prompt)
         found.append(
             Question(
                 place=place,
@@ -76,6 +83,8 @@ def questions(
                 answers=answers,
                 inputs=inputs,
                 files=tuple(map(image_fields.digest, images)),
+                given=given,
+                row=row.row if has_scorer else None,
             )
         )
     return found
@@ -106,15 +115,15 @@ def _whole_text(path: Path, encoding: str | None, limit: int | None) -> str:
 def _text(path: Path, row: Row, field: str) -> str:
     if row.error:
         raise InvalidInputError(f"{path}, {row.place}: {row.error}")
-    text = _cell(row.value, (field,)) if isinstance(row.value, dict) else row.value
+    text = cell(row.value, field) if isinstance(row.value, dict) else row.value
     if not isinstance(text, str):
         raise InvalidInputError(f"{path}, {row.place}: the row has no text in {field}; add it, or pass --text-field.")
     return text
 
 
 def _answers(place: str, row: dict[str, Any], fields: tuple[str, ...]) -> list[str]:
-    given = _cell(row, fields)
-    if isinstance(given, str) and given.lstrip().startswith("[") and given is _cell(row, ("answers",)):  # a CSV cell
+    given = cell(row, *fields)
+    if isinstance(given, str) and given.lstrip().startswith("[") and given is cell(row, "answers"):  # a CSV cell
         if (parsed := parse_json(place, given)).error:
             raise InvalidInputError(f'{place}: answers must be a JSON list such as ["a", "b"], not {given!r:.60}.')
         given = parsed.value
@@ -124,16 +133,3 @@ def _answers(place: str, row: dict[str, Any], fields: tuple[str, ...]) -> list[s
             f"{place}: the row has no text or number in {fields[0]}; add it, or pass --answer-field."
         )
     return list(map(str, answers))
-
-
-def _cell(row: dict[str, Any], fields: tuple[str, ...]) -> Any:
-    cells = {field_key(name): value for name, value in row.items()}
-    return next((cells[key] for key in map(field_key, fields) if key in cells), None)
-
-
-def _with_system_prompt(prompt: str | list[Any], system_prompt: str | None) -> str | list[Any]:
-    if system_prompt and isinstance(prompt, str):
-        return f"{system_prompt}\n\n{prompt}"
-    if system_prompt and isinstance(prompt[0], dict) and prompt[0].get("role") != "system":
-        return [{"role": "system", "content": system_prompt}, *prompt]
-    return prompt

@@ -79,8 +79,10 @@ def parse_iteration(text: str | None) -> int | str | None:
     return int(text)
 
 
-def parse_pairs(flag: str, pairs: list[str] | None) -> dict[str, Any]:
-    """Read KEY=VALUE pairs. A value is JSON if it can be, and text otherwise."""
+def parse_pairs(flag: str, pairs: list[str] | dict[str, Any] | None) -> dict[str, Any]:
+    """Read KEY=VALUE pairs. A value is JSON if it can be, and text otherwise. Python callers give a dict."""
+    if isinstance(pairs, dict):
+        return pairs
     parsed = {}
     for pair in pairs or ():
         key, equals, text = pair.partition("=")
@@ -279,6 +281,10 @@ class SamplingFlags:
     no_skip_special_tokens: Annotated[
         bool, _sampling("Keep special tokens in the text.", "--no-skip-special-tokens")
     ] = False
+    after_reasoning: Annotated[
+        bool, _sampling("Begin stop strings and structured output where the reasoning ends.", "--after-reasoning")
+    ] = False
+    thinking_token_budget: Annotated[int | None, _sampling("End the reasoning after this many tokens.")] = None
     logprobs_mode: Annotated[str, _sampling(f"{LOGPROBS_MODES_HELP}.")] = "raw"
     top_logprobs: Annotated[int, _sampling("Also report this many most likely tokens at each position.")] = 0
     prompt_logprobs: Annotated[bool, _sampling("Also report the prompt's log-probabilities.", "--prompt-logprobs")] = (

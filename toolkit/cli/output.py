@@ -35,6 +35,11 @@ def result_row(prompt: Prompt, result: "Request") -> dict[str, Any]:
     return row
 
 
+def with_reply(row: dict[str, Any], message: Mapping[str, Any]) -> dict[str, Any]:
+    parts = {"reasoning": "reasoning_content", "content": "content", "tool_calls": "tool_calls"}
+    return row | {name: message.get(key) for name, key in parts.items()}
+
+
 def error_row(prompt: Prompt, index: int, sample: int) -> dict[str, Any]:
     """The row of a prompt that never reached the engine."""
     return {

@@ -1,16 +1,18 @@
 """Rows of input to prompts."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megaroll.base.errors import InvalidInputError
-from megaroll.cli import image_fields
-from megaroll.rows import Row, checked_row, field_key, iter_rows, parse_json, requiring_usable
+from megaroll.cli import image_fields, openai_batch
+from megaroll.rows import Row, cell, checked_row, field_key, iter_rows, parse_json, requiring_usable
 
 FIELDS = ("prompt", "messages", "prompt_tokens")
+_SHAREGPT = "conversations"
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
 _TOKEN_ID = re.compile(r"(\d{1,18})(\.0+)?")
 
 
@@ -21,21 +23,37 @@ class Prompt:
     value: str | list[Any] | None  # Text, token ids or chat messages; None with an error.
     error: str | None = None
     images: tuple[str, ...] = ()  # Beside those within its messages.
+    settings: Mapping[str, Any] | None = None  # Its row's own, where they apply.
 
     @property
     def is_chat(self) -> bool:
         return _is_list_of(dict, self.value)
 
+    @property
+    def is_request(self) -> bool:
+        """Whether it is a line of an OpenAI batch file."""
+        return openai_batch.is_request(self.row) and cell(self.row, *FIELDS) is None
+
 
 def from_file(path: Path, *, chat: bool, field: str | None = None, encoding: str | None = None) -> Iterator[Prompt]:
     fields = (field,) if field else FIELDS
-    prompts = (_prompt(row, fields, chat, path.parent) for row in iter_rows(path, fields, encoding))
+    rows = iter_rows(path, fields if field else (*fields, _SHAREGPT, "body"), encoding)
+    prompts = (_prompt(row, fields, chat, path.parent) for row in rows)
     return requiring_usable(prompts, path, "prompts")
 
 
 def from_flags(texts: list[str], token_lists: list[str], *, chat: bool) -> list[Prompt]:
     rows = [{"prompt": text} for text in texts] + [{"prompt_tokens": ids} for ids in token_lists]
     return [_prompt(checked_row(f"prompt {number}", row), FIELDS, chat, Path()) for number, row in enumerate(rows, 1)]
+
+
+def with_system_prompt(prompt: str | list[Any], system_prompt: str | None) -> str | list[Any]:
+    """A chat keeps its own system message, and token ids stay as they are."""
+    if system_prompt and isinstance(prompt, str):
+        return f"{system_prompt}\n\n{prompt}"
+    if system_prompt and isinstance(prompt[0], dict) and prompt[0].get("role") not in ("system", "developer"):
+        return [{"role": "system", "content": system_prompt}, *prompt]
+    return prompt
 
 
 def _prompt(row: Row, fields: tuple[str, ...], chat: bool, folder: Path) -> Prompt:
@@ -56,6 +74,8 @@ def _value(record: dict[str, Any], fields: tuple[str, ...]) -> str | list[Any]:
     wanted = set(map(field_key, fields))
     present = [name for name in record if field_key(name) in wanted]
     filled = [name for name in present if record[name] not in (None, "", [])]
+    if not present and (inner := _within(record, fields)):
+        return _value(inner, tuple(inner))
     if not present:
         raise InvalidInputError(f"the row has no {' or '.join(fields)}; add one, or name another with --prompt-field.")
     if not filled:
@@ -78,7 +98,37 @@ def _value(record: dict[str, Any], fields: tuple[str, ...]) -> str | list[Any]:
             raise InvalidInputError(f"{name} must be a JSON list of chat messages, not {record[name]!r:.60}.")
     elif not (isinstance(value, str) or _is_list_of(int, value) or _is_list_of(dict, value)):
         raise InvalidInputError(f"{name} must be text, token ids or chat messages, not {value!r:.60}.")
-    return value
+    is_sharegpt = _is_list_of(dict, value) and all(turn.keys() >= {"from", "value"} for turn in value)
+    return _from_sharegpt(value) if is_sharegpt else value
+
+
+def _within(record: dict[str, Any], fields: tuple[str, ...]) -> dict[str, Any]:
+    """The fields that hold the prompt of a row that has none at its top."""
+    if fields != FIELDS:
+        return {} if (value := cell(record, *fields)) is None else {fields[0]: value}
+    if openai_batch.is_request(record):
+        return {name: value for name, value in record["body"].items() if name in FIELDS}
+    return {} if (turns := cell(record, _SHAREGPT)) is None else {"messages": turns}
+
+
+def _from_sharegpt(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Such rows end with the answer that they teach, in whose place the model gives its own."""
+    messages: list[dict[str, Any]] = []
+    for turn in turns:
+        role = _ROLES.get(speaker := str(turn["from"]).lower(), speaker)
+        if role == "function_call":
+            called = parse_json(role, turn["value"]).value if isinstance(turn["value"], str) else turn["value"]
+            calls = [{"function": each} for each in (called if isinstance(called, list) else [called])]
+            messages.append({"role": "assistant", "tool_calls": calls})
+        elif role in ("system", "user", "assistant", "tool"):
+            messages.append({"role": role, "content": turn["value"]})
+        else:
+            raise InvalidInputError(f"a turn is from {turn['from']!r:.60}; name system, human, gpt or observation.")
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages:
+        raise InvalidInputError("the conversation has only the model's turns; add a question.")
+    return messages
 
 
 def _is_list_of(kind: type, value: Any) -> bool:

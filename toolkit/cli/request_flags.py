@@ -1,23 +1,28 @@
-"""Structured output and adapters for `megaroll generate`: for all prompts by flags, and for one by its row."""
+"""The parameters of `megaroll generate`: for all prompts by flags, and for one by its row."""
 
 import dataclasses
 import functools
 import hashlib
 import json
+import logging
 import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from megaroll.base.errors import InvalidInputError
+from megaroll.cli import openai_batch, row_settings
 from megaroll.cli.flags import option
-from megaroll.cli.prompts import Prompt
+from megaroll.cli.prompts import Prompt, with_system_prompt
 from megaroll.rows import field_key, parse_json
 
 if TYPE_CHECKING:
     from megaroll.controllers.lora import LoRARequest
     from megaroll.controllers.params import SamplingParams
     from megaroll.controllers.structures import Structure
+
+logger = logging.getLogger(__name__)
 
 _MAX_FILE_BYTES = 8 << 20
 _shape = functools.partial(option, "Structured output")
@@ -61,7 +66,18 @@ class RequestFlags:
 class RowParams:
     """The parameters of each prompt. Adapters get their ids in the order in which they are first named."""
 
-    def __init__(self, params: "SamplingParams", structure: "Structure | None", lora: Path | None) -> None:
+    def __init__(
+        self,
+        params: "SamplingParams",
+        structure: "Structure | None",
+        lora: Path | None,
+        system_prompt: str | None,
+        uses_rows: bool,
+    ) -> None:
+        """A row's sampling parameters, tools, system prompt and template variables count only if it `uses_rows`."""
+        self._system_prompt = system_prompt
+        self._uses_rows = uses_rows
+        self._carried: dict[str, None] = {}
         self._adapters: dict[str, LoRARequest] = {}
         adapter = None if lora is None else self._adapter(str(lora))
         self.shared = dataclasses.replace(params, structured_output=structure, lora=adapter)
@@ -73,23 +89,51 @@ class RowParams:
         digest = hashlib.sha256(repr(structure).encode()).hexdigest()
         return {"structured_output": digest if structure else None, "lora": os.fspath(lora.path) if lora else None}
 
-    def checked(self, prompt: Prompt) -> Prompt:
-        """The prompt, with an error if its row asks for something malformed."""
-        try:
-            if prompt.error is None:
-                self._structure_of(prompt), self._path_of(prompt)
-        except InvalidInputError as error:
-            return dataclasses.replace(prompt, value=None, error=str(error))
+    def checked(self, prompts: Iterable[Prompt], warns: bool) -> Iterator[Prompt]:
+        """Each prompt with its settings and system prompt, or with an error if its row has a malformed one."""
+        for prompt in prompts:
+            try:
+                yield prompt if prompt.value is None else self._completed(prompt, prompt.value)
+            except InvalidInputError as error:
+                yield dataclasses.replace(prompt, value=None, error=str(error))
+        if self._carried and warns:
+            names = ", ".join(self._carried)
+            logger.warning("These fields are only copied to the output: %s. To apply them, pass --row-settings.", names)
+
+    def _completed(self, prompt: Prompt, value: str | list[Any]) -> Prompt:
+        from megaroll.controllers.chat.messages import check_variables
+        from megaroll.controllers.chat.tool_calls import schemas_of
+
+        own = {}
+        if prompt.is_request:
+            own = row_settings.of_request(prompt.row)
+        elif self._uses_rows:
+            own = row_settings.of_row(prompt.row)
+        else:
+            self._carried |= dict.fromkeys(row_settings.names_in(prompt.row))
+        if (system_prompt := own.get("system_prompt", self._system_prompt)) and isinstance(value[0], int):
+            raise InvalidInputError("token ids cannot take a system prompt; give the row as text or messages.")
+        if not prompt.is_chat and (for_chat := sorted(own.keys() & {"tools", "chat_template_kwargs"})):
+            raise InvalidInputError(f"{for_chat[0]} needs a chat; add --chat, or give the row as messages.")
+        check_variables(own.get("chat_template_kwargs", {}))
+        if "tools" in own:
+            schemas_of(own["tools"])
+        prompt = dataclasses.replace(prompt, value=with_system_prompt(value, system_prompt), settings=own or None)
+        self._without_adapter(prompt), self._path_of(prompt)
         return prompt
 
+    def num_samples(self, prompt: Prompt) -> int:
+        return int((prompt.settings or {}).get("n", self.shared.n))
+
     def of(self, prompt: Prompt) -> "SamplingParams":
-        structure = self._structure_of(prompt)
-        path = self._path_of(prompt)
-        shared = self.shared
-        if structure is None and path is None:
-            return shared
-        lora = self._adapter(path) if path else shared.lora
-        return dataclasses.replace(shared, structured_output=structure or shared.structured_output, lora=lora)
+        params = self._without_adapter(prompt)
+        return dataclasses.replace(params, lora=self._adapter(path)) if (path := self._path_of(prompt)) else params
+
+    def _without_adapter(self, prompt: Prompt) -> "SamplingParams":
+        own = {name: value for name, value in (prompt.settings or {}).items() if name in row_settings.SAMPLING}
+        if (structure := self._structure_of(prompt)) is not None:
+            own["structured_output"] = structure
+        return dataclasses.replace(self.shared, **own) if own else self.shared
 
     def _structure_of(self, prompt: Prompt) -> "Structure | None":
         from megaroll.controllers.structures import from_fields
@@ -111,7 +155,8 @@ class RowParams:
 
 
 def _field(prompt: Prompt, name: str) -> Any:
-    cells = prompt.row.items() if isinstance(prompt.row, dict) else ()
+    row = openai_batch.body_of(prompt.row) if prompt.is_request else prompt.row
+    cells = row.items() if isinstance(row, dict) else ()
     return next((value for key, value in cells if field_key(key) == field_key(name) and value not in (None, "")), None)
 
 

@@ -35,6 +35,10 @@ class ServerFlags:
     logprobs_mode: Annotated[
         str | None, _server(f"{LOGPROBS_MODES_HELP}, unless a request says. Default: raw; scaled for /generate.")
     ] = None
+    separate_reasoning: Annotated[
+        bool,
+        _server("Return a chat's reasoning apart, and begin structures and stops after it.", "--separate-reasoning"),
+    ] = False
 
     def __post_init__(self) -> None:
         checks.integer("--max-queue", self.max_queue, 1)
@@ -81,6 +85,7 @@ def serve(model: ModelFlags, http: HttpFlags, server: ServerFlags) -> None:
         max_queue=server.max_queue,
         logprobs_mode=server.logprobs_mode,
         max_lora_rank=model.max_lora_rank,
+        separate_reasoning=server.separate_reasoning,
         loras=loras,
         voices=voices,
         control_roots=[root.resolve() for root in server.control_root or ()],

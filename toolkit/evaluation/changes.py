@@ -4,8 +4,8 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from megaroll.evaluation.iterations import Iteration, label, order
-from megaroll.evaluation.store import Record, Store
+from megaroll.evaluation.curves import Checkpoint, in_order, records_of
+from megaroll.evaluation.store import Record, Results
 
 _MAX_CHARACTERS = 8_000_000  # of all the samples' texts in a report
 _PROMPT_CHARACTERS = 500
@@ -18,32 +18,35 @@ _Answer = tuple[str, float | None]  # with its score
 class _History:
     prompt: str
     target: str
-    answers: dict[Iteration, _Answer] = field(default_factory=dict)
+    answers: dict[Checkpoint, _Answer] = field(default_factory=dict)
 
 
 class Changes:
     """Reads each file of samples once, however often the report is written."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._stamps: dict[tuple[Iteration, str], str] = {}
+    def __init__(self, *runs: Results) -> None:
+        self._runs = runs
+        self._stamps: dict[object, str] = {}
         self._tasks: dict[str, dict[int, _History]] = {}
 
     def tasks(self) -> list[dict[str, Any]]:
-        stamps = {key: record.stamp for key, record in self._store.records.items()}
+        stamps: dict[object, str] = {
+            (run.name, *key): record.stamp for run in self._runs for key, record in run.records.items()
+        }
         if not self._stamps.items() <= stamps.items():  # a checkpoint was replaced
             self._stamps = {}
             self._tasks = {}
-        for record in self._store.ordered():
-            if (record.iteration, record.name) not in self._stamps:
-                self._read(record)
+        for run, record in records_of(self._runs):
+            if (run.name, record.iteration, record.name) not in self._stamps:
+                self._read(run, record)
         self._stamps = stamps
         budget = _MAX_CHARACTERS // max(1, len(self._tasks))
         compared = (_compared(name, histories, budget) for name, histories in self._tasks.items())
         return [task for task in compared if len(task["iterations"]) > 1]
 
-    def _read(self, record: Record) -> None:
-        for sample in self._store.samples(record):
+    def _read(self, run: Results, record: Record) -> None:
+        checkpoint = Checkpoint(record.iteration, run.name)
+        for sample in run.samples(record):
             if (answer := sample["answer"]) is None:
                 continue
             histories = self._tasks.setdefault(sample["task"], {})
@@ -51,7 +54,7 @@ class Changes:
                 prompt = sample["prompt"] or ""
                 start = "…" * (len(prompt) > _PROMPT_CHARACTERS)
                 histories[sample["id"]] = _History(start + prompt[-_PROMPT_CHARACTERS:], _short(sample["target"] or ""))
-            histories[sample["id"]].answers[record.iteration] = (_short(answer), sample["score"])
+            histories[sample["id"]].answers[checkpoint] = (_short(answer), sample["score"])
 
 
 def _short(text: str) -> str:
@@ -64,7 +67,7 @@ def _short(text: str) -> str:
 
 def _compared(name: str, histories: dict[int, _History], budget: int) -> dict[str, Any]:
     """Every changed sample keeps its scores, so counts are exact. Texts are included up to `budget` characters."""
-    iterations = sorted(next(iter(histories.values())).answers, key=order)
+    iterations = in_order(next(iter(histories.values())).answers)
     rows = []
     for index, history in sorted(histories.items(), key=lambda item: not _score_changed(item[1])):
         answers = [history.answers.get(iteration, ("", None)) for iteration in iterations]
@@ -76,7 +79,7 @@ def _compared(name: str, histories: dict[int, _History], budget: int) -> dict[st
         if budget >= 0:
             row |= {"prompt": history.prompt, "target": history.target, "answers": [text for text, _ in versions]}
         rows.append(row)
-    return {"name": name, "iterations": list(map(label, iterations)), "count": len(histories), "rows": rows}
+    return {"name": name, "iterations": list(map(str, iterations)), "count": len(histories), "rows": rows}
 
 
 def _score_changed(history: _History) -> bool:

@@ -50,6 +50,8 @@ class LMEvalModel(TemplateLM):
         prefix_token_id: int | None = None,
         max_gen_toks: int = 256,
         chat_template_args: Mapping[str, Any] | None = None,
+        think_end_token: str | int | None = None,
+        enable_thinking: bool | None = None,
         batch_size: int | str | None = None,
         **options: Any,
     ) -> None:
@@ -71,6 +73,10 @@ class LMEvalModel(TemplateLM):
         self._prefix_text = self._text.decode([self._prefix_token], skip_special_tokens=False)
         self._add_bos_token = add_bos_token
         self._chat_settings = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._chat_settings["enable_thinking"] = enable_thinking
+        is_id = isinstance(think_end_token, int) or (think_end_token or "").isdecimal()  # type: ignore[union-attr]
+        self._think_end = int(think_end_token) if is_id and think_end_token is not None else think_end_token
         self._encode = functools.lru_cache(maxsize=4)(self._text.encode)  # a context comes once for each choice
 
     @property
@@ -149,7 +155,9 @@ class LMEvalModel(TemplateLM):
             if images:
                 prompts[-1] = MultimodalPrompt(tokens, images)
         texts = []
-        for request, params, (result,) in zip(requests, each, self._model.completions(prompts, each), strict=True):
+        # With reasoning, the stop strings are only cut from the answer afterwards.
+        sent = each if self._think_end is None else [dataclasses.replace(params, stop=None) for params in each]
+        for request, params, (result,) in zip(requests, each, self._model.completions(prompts, sent), strict=True):
             if (
                 result.finish_reason == "length"
                 and len(result.generated_tokens) < (params.max_tokens or 0)
@@ -160,10 +168,18 @@ class LMEvalModel(TemplateLM):
                     "answer short; raise max_length, or shrink the images with processor_options."
                 )
             # Decoded without the prompt, as lm-eval's other back ends do: some tokenizers then drop a leading space.
-            text = self._text.decode(result.generated_tokens, request.args[1].get("skip_special_tokens", True))
+            text = self._answer(result.generated_tokens, request.args[1].get("skip_special_tokens", True))
             stops = [*(params.stop or ()), *([end_text] if end_text and not params.ignore_eos else [])]
             texts.append(postprocess_generated_text(text, stops, None))
         return texts
+
+    def _answer(self, tokens: list[int], skip_special_tokens: bool) -> str:
+        """What follows the last `think_end_token`. Without one, all of the text is the answer, as in lm-eval."""
+        if isinstance(end := self._think_end, int):
+            start = max((at + 1 for at, token in enumerate(tokens) if token == end), default=0)
+            return self._text.decode(tokens[start:], skip_special_tokens).lstrip()
+        text = self._text.decode(tokens, skip_special_tokens)
+        return postprocess_generated_text(text, None, end)
 
     def _adds_special(self, text: str) -> bool:
         """A chat template may have put the first token there already."""

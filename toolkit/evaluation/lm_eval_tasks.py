@@ -43,6 +43,8 @@ class TaskOptions:
     generation_kwargs: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 1234
     add_bos_token: bool | None = None
+    chat_template_kwarg: Mapping[str, Any] | None = None
+    think_end_token: str | int | None = None
 
 
 def find_tasks(
@@ -90,6 +92,7 @@ class LMEvalTask:
     def prepare(self, tokenizer: Any, vocab_size: int) -> None:
         """Build the requests once, before any weights load, so that every checkpoint gets the same ones."""
         options = self._options
+        render = functools.partial(render_chat, Tokenizer(tokenizer), **options.chat_template_kwarg or {})
         _seed_as_lm_eval_does()
         for task in self._tasks.values():
             task.set_fewshot_seed(options.seed)
@@ -100,13 +103,16 @@ class LMEvalTask:
                     system_instruction=options.system_prompt,
                     apply_chat_template=options.chat,
                     fewshot_as_multiturn=True,
-                    chat_template=functools.partial(render_chat, Tokenizer(tokenizer)) if options.chat else None,
+                    chat_template=render if options.chat else None,
                 )
             task.build_all_requests = functools.partial(_forget_responses, task)
 
     def run(self, model: Model) -> Outcome:
         _seed_as_lm_eval_does()
-        backend = LMEvalModel(model, seed=self._options.seed, add_bos_token=self._options.add_bos_token)
+        options = self._options
+        backend = LMEvalModel(
+            model, seed=options.seed, add_bos_token=options.add_bos_token, think_end_token=options.think_end_token
+        )
         if any(getattr(task, "MULTIMODAL", False) for task in self._tasks.values()) and not hasattr(
             backend, "MULTIMODAL"
         ):

@@ -1,5 +1,6 @@
 """An engine as evaluation uses it: log-likelihoods and completions, where any failure is an error."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,6 +10,7 @@ from megaroll.engines.core import EngineCore
 from megaroll.engines.frontend.window import NumberedPrompt
 
 if TYPE_CHECKING:
+    from megaroll.controllers.lora import LoRARequest
     from megaroll.controllers.params import SamplingParams
     from megaroll.controllers.request import Request
     from megaroll.engines.text import TextEngine
@@ -37,13 +39,15 @@ class PromptError(InvalidInputError):
 class Model:
     """Under torchrun, every rank makes the same calls."""
 
+    lora: "LoRARequest | None" = None  # for every request
+
     def __init__(self, engine: "TextEngine") -> None:
         engine.model.architecture.require_text("evaluation")
         self.engine = engine
 
     @property
     def tokenizer(self) -> Any:
-        return self.engine.text_generation_controller.tokenizer
+        return EngineCore.of(self.engine).intake.controller_for(self.lora).tokenizer
 
     @property
     def end_token(self) -> int:
@@ -79,7 +83,7 @@ class Model:
         return found
 
     def completions(self, prompts: list[Any], params: list["SamplingParams"], **inputs: Any) -> list[list["Request"]]:
-        """The samples of each prompt. `inputs` are `images`, with a value for each, and `add_special_tokens`."""
+        """The samples of each prompt. `inputs` are `images`, with a value for each, and the tokenizer's."""
         if "images" in inputs:
             from megaroll.controllers.image_prompts import multimodal_prompts
 
@@ -87,6 +91,7 @@ class Model:
                 raise InvalidInputError("The questions have images, but this is a text model; remove them.")
             prompts = list(multimodal_prompts(prompts, inputs.pop("images")))
         found = {}
+        params = params if self.lora is None else [dataclasses.replace(each, lora=self.lora) for each in params]
         numbered = map(NumberedPrompt, range(len(prompts)), prompts, params)
         for samples in EngineCore.of(self.engine).generate_as_finished(numbered, **inputs):
             found[samples[0].prompt_index] = samples
@@ -110,9 +115,9 @@ class Model:
         return context[-room:], continuation
 
     def _score(self, pairs: list[Pair], num_done: int, count: int) -> list[Likelihood]:
-        contexts, continuations = zip(*pairs, strict=True)
+        contexts, continuations = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         results = []
-        for result in EngineCore.of(self.engine).score_as_finished(contexts, continuations, top_logprobs=1):
+        for result in EngineCore.of(self.engine).score_as_finished(contexts, continuations, 1, self.lora):
             results.append(result)
             self._report(num_done + len(results), count)
         results.sort(key=lambda result: result.prompt_index)

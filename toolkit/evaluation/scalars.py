@@ -23,6 +23,10 @@ class Scalars:
         self._writer: Any = None
         self._written: list[Record] = []
 
+    @classmethod
+    def of(cls, logs: Path, results: Path) -> "Scalars":
+        return cls(logs / f"eval-{results.resolve().name}")
+
     def update(self, records: Iterable[Record]) -> None:
         """Append what is new. If anything earlier has changed, write all again, so that steps stay in order."""
         records = list(records)

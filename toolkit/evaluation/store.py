@@ -18,11 +18,13 @@ from urllib.parse import quote
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 from megaroll.base.writing import replace_file, writing
+from megaroll.evaluation import grading
 from megaroll.evaluation.iterations import Iteration, label, order
 from megaroll.evaluation.tasks import Figure, Outcome, Sample, Task
 from megaroll.results_file import DAMAGE, json_line
 
 VERSION = 1
+RECORD_VERSION = 2  # in version 1, the answers of --answers had another grader
 
 _FOLDERS = ("figures", "samples")
 _FILES = ("results.jsonl", "failures.jsonl", "report.html")
@@ -37,14 +39,78 @@ class Record:
     name: str
     stamp: str
     figures: list[Figure]
+    version: int = RECORD_VERSION
 
 
-class Store:
-    def __init__(self, folder: Path, model: Mapping[str, Any], tasks: Sequence[Task], overwrite: bool = False) -> None:
-        """Lock the folder, and refuse it if it holds results of other settings. Nothing is deleted before `save`."""
+class Results:
+    """A sweep's folder, for reading. Answers of the first grader are graded again, in memory."""
+
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.name = ""  # where runs are compared
         self.records: dict[tuple[Iteration, str], Record] = {}
         self.failures: dict[Iteration, str] = {}
+        self.settings: dict[str, Any] = {}
+        self._regraded: dict[tuple[Iteration, str], list[Sample]] = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> "Results":
+        if not (folder / "settings.json").is_file():
+            raise InvalidInputError(f"{folder} has no settings.json; name the --output of `megaroll eval`.")
+        results = cls(folder)
+        results.settings = results._read_records()
+        results._grade_again()
+        return results
+
+    def ordered(self) -> list[Record]:
+        names = list(self.settings["tasks"])
+        return sorted(self.records.values(), key=lambda record: (order(record.iteration), names.index(record.name)))
+
+    def samples(self, record: Record) -> Iterator[dict[str, Any]]:
+        """The record's samples. Yields nothing if the user has deleted them to save space."""
+        if (record.iteration, record.name) in self._regraded:
+            yield from map(vars, self._regraded[record.iteration, record.name])
+        elif (path := self._path("samples", record.iteration, record.name)).exists():
+            with path.open("rb") as lines, _reading(path):
+                yield from (_fields(Sample, _parse(path, line)) for line in lines)
+
+    def _path(self, kind: str, iteration: Iteration, name: str) -> Path:
+        return self.folder / kind / label(iteration) / f"{quote(name, safe='')}.json{'l' * (kind == 'samples')}"
+
+    def _read_records(self) -> dict[str, Any]:
+        """Returns the stored settings, with only the tasks that have a record."""
+        with _reading(settings := self.folder / "settings.json", _START_OVER):
+            before = _parse(settings, settings.read_bytes())
+        for path in sorted(self.folder.glob("figures/*/*.json")):
+            with _reading(path):
+                stored = _fields(Record, _parse(path, path.read_bytes(), RECORD_VERSION))
+                figures = [Figure(**_fields(Figure, each)) for each in stored.pop("figures")]
+                record = Record(**stored, figures=figures)
+                if path != self._path("figures", record.iteration, record.name):
+                    raise ValueError("it belongs elsewhere")
+            self.records[record.iteration, record.name] = record
+        finished = {name for _, name in self.records}
+        with _reading(settings, _START_OVER):
+            model = dict(before["model"])
+            tasks = {name: dict(before["tasks"][name]) for name in finished}
+            tasks = {name: tasks[name] | {"parts": list(map(str, tasks[name]["parts"]))} for name in finished}
+            tasks = {name: tasks[name] for name in before["tasks"] if name in tasks}
+        return {"version": VERSION, "model": model, "tasks": tasks}
+
+    def _grade_again(self) -> None:
+        for key, record in self.records.items():
+            if record.version == 1 and (settings := self.settings["tasks"][record.name]).get("kind") == "answers":
+                stored = list(self.samples(record))
+                with _reading(self._path("samples", *key)):
+                    outcome = grading.graded_again(record.figures, stored, settings)
+                self.records[key] = Record(*key, record.stamp, outcome.figures)
+                self._regraded[key] = outcome.samples
+
+
+class Store(Results):
+    def __init__(self, folder: Path, model: Mapping[str, Any], tasks: Sequence[Task], overwrite: bool = False) -> None:
+        """Lock the folder, and refuse it if it holds results of other settings. Nothing is deleted before `save`."""
+        super().__init__(folder)
         mine = {task.name: {**task.settings, "parts": task.parts} for task in tasks}
         self.settings = json.loads(json.dumps({"version": VERSION, "model": model, "tasks": mine}))
         self._started = False
@@ -78,20 +144,8 @@ class Store:
             self._path("samples", *key).unlink(missing_ok=True)
             del self.records[key]
         record = Record(iteration, name, stamp, outcome.figures)
-        samples = ({"iteration": iteration, **vars(sample)} for sample in outcome.samples)
-        _write_lines(self._path("samples", iteration, name), samples)
-        _write_lines(self._path("figures", iteration, name), [asdict(record)])
+        self._write(record, outcome.samples)
         self.records[iteration, name] = record
-
-    def ordered(self) -> list[Record]:
-        names = list(self.settings["tasks"])
-        return sorted(self.records.values(), key=lambda record: (order(record.iteration), names.index(record.name)))
-
-    def samples(self, record: Record) -> Iterator[dict[str, Any]]:
-        """The record's samples. Yields nothing if the user has deleted them to save space."""
-        if (path := self._path("samples", record.iteration, record.name)).exists():
-            with path.open("rb") as lines, _reading(path):
-                yield from (_fields(Sample, _parse(path, line)) for line in lines)
 
     def publish(self, report: str) -> None:
         self._start()
@@ -112,9 +166,14 @@ class Store:
                     shutil.rmtree(self.folder / name)
         replace_file(self.folder / "settings.json", [json.dumps(self.settings, indent=2).encode(), b"\n"])
         self._started = True
+        while self._regraded:
+            key, samples = self._regraded.popitem()
+            self._write(self.records[key], samples)
 
-    def _path(self, kind: str, iteration: Iteration, name: str) -> Path:
-        return self.folder / kind / label(iteration) / f"{quote(name, safe='')}.json{'l' * (kind == 'samples')}"
+    def _write(self, record: Record, samples: Sequence[Sample]) -> None:
+        key = record.iteration, record.name
+        _write_lines(self._path("samples", *key), ({"iteration": record.iteration, **vars(each)} for each in samples))
+        _write_lines(self._path("figures", *key), [asdict(record)])
 
     def _take_lock(self) -> None:
         try:
@@ -130,27 +189,15 @@ class Store:
                 raise InvalidInputError(f"{self.folder} has {name}, but no settings.json; choose another --output.")
 
     def _resume(self) -> None:
-        with _reading(settings := self.folder / "settings.json", _START_OVER):
-            before = _parse(settings, settings.read_bytes())
-        for path in sorted(self.folder.glob("figures/*/*.json")):
-            with _reading(path):
-                stored = _fields(Record, _parse(path, path.read_bytes()))
-                figures = [Figure(**_fields(Figure, each)) for each in stored.pop("figures")]
-                record = Record(**stored, figures=figures)
-                if path != self._path("figures", record.iteration, record.name):
-                    raise ValueError("it belongs elsewhere")
-            self.records[record.iteration, record.name] = record
-        finished = {name for _, name in self.records}
-        with _reading(settings, _START_OVER):
-            model = dict(before["model"])
-            tasks = {name: dict(before["tasks"][name]) for name in finished}
-            tasks = {name: tasks[name] | {"parts": list(map(str, tasks[name]["parts"]))} for name in finished}
-            tasks = {name: tasks[name] for name in before["tasks"] if name in tasks}
-        if finished:
-            self._refuse_change("", model, self.settings["model"])
-        for name in finished & self.settings["tasks"].keys():
-            self._refuse_change(f" of {name}", tasks[name], self.settings["tasks"][name])
-        self.settings["tasks"] = tasks | self.settings["tasks"]
+        before = self._read_records()
+        if self.records:
+            self._refuse_change("", before["model"], self.settings["model"])
+        for name in before["tasks"].keys() & self.settings["tasks"].keys():
+            now = self.settings["tasks"][name]
+            # The first release had no such choice, and its answers are about to be graded again.
+            self._refuse_change(f" of {name}", {"math": now.get("math")} | before["tasks"][name], now)
+        self.settings["tasks"] = before["tasks"] | self.settings["tasks"]
+        self._grade_again()
 
     def _other_tasks(self, mine: Mapping[str, Any]) -> list[tuple[str, list[str]]]:
         return [(name, task["parts"]) for name, task in self.settings["tasks"].items() if name not in mine]
@@ -182,9 +229,9 @@ def _reading(path: Path, remedy: str = "delete it, and repeat the command.") -> 
         raise InvalidInputError(f"{path} is damaged; {remedy}") from None
 
 
-def _parse(path: Path, data: bytes) -> dict[str, Any]:
+def _parse(path: Path, data: bytes, newest: int = VERSION) -> dict[str, Any]:
     content = json.loads(data)
-    checks.format_version(path, content["version"], VERSION)
+    checks.format_version(path, content["version"], newest)
     return content
 
 

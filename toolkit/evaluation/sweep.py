@@ -35,7 +35,7 @@ class Sweep:
     def run_one(self, iteration: Iteration) -> None:
         """A single checkpoint, whose damage is an error."""
         checkpoint = self.open_checkpoint(iteration)
-        stamp = _stamp(checkpoint.iteration_folder or checkpoint.path)
+        stamp = files_stamp(checkpoint.iteration_folder or checkpoint.path)
         self._evaluate(checkpoint.iteration, stamp, lambda: checkpoint)
 
     def run(self, selection: Selection) -> None:
@@ -48,7 +48,7 @@ class Sweep:
             raise InvalidInputError(f"{self.source} has no {what}; choose among those it has: {present}.")
         for iteration, folder in folders.items():
             if iteration in selection:
-                self._attempt(iteration, _stamp(folder))
+                self._attempt(iteration, files_stamp(folder))
 
     def watch(self, selection: Selection, poll_seconds: float, patience_seconds: float) -> None:
         """Until training has passed the selection, or has saved nothing for `patience_seconds`."""
@@ -61,7 +61,7 @@ class Sweep:
                 # One that is incomplete although a later one is finished will stay so, and is reported.
                 ready = finished is not None and order(iteration) <= order(finished)
                 if ready and iteration in selection and tried.get(iteration) != self._glance(iteration, folder):
-                    modified, stamp = _modified(folder), _stamp(folder)
+                    modified, stamp = _modified(folder), files_stamp(folder)
                     self._attempt(iteration, stamp)
                     tried[iteration] = stamp if iteration in self.store.failures else modified
                     last_news = time.monotonic()
@@ -76,7 +76,7 @@ class Sweep:
 
     def _glance(self, iteration: Iteration, folder: Path) -> object:
         """Any repair of a failed checkpoint counts. To look at all files of the others would load the file system."""
-        return _stamp(folder) if iteration in self.store.failures else _modified(folder)
+        return files_stamp(folder) if iteration in self.store.failures else _modified(folder)
 
     def _attempt(self, iteration: Iteration, stamp: str) -> None:
         def opened() -> Checkpoint:
@@ -137,7 +137,7 @@ def _modified(folder: Path) -> int:
         return 0
 
 
-def _stamp(folder: Path) -> str:
+def files_stamp(folder: Path) -> str:
     """Changes when a checkpoint's files do."""
     states = []
     with suppress(OSError):  # training may be deleting it; opening it will tell

@@ -11,6 +11,7 @@ from megaroll.models.parallel.ranks import Ranks, join_world
 
 if TYPE_CHECKING:
     from megaroll.checkpoints.checkpoint import Checkpoint
+    from megaroll.controllers.lora import LoRARequest
     from megaroll.controllers.params import SamplingParams
     from megaroll.controllers.request import Request
     from megaroll.engines.text import TextEngine
@@ -26,7 +27,9 @@ class SweepModel(Model):
         *,
         length_is_chosen: bool,
         timeout_seconds: float = EngineOptions.timeout_seconds,
+        lora: "LoRARequest | None" = None,
     ) -> None:
+        self.lora = lora
         join_world(timeout_seconds)
         self.on_progress: Callable[[int, int], None] = lambda num_done, count: None
         self._source, self._load, self._length_is_chosen = source, load, length_is_chosen
@@ -105,6 +108,8 @@ class SweepModel(Model):
     def _build(self, iteration: int | str | None) -> None:
         self._unload()
         self._loaded = self._load(iteration=iteration)
+        if self.lora is not None:
+            self._loaded.add_lora(self.lora)
 
     def _swap(self, iteration: int | str | None) -> None:
         self.engine.update_weights(self._source, iteration=iteration)

@@ -18,7 +18,7 @@ from megaroll.controllers.vlm import VLMTextGenerationController, with_files
 from megaroll.engines.core import EngineCore
 from megaroll.engines.frontend.agreement import require_equal
 from megaroll.engines.frontend.calls import Call
-from megaroll.engines.frontend.intake import RequestGroup, TokenizerSettings, tokenizer_settings
+from megaroll.engines.frontend.intake import CallSettings, RequestGroup
 from megaroll.engines.text import TextEngine
 from megaroll.models.parallel.heartbeat import Cause
 from megaroll.rl.environments import Environment, EnvironmentCalls, followed_by, wait_briefly
@@ -39,7 +39,7 @@ def rollout(
     environment_threads: int | None = None,
     environment_timeout: float | None = None,
     add_special_tokens: bool = True,
-    chat_template_kwargs: dict[str, Any] | None = None,
+    chat_template_kwargs: dict[str, Any] | list[Any] | None = None,
     tools: list[Any] | None = None,
 ) -> Rollouts:
     """Draw a group of `sampling_params.n` samples for each prompt, after continuing the unfinished ones of `resume`.
@@ -66,8 +66,9 @@ def rollout(
             has_images = engine.model.architecture.vision is not None and callable(environment)
             function = followed_by(environment, with_files) if has_images else environment
             run.environment = EnvironmentCalls(function, environment_threads, environment_timeout, limit)
-        settings = tokenizer_settings(add_special_tokens, chat_template_kwargs, tools)
-        run.chat_settings = settings["chat_settings"]
+        settings = CallSettings(add_special_tokens, chat_template_kwargs, tools)
+        if not settings.varies:
+            run.chat_settings = settings.for_each(1)[0]["chat_settings"]
         return (run.resume(resume) if resume else []) + run.start(prompts, sampling_params, settings, number)
 
     with core.driver.callers.entered(), core.open(make_requests) as (call, _):
@@ -149,9 +150,7 @@ class _Run:
                     request_groups.append([request])
         return request_groups
 
-    def start(
-        self, prompts: object, given: object, settings: TokenizerSettings, step: int | None
-    ) -> list[RequestGroup]:
+    def start(self, prompts: object, given: object, settings: CallSettings, step: int | None) -> list[RequestGroup]:
         listed = prompt_forms.as_list(prompts)
         all_params = [
             each for each in self._intake.params_for_each(given, len(listed)) if isinstance(each, SamplingParams)
@@ -162,11 +161,13 @@ class _Run:
         count = self._intake.count_call()
         call_number = count if step is None else step
         seeds = [self._intake.seed_for(call_number, index, params.seed) for index, params in enumerate(all_params)]
+        all_settings = settings.for_each(len(listed))
         request_groups = []
         for index, (prompt, params, seed) in enumerate(zip(listed, all_params, seeds, strict=True)):
             params = dataclasses.replace(params, seed=seed, prompt_logprobs=False, top_logprobs=0)
-            requests = self._intake.for_generating(prompt, params, index, 0, False, settings)
+            requests = self._intake.for_generating(prompt, params, index, 0, False, all_settings[index])
             shared = {"prompt": prompt, "prompt_index": index, "sampling_params": params}
+            shared["chat_settings"] = all_settings[index]["chat_settings"] if settings.varies else None
             group: Group = []
             number = next(self._numbers)
             for request in requests:
@@ -290,12 +291,11 @@ class _Run:
             with self._ranks.heartbeat.callback(Cause.TOKENIZING):
                 if prompt_forms.is_chat(messages):
                     last = sample.tokens[-1]
+                    settings = self.chat_settings if sample.chat_settings is None else sample.chat_settings
                     if isinstance(controller, VLMTextGenerationController):
-                        tokens, images = controller.next_turn_with_images(
-                            sample.prompt, last, messages, self.chat_settings
-                        )
+                        tokens, images = controller.next_turn_with_images(sample.prompt, last, messages, settings)
                         return _Reply(tokens, images=tuple(images))
-                    return _Reply(controller.tokenize_next_turn(sample.prompt, last, messages, self.chat_settings))
+                    return _Reply(controller.tokenize_next_turn(sample.prompt, last, messages, settings))
                 return _Reply(controller.tokenize_text(reply or [], add_special_tokens=False))
         except Exception as error:
             return _Reply(error=f"The environment failed with {error!r}.")

@@ -1,5 +1,6 @@
 """What a rollout returns."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,7 @@ class Sample:
     environment_images: tuple[Any, ...] = ()  # those of its replies, as the bytes of files
     turn_start: int = 0  # where the model's latest turn starts in `tokens`
     waiting_after: str | None = None  # while the environment's reply is awaited: the finish reason of that turn
+    chat_settings: Mapping[str, object] | None = None  # internal: if each prompt had its own tools or variables
 
     @property
     def text(self) -> str:
@@ -48,6 +50,13 @@ class Sample:
     def images(self) -> list[Any]:
         """The prompt's images and videos, and then the environment's."""
         return [*named_in(self.prompt), *self.environment_images]
+
+    def latest_turn(self) -> tuple[list[int], list[int]]:
+        """All tokens before the model's latest turn, and that turn's."""
+        end = next((at for at in range(len(self.mask), 0, -1) if self.mask[at - 1]), 0)
+        start = next((at for at in range(end, 0, -1) if not self.mask[at - 1]), 0)
+        start = self.turn_start if start < self.turn_start < end else start  # after a reply of no tokens
+        return self.prompt_tokens + self.tokens[:start], self.tokens[start:end]
 
     def copy(self) -> "Sample":
         lists: dict[str, Any] = {name: list(value) for name, value in vars(self).items() if isinstance(value, list)}

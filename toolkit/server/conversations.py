@@ -1,10 +1,11 @@
-"""A client's chat messages and template settings, made safe for the engine and fit for chat templates."""
+"""A client's chat messages and template settings, made safe for the engine, whose controller normalizes them."""
 
 import asyncio
 from typing import Any
 
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
+from megaroll.controllers.chat.messages import check_variables
 from megaroll.controllers.image_prompts import PART_TYPES, SETTINGS, VIDEO_PART_TYPES, source_of
 from megaroll.engines.frontend.intake import TokenizerSettings, tokenizer_settings
 from megaroll.server import images
@@ -13,13 +14,6 @@ from megaroll.server.service import Service
 from megaroll.web.bodies import HttpError, parse_object
 
 MAX_MESSAGES = 16384  # with their parts
-
-# These are arguments of `apply_chat_template`, and no variables of a template. The first would run a client's Jinja.
-_NOT_VARIABLES = {
-    *("chat_template", "conversation", "conversations", "tools", "tokenize", "tokenizer_kwargs", "padding"),
-    *("truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
-    "sanitize_control_tokens",
-}
 
 
 async def read(service: Service, fields: Fields) -> list[dict[str, Any]]:
@@ -30,24 +24,15 @@ async def read(service: Service, fields: Fields) -> list[dict[str, Any]]:
         raise InvalidInputError("Each of messages must be an object with a role; correct them.")
     lists = [value for m in messages for value in (m.get("content"), m.get("tool_calls")) if isinstance(value, list)]
     checks.integer("The number of messages and their parts", len(messages) + sum(map(len, lists)), high=MAX_MESSAGES)
-    knows_developer = "developer" in str(getattr(service.base.controller.tokenizer, "chat_template", ""))
-    conversation = []
-    for given in messages:
-        # Templates ask whether a key is there, and clients send back the nulls of our answers.
-        message = {key: value for key, value in given.items() if value is not None and value != []}
-        message["content"] = await _content(given.get("content"), loader)
-        if message["role"] == "developer" and not knows_developer:
-            message["role"] = "system"
-        conversation.append(message)
-    if with_calls := [message for message in conversation if "tool_calls" in message]:
+    conversation = [message | {"content": await _content(message.get("content"), loader)} for message in messages]
+    if with_calls := [message for message in conversation if message.get("tool_calls") is not None]:
         await asyncio.to_thread(_parse_calls, with_calls)  # their arguments may be most of a large body
     return conversation
 
 
 def template_settings(fields: Fields, tools: list[Any] | None) -> TokenizerSettings:
     variables = fields.take("chat_template_kwargs", dict, {})
-    if refused := sorted(variables.keys() & _NOT_VARIABLES):
-        raise InvalidInputError(f"chat_template_kwargs cannot set {refused[0]}; leave it out.")
+    check_variables(variables)
     for name in ("add_generation_prompt", "continue_final_message"):
         if (value := fields.take(name, bool)) is not None:
             variables[name] = value
@@ -56,7 +41,7 @@ def template_settings(fields: Fields, tools: list[Any] | None) -> TokenizerSetti
 
 
 async def _content(content: Any, loader: images.Loader) -> str | list[dict[str, Any]]:
-    """Parts are made anew, so that no key of a client's reaches the engine. Text alone becomes one string."""
+    """Parts are made anew, so that no key of a client's reaches the engine."""
     if isinstance(content, str | None):
         return content or ""
     if not isinstance(content, list):
@@ -75,7 +60,7 @@ async def _content(content: Any, loader: images.Loader) -> str | list[dict[str, 
             raise InvalidInputError(
                 f"A message's parts must be of type text, image_url or video_url, but one is {part!r:.80}."
             )
-    return "\n".join(part["text"] for part in parts) if all(part["type"] == "text" for part in parts) else parts
+    return parts
 
 
 def _parse_calls(messages: list[dict[str, Any]]) -> None:
@@ -84,7 +69,7 @@ def _parse_calls(messages: list[dict[str, Any]]) -> None:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    """OpenAI writes a call's arguments as JSON text, and templates take them as an object."""
+    """Arguments that are no JSON object are refused."""
     function = Fields(call, "tool_calls.").inner("function")
     name = function.need("name", str)
     arguments = function.take("arguments", default={})

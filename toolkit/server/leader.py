@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from megaroll.base.errors import InvalidInputError
-from megaroll.controllers.guide import Guide
+from megaroll.controllers.guide import TokenGuide
 from megaroll.controllers.request import Request
 from megaroll.controllers.structures import JsonSchema
 from megaroll.engines.frontend.intake import RequestGroup
@@ -41,7 +41,7 @@ class _OpenJob:
 class _Sample:
     owner: _OpenJob
     cursor: Cursor
-    guide: Guide | None  # which the request drops when it finishes
+    guide: TokenGuide | None  # which the request drops when it finishes
     first_token_time: float | None = None
 
 

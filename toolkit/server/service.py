@@ -31,6 +31,7 @@ class Settings:
     max_queue: int
     logprobs_mode: str | None
     max_lora_rank: int
+    separate_reasoning: bool = False
     loras: dict[str, str] = field(default_factory=dict)  # folders, by name
     control_roots: list[Path] = field(default_factory=list)  # with no symbolic links in them
     image_hosts: list[str] = field(default_factory=list)

@@ -1,21 +1,20 @@
-"""A chat's tools: which form of call to look for, and the structure that forces one."""
+"""A chat's tools, and the structure that forces a call."""
 
-import functools
-import re
 from typing import Any
 
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
+from megaroll.controllers.chat import tool_calls
+from megaroll.controllers.chat.replies import ReplyParser
 from megaroll.controllers.structures import JsonSchema
-from megaroll.server import tool_calls
+from megaroll.controllers.text import TextGenerationController
 from megaroll.server.fields import Fields
-from megaroll.server.tool_calls import CallReader, Format
 
 MAX_TOOLS = 256
 
 
 class Tools:
-    def __init__(self, fields: Fields, tokenizer: Any) -> None:
+    def __init__(self, fields: Fields) -> None:
         self.definitions = fields.take("tools", list) or None
         checks.integer("The number of tools", len(self.definitions or ()), high=MAX_TOOLS)
         functions = [Fields(tool, "tools.").inner("function") for tool in self.definitions or ()]
@@ -23,25 +22,26 @@ class Tools:
         self._schemas = {each.need("name", str): each.take("parameters", dict) or empty for each in functions}
         self._strict = all(each.take("strict", bool) for each in functions)
         self._many = fields.take("parallel_tool_calls", bool, True)
-        self._tokenizer = tokenizer
         self._forced: dict[str, Any] | None = None
-        self._hidden: re.Pattern[str] | None = None
-        self.format = self._choose(fields.take("tool_choice", default="auto"))
+        self._form = self._choose(fields.take("tool_choice", default="auto"))
 
-    def adjust(self, sampling: dict[str, Any]) -> None:
+    def parser(
+        self, controller: TextGenerationController, sampling: dict[str, Any], separates: bool
+    ) -> ReplyParser | None:
+        """None if replies are only content. `sampling` gets what the parser needs."""
+        if not (self._schemas or separates):
+            return None
         if self._forced is not None:
             if sampling["structured_output"] is not None:
                 raise InvalidInputError("tool_choice forces a call, so the answer can have no other structure.")
             sampling["structured_output"] = JsonSchema(self._forced, self._strict)
-        elif self.format is not None and (hidden := _other_special_tokens(self._tokenizer, self.format)) is not None:
+        parser = controller.reply_parser(self._schemas, forced=self._form, many_calls=self._many, separates=separates)
+        if parser.needs_special_tokens:
             sampling["skip_special_tokens"] = False
-            self._hidden = hidden
+        return parser
 
-    def reader(self) -> CallReader:
-        assert self.format is not None
-        return CallReader(self.format, self._schemas, self._many, self._hidden)
-
-    def _choose(self, choice: Any) -> Format | None:
+    def _choose(self, choice: Any) -> tool_calls.Form | None:
+        """The form of a forced call."""
         if isinstance(choice, dict):
             name = Fields(choice, "tool_choice.").inner("function").need("name", str)
             if name not in self._schemas:
@@ -54,14 +54,9 @@ class Tools:
                 raise InvalidInputError("tool_choice is required, but there are no tools; add some.")
             self._forced = self._list_of_calls()
             return tool_calls.JSON_LIST
-        if choice == "none" or not self._schemas:
-            return None
-        if (found := tool_calls.format_of(str(getattr(self._tokenizer, "chat_template", "")))) is None:
-            raise InvalidInputError(
-                "This model's chat template has no form of tool call that the server knows; "
-                "set tool_choice to required or to a function, or leave the tools out."
-            )
-        return found
+        if choice == "none":
+            self._schemas = {}
+        return None
 
     def _list_of_calls(self) -> dict[str, Any]:
         definitions = {}
@@ -87,12 +82,3 @@ def _moved(value: Any, place: str) -> Any:
     if isinstance(target := value.get("$ref"), str) and target.startswith("#"):
         moved["$ref"] = place + target[1:]
     return moved
-
-
-@functools.lru_cache(16)
-def _other_special_tokens(tokenizer: Any, form: Format) -> re.Pattern[str] | None:
-    """If a call's markers are special tokens they must stay in the text, and the reader hides the others itself."""
-    special = {token.content for token in getattr(tokenizer, "added_tokens_decoder", {}).values() if token.special}
-    if not special & {*form.markers}:
-        return None
-    return re.compile("|".join(map(re.escape, sorted(special - {*form.markers}, key=len, reverse=True))) or "$^")

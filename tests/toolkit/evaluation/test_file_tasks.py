@@ -81,7 +81,8 @@ def test_exact_match_reads_a_spreadsheet_like_json_lines(tiny, evaluate, tmp_pat
     quoted = ['{};"{}"'.format(prompt, answer.replace('"', '""')) for prompt, answer in rows]
     (tmp_path / "b.csv").write_text("\r\n".join(["Question;Answer", "", *quoted]), encoding="utf-8-sig")
     evaluate(tiny(), "--answers", tmp_path / "a.jsonl", "--answers", tmp_path / "b.csv", "--max-tokens", 3)
-    assert figures(tmp_path / "out") == {(None, name, "exact_match"): (0.75, 0.25) for name in "ab"}
+    expected = {"exact_match": (0.75, 0.25), "mean_length": (3, 0), "truncated": (1, 0)}
+    assert figures(tmp_path / "out") == {(None, name, key): each for name in "ab" for key, each in expected.items()}
 
 
 def test_numeric_match_and_pass_at_k_follow_the_samples(tiny, evaluate, tmp_path):
@@ -89,7 +90,7 @@ def test_numeric_match_and_pass_at_k_follow_the_samples(tiny, evaluate, tmp_path
     evaluate(tiny(), "--answers", write_lines(tmp_path / "sums.jsonl", rows), "-n", 5, "--max-tokens", 24)
     found = {metric: value for (_, _, metric), (value, _) in figures(tmp_path / "out").items()}
     right = [
-        [matching.last_number(text) in range(5) for text in row["details"]["responses"]]
+        [matching.math_verdict(text, list("01234")).is_right for text in row["details"]["responses"]]
         for row in samples(tmp_path / "out", "model", "sums")
     ]
     assert 0 < found["numeric_match"] == pytest.approx(np.mean(right))

@@ -35,11 +35,12 @@ def test_quick_tasks_are_published_in_linear_time_and_slow_ones_at_once(monkeypa
 
 
 def test_finding_the_best_looks_at_each_point_a_few_times():
-    curve = curves.Curve("task", "acc", True, None, {step: curves.Point(step % 100, None) for step in range(220)})
+    steps = list(map(curves.Checkpoint, range(220)))
+    curve = curves.Curve("task", "acc", True, None, {step: curves.Point(step[0] % 200, 0.1) for step in steps})
     with mock.patch.object(curve, "merit", wraps=curve.merit) as merit:
-        assert curves.best_iteration({"task": [curve]}) == 99
-        assert [step for step in range(220) if curve.is_best(step)] == [99]
-    assert merit.call_count <= 3 * 220
+        assert curves.verdict({"task": [curve]}) == (steps[199], [])
+        assert [step for step in steps if curve.is_best(step)] == [steps[199]]
+    assert merit.call_count <= 9 * 220
 
 
 def test_an_interrupted_sweep_publishes_what_it_had_put_off(evaluate, training_run, tmp_path, monkeypatch):

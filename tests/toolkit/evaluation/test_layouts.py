@@ -5,7 +5,7 @@ import shutil
 
 from support import evaluation_ranks, forked
 from support.evaluation import add_iteration, contents, write_lines, write_tasks
-from support.evaluation_ranks import through_python
+from support.evaluation_ranks import attached, through_python
 from support.paths import FIXTURES
 from support.tiny_hf import TEXT
 
@@ -31,14 +31,17 @@ def test_layouts(training_run, tiny, task_folder, evaluate, offline, tmp_path):
         for flag in flags
     ]
     python = {"model": str(tiny()), "folder": str(task_folder)}
-    (tmp_path / "jobs.json").write_text(json.dumps({"commands": commands, "python": python | {"pipeline_parallel": 2}}))
+    live = list(map(str, (tiny(), questions, texts, task_folder, tmp_path / "live--dp")))
+    work = {"commands": commands, "python": python | {"pipeline_parallel": 2}, "attached": live}
+    (tmp_path / "jobs.json").write_text(json.dumps(work))
     result = forked.run_ranks(2, evaluation_ranks.__file__, tmp_path / "jobs.json", **offline)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("Iteration 20 is left out") == result.stdout.count("Best checkpoint") == 3
+    assert result.stderr.count("Iteration 20 is left out") == result.stdout.count("A * marks") == 3
 
     for name, (arguments, flags) in jobs.items():
         evaluate(*arguments, output=name)
         for flag in flags:
             assert contents(tmp_path / f"{name}{flag}") == contents(tmp_path / name), (name, flag)
-    expected = through_python(**python)
+    expected = [through_python(**python), attached(*live[:-1], tmp_path / "live")]
+    assert contents(tmp_path / "live--dp") == contents(tmp_path / "live")
     assert [json.loads((tmp_path / f"jobs.{rank}.json").read_text()) for rank in (0, 1)] == [expected] * 2

@@ -142,3 +142,17 @@ def test_a_continuation_that_merges_into_the_context_is_scored_whole(tiny, ours,
 def test_a_continuation_without_tokens_is_refused(ours, pair):
     with pytest.raises(MegarollError, match="has no tokens"):
         ours.loglikelihood(requests("loglikelihood", pair))
+
+
+@pytest.mark.parametrize("as_id", [False, True])
+def test_think_end_token(tiny, ours, as_id):
+    tokens, _ = reference_greedy(tiny(), tiny_tokenizer().encode("The sky"), 16)
+    texts = [tiny_tokenizer().decode([token]) for token in tokens]
+    first, *_, end, _ = (at for at, text in enumerate(texts) if text.isascii() and text.strip())
+    asks = requests("generate_until", ("The sky", {"until": [texts[first]], "max_gen_toks": 16}))
+    marker = tokens[end] if as_id else texts[end]
+    # lm-eval's transformers back end would stop within the reasoning; its vLLM one sends no stop strings, as we do.
+    unstopped = requests("generate_until", ("The sky", {"until": [], "max_gen_toks": 16}))
+    (expected,) = theirs(tiny(), think_end_token=marker).generate_until(unstopped)
+    (found,) = LMEvalModel(ours.engine, think_end_token=marker).generate_until(asks)
+    assert found == expected.partition(texts[first])[0] and found not in ("", *ours.generate_until(asks))

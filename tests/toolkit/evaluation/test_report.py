@@ -1,17 +1,15 @@
 """report.html, from results that are made up to have known changes."""
 
 import json
-import os
-import shutil
 import types
 from contextlib import closing
 
 import lxml.html
 import pytest
-from support.command import run
+from support.evaluation import in_browser
 
 from megaroll.evaluation import changes, chart
-from megaroll.evaluation.curves import Curve, Point
+from megaroll.evaluation.curves import Checkpoint, Curve, Point
 from megaroll.evaluation.report import Report
 from megaroll.evaluation.store import Store
 from megaroll.evaluation.tasks import Figure, Outcome, Sample
@@ -31,7 +29,7 @@ def write_report(folder):
         for iteration, answers in ANSWERS.items():
             accuracy = sum(score for _, score in answers) / 5
             figures = [
-                Figure(task=NAME, metric="acc", value=accuracy, stderr=0.1, higher_is_better=True),
+                Figure(task=NAME, metric="acc", value=accuracy, stderr=0.01, higher_is_better=True),
                 Figure(task=NAME, metric="loss", value=1 - accuracy, stderr=None, higher_is_better=False),
                 Figure(task="part", metric="acc", value=None, stderr=None, higher_is_better=True, group=NAME),
             ]
@@ -57,10 +55,8 @@ def test_the_page_has_curves_error_bars_and_the_best_checkpoint(tmp_path):
     assert HTML in page.find_class("failures")[0].text_content()
     accuracy, loss = page.xpath("//svg")
     assert (len(accuracy.find_class("bar")), len(loss.find_class("bar"))) == (3, 0)
-    assert [svg.find_class("best")[0].text_content() for svg in (accuracy, loss)] == [
-        "100: 0.6000 ± 0.1000",
-        "100: 0.4000",
-    ]
+    assert [dot.text_content() for dot in accuracy.find_class("best")] == ["100: 0.6000 ± 0.0100"]
+    assert not loss.find_class("best")  # nothing is known of its noise
     first, second, third = ((float(dot.get("cx")), float(dot.get("cy"))) for dot in accuracy.iter("circle"))
     assert first[0] < second[0] < third[0] and second[1] < first[1] < third[1]
     (task,) = json.loads(page.get_element_by_id("data").text)
@@ -68,13 +64,8 @@ def test_the_page_has_curves_error_bars_and_the_best_checkpoint(tmp_path):
 
 
 def test_a_browser_shows_changed_answers_as_text(tmp_path, monkeypatch):
-    if (browser := shutil.which("chromium") or shutil.which("google-chrome")) is None:
-        pytest.skip("needs chromium on PATH")
     monkeypatch.setattr(changes, "_MAX_CHARACTERS", 7 * len(HTML) + 30)  # too few for the last changed sample
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    page = parse(run(browser, *flags, "--dump-dom", write_report(tmp_path / "out").as_uri()).stdout)
+    page = parse(in_browser(write_report(tmp_path / "out"), tmp_path))
     assert page.findtext(".//title") == f"Evaluation of {HTML}"
     assert page.get_element_by_id("counts").text == (
         "4 of 5 answers changed: 2 better, 1 worse, 1 with the same score. "
@@ -86,6 +77,6 @@ def test_a_browser_shows_changed_answers_as_text(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("values", [[0.0], [1.0, 1.0], [-3.0, 1e300], [2.50001, 2.50002], [0.0, 1e-9], [-2.0, -2.0]])
 def test_any_values_lie_inside_the_chart(values):
-    curve = Curve("task", "metric", True, None, {step: Point(value, None) for step, value in enumerate(values)})
-    for mark in chart.lay_out(curve, list(curve.points)).marks:
+    curve = Curve("task", "metric", True, None, {Checkpoint(at): Point(each, 0.0) for at, each in enumerate(values)})
+    for mark in chart.lay_out([curve], list(curve.points)).lines[0].marks:
         assert chart.LEFT <= mark.x <= chart.RIGHT and chart.TOP <= mark.y <= chart.BOTTOM

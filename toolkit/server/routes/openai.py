@@ -19,6 +19,7 @@ from megaroll.server.spelling import as_id, finite
 _SAME_NAMES = (
     *("temperature", "top_p", "top_k", "min_p", "n", "seed", "min_tokens", "stop", "stop_token_ids", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "skip_special_tokens", "priority"),
+    "thinking_token_budget",
 )
 _LABELS = ("user", "session_id", "request_id", "metadata", "store", "service_tier", "safety_identifier")
 

@@ -1,0 +1,68 @@
+"""`megaroll compare`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from megaroll.base.errors import InvalidInputError
+from megaroll.base.writing import replace_file
+from megaroll.cli import console
+
+if TYPE_CHECKING:
+    from megaroll.evaluation.store import Results
+
+_NOT_COMPARED = ("parts", "data", "definition")
+
+
+def compare(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="BASELINE RUN...", help="Output folders of `megaroll eval`.")
+    ],
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write a report.")] = None,
+) -> None:
+    """Compare evaluated runs with a baseline, sample by sample."""
+    if len({folder.resolve() for folder in folders}) < max(2, len(folders)):
+        raise InvalidInputError("Name two or more different folders, the baseline first.")
+    if output is not None and output.suffix.lower() not in (".html", ".htm"):
+        raise InvalidInputError("The report is a web page; end --output in .html.")
+    from megaroll.cli import eval_output
+    from megaroll.evaluation.report import Report
+    from megaroll.evaluation.store import Results
+
+    runs = list(map(Results.read, folders))
+    paths = [folder.resolve() for folder in folders]
+    are_distinct = len({path.name for path in paths}) == len(paths)
+    for run, path in zip(runs, paths, strict=True):
+        run.name = path.name if are_distinct else os.path.relpath(path, os.path.commonpath(paths))
+    notes = _matched(runs)
+    for run in runs:
+        if not run.records:
+            raise InvalidInputError(" ".join([f"{run.folder} has no results to compare; evaluate it again.", *notes]))
+    report = Report(*runs, notes=notes)
+    if output is not None:
+        replace_file(output, [report.html().encode(errors="replace")])
+    for note in notes:
+        console.stderr.print(console.printable(note))
+    with console.results_stream() as stream:
+        eval_output.print_tables(report.curves, stream)
+
+
+def _matched(runs: list["Results"]) -> list[str]:
+    """Drop the tasks whose questions are not those of the first run that has the task. Returns what differs."""
+    notes = []
+    first: dict[str, Results] = {}
+    for run in runs:
+        for task, ours in run.settings["tasks"].items():
+            reference = first.setdefault(task, run)
+            theirs = reference.settings["tasks"][task]
+            if any(ours.get(name) != theirs.get(name) for name in ("kind", "data", "limit")):
+                notes.append(f"{task} of {run.name} is left out, since it had other data than in {reference.name}.")
+                run.records = {key: record for key, record in run.records.items() if record.name != task}
+                continue
+            for name in sorted({*ours, *theirs} - {*_NOT_COMPARED}):
+                if (ours.get(name) or None) != (theirs.get(name) or None):
+                    values = f"{ours.get(name)!r} in {run.name}, and {theirs.get(name)!r} in {reference.name}"
+                    notes.append(f"{task} had {name} {values}.")
+    return notes
