@@ -34,7 +34,7 @@ class VLMEngine(TextEngine):
             raise InvalidInputError("The controller has its image processor already; set the options on that.")
         super().__init__(text_generation_controller, max_batch_size, random_seed, **options)
 
-    def generate(
+    def generate(  # type: ignore[override]
         self, prompts: Any, images: Any = None, common_inference_params: Any = None, **arguments: Any
     ) -> list[Request]:
         """`TextEngine.generate`, with images. A bad image fails its prompt alone."""
@@ -45,7 +45,7 @@ class VLMEngine(TextEngine):
         """`TextEngine.score`, with the prompts' images."""
         return super().score(multimodal_prompts(prompts, images), continuations, **arguments)
 
-    def stream(
+    def stream(  # type: ignore[override]
         self, prompts: Any, images: Any = None, common_inference_params: Any = None, **arguments: Any
     ) -> Generator[Chunk, None, None]:
         """`TextEngine.stream`, with images."""

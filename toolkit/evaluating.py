@@ -66,7 +66,7 @@ def evaluate(
                 settings["lora"] = None if lora is None else os.fspath(lora.path)
                 store = stack.enter_context(closing(Store(Path(output), settings, tasks)))
             if ranks.me == 0 and wandb is not None:
-                log = stack.enter_context(closing(WandbLog(wandb, folder=store and store.folder)))
+                log = stack.enter_context(closing(WandbLog(wandb, folder=None if store is None else store.folder)))
         records = []
         for task in tasks:
             with ranks.together(ranks.world):

@@ -199,7 +199,7 @@ def evaluate(model: ModelFlags, tasks: TaskFlags, flags: SweepFlags) -> None:
             model.load,
             length_is_chosen=model.max_length is not None,
             timeout_seconds=model.timeout_seconds,
-            lora=flags.lora and LoRARequest(str(flags.lora), 1, flags.lora),
+            lora=None if flags.lora is None else LoRARequest(str(flags.lora), 1, flags.lora),
         )
         if launch.rank() != 0:
             return shared.follow()

@@ -73,7 +73,7 @@ def math_metric(is_numeric: bool, answers: Iterable[str]) -> str | None:
     return "numeric_match" if is_numeric else "math_match" if any(map(matching.has_notation, answers)) else None
 
 
-def graded_again(figures: list[Figure], stored: list[Mapping[str, Any]], settings: Mapping[str, Any]) -> Outcome:
+def graded_again(figures: list[Figure], stored: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> Outcome:
     """The first release's results of --answers, by today's grader. Without samples they only get other names."""
     if not stored:
         return Outcome(

@@ -75,7 +75,7 @@ class LMEvalModel(TemplateLM):
         self._chat_settings = dict(chat_template_args or {})
         if enable_thinking is not None:
             self._chat_settings["enable_thinking"] = enable_thinking
-        is_id = isinstance(think_end_token, int) or (think_end_token or "").isdecimal()  # type: ignore[union-attr]
+        is_id = isinstance(think_end_token, int) or (think_end_token or "").isdecimal()
         self._think_end = int(think_end_token) if is_id and think_end_token is not None else think_end_token
         self._encode = functools.lru_cache(maxsize=4)(self._text.encode)  # a context comes once for each choice
 

@@ -73,7 +73,7 @@ def per_sample(figures: Sequence[Figure], samples: Iterable[Mapping[str, Any]]) 
                     columns.setdefault((task, metric), []).append(score)
 
     def of(figure: Figure) -> PerSample | None:
-        values = np.array(columns.get((figure.task, figure.metric)) or columns.get((None, figure.metric), ()), float)
+        values = np.array(columns.get((figure.task, figure.metric)) or columns.get((None, figure.metric), []), float)
         is_loss = figure.metric == "loss" and len(values) == len(lengths) and all(type(each) is int for each in lengths)
         weights = np.array(lengths, float) if is_loss else np.broadcast_to(1.0, len(values))
         if figure.value is None or not weights.sum() > 0:
