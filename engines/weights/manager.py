@@ -1,5 +1,6 @@
 """An engine's weights over time: updates, a trainer's steps, and sleep."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -37,6 +38,11 @@ class WeightManager:
         self._streaming = threading.RLock()  # threads that pass generators take turns, or each would end the other's
         self.asleep = self._dropped = self._closed = False
         self.transfers = Transfers(weakref.proxy(self), self._model)  # a cycle would outlive the engine's `close`
+
+    @functools.cached_property
+    def shards(self) -> dict[str, weights.Shard]:
+        """By name. Listing them takes long for a model of many experts."""
+        return {shard.name: shard for shard in weights.shards(self._model)}
 
     @property
     def has_weights(self) -> bool:

@@ -54,7 +54,8 @@ class Manifest(NamedTuple):
     def decode(cls, data: bytes) -> "Manifest":
         message = decode(data)
         dtypes = {name: DTYPES[dtype] for name, dtype in message["dtypes"].items()}
-        return cls(**message | {"held": holders_from_json(message["held"]), "dtypes": dtypes})
+        message.update(held=holders_from_json(message["held"]), dtypes=dtypes)
+        return cls(**message)
 
     def plan(self, wanted: Holders, *, sender: int | None = None, receiver: int | None = None) -> list[list[Move]]:
         itemsizes = {name: dtype.itemsize for name, dtype in self.dtypes.items()}

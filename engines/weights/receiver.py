@@ -54,7 +54,7 @@ class Receiver:
         self._ranks = model.ranks
         self._is_first = self._ranks.me == self._ranks.world[0]
         self._address = address
-        parts = {shard.name: shard.part for shard in weights.shards(model)}
+        parts = {name: shard.part for name, shard in manager.shards.items()}
         self._wanted = holders_of(self._ranks.exchange(self._ranks.world, parts))
         self._rendezvous: Rendezvous | None = None
         self._last_update: str | None = None
@@ -72,7 +72,7 @@ class Receiver:
             with ranks.together(ranks.world):
                 if self._is_first:
                     with protocol.reading():
-                        claim = self._claim(wait_seconds)
+                        claim = self._claim(wait_seconds, was_called=name is not None)
             if (claim := ranks.exchange(ranks.world, claim)[0]) is None:
                 return False
             group = self._connect(claim, name)
@@ -99,9 +99,9 @@ class Receiver:
             self._group.close()
         self._rendezvous = self._group = self._group_name = self._manifest_key = None
 
-    def _claim(self, wait_seconds: float) -> _Claim | None:
+    def _claim(self, wait_seconds: float, was_called: bool) -> _Claim | None:
         deadline = time.monotonic() + wait_seconds
-        store = self._store()
+        store = self._store(was_called)
         while True:
             offer = protocol.decode(data) if (data := store.get(protocol.OFFER)) else {}
             if offer.get("update") not in (None, self._last_update):
@@ -113,10 +113,10 @@ class Receiver:
                 return None
             time.sleep(protocol.POLL_SECONDS)
 
-    def _store(self) -> Rendezvous:
-        """A sender may not have started yet. One that was there and has gone may have been started again."""
+    def _store(self, was_called: bool) -> Rendezvous:
+        """A sender may not have started yet, unless it has called us. One that has gone may have started again."""
         if self._rendezvous is None:
-            self._rendezvous = Rendezvous(self._address, self.timeout_seconds)
+            self._rendezvous = Rendezvous(self._address, self.timeout_seconds, waits=not was_called)
             return self._rendezvous
         try:
             self._rendezvous.get(protocol.OFFER)
@@ -161,7 +161,7 @@ class Receiver:
         filled = Counter[str]()
         for move in itertools.chain.from_iterable(rounds):
             filled[move.name] += math.prod(move.shape)
-        for shard in weights.shards(self._model):
+        for shard in self._manager.shards.values():
             if shard.is_mtp and shard.name not in manifest.held:
                 continue
             height, width = shard.part.shape

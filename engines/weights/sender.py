@@ -70,6 +70,7 @@ class Sender:
         self._bucket_bytes = bucket_bytes
         self._timeout_seconds = timeout_seconds
         self._model: LanguageModel = sources.readable_model(source, ranks)
+        self._shards = {shard.name: shard for shard in weights.shards(self._model)}
         self._server: dist.TCPStore | None = None
         with ranks.together(ranks.world):
             check_backend(backend, self._model.device)
@@ -85,10 +86,10 @@ class Sender:
     def send(self, version: int | None, num_engines: int, servers: Mapping[str, Callable[[], object]]) -> None:
         """Update all engines that come, which must be `num_engines` or more, and the servers, which we have to call."""
         ranks = self._ranks
-        self._model = sources.readable_model(self._source, ranks, self._model)
+        shards = self._shards
+        sources.readable_model(self._source, ranks, self._model, shards.values())
         with ranks.together(ranks.world):
             version = None if version is None else checks.integer("version", version, 0)
-            shards = {shard.name: shard for shard in weights.shards(self._model)}
             # On a GPU this also waits for the optimizer's kernels, before other threads read the weights.
             sources.check_finite(self._model, ((shard, shard.value()) for shard in shards.values()))
         self._publish_manifest(shards)

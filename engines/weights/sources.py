@@ -32,9 +32,9 @@ from megaroll.models.weights import Part, Shard
 
 Values = Iterable[tuple[Shard, Tensor]]
 
-_EMBEDDING = EMBEDDING = "embedding.word_embeddings.weight"
-_HEAD = HEAD = "output_layer.weight"
-_KEPT = KEPT = "The old weights stay in use."
+EMBEDDING = "embedding.word_embeddings.weight"
+HEAD = "output_layer.weight"
+KEPT = "The old weights stay in use."
 _LOST = "The engine refuses requests until an update succeeds."
 STREAM = "an iterator of tensors"
 
@@ -61,7 +61,7 @@ def agreed_kind(ranks: Ranks, source: Any, iteration: int | str | None) -> str:
     else:
         kind = STREAM if isinstance(source, Iterator) else "tensors"
     if len(set(ranks.exchange(ranks.world, (kind, str(iteration))))) > 1:
-        raise RankError(f"The ranks passed different sources or iterations to update_weights. {_KEPT}")
+        raise RankError(f"The ranks passed different sources or iterations to update_weights. {KEPT}")
     if iteration is not None and kind != "a checkpoint":
         raise InvalidInputError(f"Only a checkpoint has iterations, but this is {kind}; leave iteration out.")
     return kind
@@ -79,8 +79,8 @@ def checked_values(
 def say_what_is_left(error: BaseException, has_weights: bool) -> None:
     """End the message of a failed update with the state that the engine is in."""
     if isinstance(error, MegarollError):
-        cause = str(error).removesuffix(_KEPT).removesuffix(_LOST).rstrip()
-        error.args = (f"{cause} {_KEPT if has_weights else _LOST}",)
+        cause = str(error).removesuffix(KEPT).removesuffix(_LOST).rstrip()
+        error.args = (f"{cause} {KEPT if has_weights else _LOST}",)
 
 
 def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architecture) -> dict[str, LazyTensor]:
@@ -115,11 +115,11 @@ def _main_tensors(tensors: Mapping[str, LazyTensor], architecture: Architecture)
         if isinstance(architecture.vision, NativeVision):
             found = native_vision.with_our_names(found, architecture.vision, architecture.hidden_size)
         if architecture.tied_embeddings:
-            _drop_tied_head(found, _HEAD, _EMBEDDING, architecture.vocab_size)
-        _check_tensors(found, tensor_shapes(architecture), {_EMBEDDING, _HEAD}, architecture.vocab_size)
+            _drop_tied_head(found, HEAD, EMBEDDING, architecture.vocab_size)
+        _check_tensors(found, tensor_shapes(architecture), {EMBEDDING, HEAD}, architecture.vocab_size)
         return found
     if (model_type := hf_names.spelled_like(tensors, architecture)) is None:
-        raise CheckpointError(f"These names are not Megatron's, and transformers has no such model. {_KEPT}")
+        raise CheckpointError(f"These names are not Megatron's, and transformers has no such model. {KEPT}")
     found = hf_names.normalize(tensors, model_type, architecture)
     rules = hf_names.name_table(architecture, model_type)
     shapes = {name: shape for rule in rules for name, shape in rule.source_shapes.items()}
@@ -158,13 +158,15 @@ def _from_pairs(model: LanguageModel, source: Any) -> Values:
     return _read(model, tensors, model.device)
 
 
-def readable_model(source: Any, ranks: Ranks, earlier: LanguageModel | None = None) -> LanguageModel:
+def readable_model(
+    source: Any, ranks: Ranks, earlier: LanguageModel | None = None, its_shards: Iterable[Shard] = ()
+) -> LanguageModel:
     """Our model over a live one's present weights. All ranks must call. `earlier` is what the last call returned."""
     with ranks.together(ranks.world):
         live = LiveModel(source)
         if live.adapter is not None and live.adapter.enabled:
             raise InvalidInputError(
-                f"This model trains an adapter; save it with rl.save_checkpoint, and use it as a LoRARequest. {_KEPT}"
+                f"This model trains an adapter; save it with rl.save_checkpoint, and use it as a LoRARequest. {KEPT}"
             )
     live.finish_gathers()
     live.share_vision(ranks)
@@ -176,7 +178,7 @@ def readable_model(source: Any, ranks: Ranks, earlier: LanguageModel | None = No
             model = live.new_model_keeping_mtp(ranks)
         else:
             model = earlier
-            live.bind(model, list(weights.shards(model)))
+            live.bind(model, list(its_shards))
         live.check_foreign_code()
     return model
 
@@ -208,9 +210,9 @@ def checked_pair(pair: object, earlier: Container[str]) -> tuple[str, Tensor] | 
     if isinstance(name, str) and megatron_names.is_harmless(name):
         return None
     if not isinstance(name, str) or not isinstance(tensor, Tensor) or tensor.is_meta:
-        raise InvalidInputError(f"Weights come as pairs of a name and a tensor, but one is {pair!r:.60}. {_KEPT}")
+        raise InvalidInputError(f"Weights come as pairs of a name and a tensor, but one is {pair!r:.60}. {KEPT}")
     if name in earlier:
-        raise InvalidInputError(f"{name} is given twice; pass each tensor once. {_KEPT}")
+        raise InvalidInputError(f"{name} is given twice; pass each tensor once. {KEPT}")
     return name, tensor
 
 
@@ -245,7 +247,7 @@ def _drop_tied_head(tensors: dict[str, LazyTensor], head_name: str, table_name: 
         return
     table = tensors.setdefault(table_name, head)
     if not looks_equal(head, table, vocab_size):
-        raise CheckpointError(f"This model ties {head_name} to {table_name}, but the two differ. {_KEPT}")
+        raise CheckpointError(f"This model ties {head_name} to {table_name}, but the two differ. {KEPT}")
 
 
 def _check_tensors(tensors: Mapping[str, LazyTensor], shapes: Shapes, tables: set[str], vocab_size: int) -> None:
@@ -262,7 +264,7 @@ def _check_tensors(tensors: Mapping[str, LazyTensor], shapes: Shapes, tables: se
     if faults:
         more = f" and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise CheckpointError(
-            f"The tensors do not fit this model ({'; '.join(faults[:3])}{more}); pass all of them, unsharded. {_KEPT}"
+            f"The tensors do not fit this model ({'; '.join(faults[:3])}{more}); pass all of them, unsharded. {KEPT}"
         )
 
 
@@ -289,7 +291,7 @@ def check_description(ours: Architecture, theirs: Mapping[str, Any], knows_vocab
         if name not in free and described.get(name) != theirs.get(name):
             raise CheckpointError(
                 f"The new weights are of another model: its {name} is {theirs.get(name)}, "
-                f"not {described.get(name)}; load an engine for it. {_KEPT}"
+                f"not {described.get(name)}; load an engine for it. {KEPT}"
             )
 
 
@@ -301,4 +303,4 @@ def check_finite(model: LanguageModel, values: Values) -> None:
     for shard, value in values:
         dtype = weights.precision_for(model, shard, value.dtype)
         if value.numel() and not torch.stack(value.aminmax()).to(dtype).isfinite().all():
-            raise CheckpointError(f"{shard.name} holds NaN or infinity as {dtype}; check the training run. {_KEPT}")
+            raise CheckpointError(f"{shard.name} holds NaN or infinity as {dtype}; check the training run. {KEPT}")

@@ -28,7 +28,7 @@ class Transaction:
     def __init__(self, manager: "WeightManager", model: LanguageModel, in_place: bool) -> None:
         self.in_place = in_place
         self.model = model
-        self.shards = {shard.name: shard for shard in weights.shards(model)}
+        self.shards = manager.shards
         self.took_the_weights = False  # whether the engine had a whole set before this began to overwrite it
         self._manager = manager
         self._staged: dict[str, Tensor] = {}

@@ -88,7 +88,8 @@ class Rendezvous:
 
     def set(self, key: str, value: bytes, seconds: float | None = None) -> None:
         """The store does not answer a `set`, so only the `check` shows that it has the value."""
-        self.bounded(lambda: (self._store.set(key, value), self._store.check([key])), seconds)  # type: ignore[arg-type]
+        store: Any = self._store
+        self.bounded(lambda: (store.set(key, value), store.check([key])), seconds)
 
     def add(self, key: str, amount: int) -> int:
         return self.bounded(lambda: self._store.add(key, amount))

@@ -152,7 +152,7 @@ class DynamicInferenceEngine:
 
 def _as_megatrons(request: Request, request_id: int, params: Any, ttft: float | None, latency: float | None) -> Request:
     result = _Result.__new__(_Result)
-    vars(result).update(
+    result.__dict__.update(
         vars(request),
         request_id=request_id,
         sampling_params=params,
