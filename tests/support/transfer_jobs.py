@@ -51,6 +51,12 @@ def send_to(engine, model, in_place=True):
         sending.result()
 
 
+def negate(model):
+    for parameter in model.parameters():
+        parameter.data.neg_()
+    return model
+
+
 def write_cases(folder, cases):
     (folder / "cases.json").write_text(json.dumps(cases, default=str))
 
@@ -131,8 +137,8 @@ def _train(case, address_file, host):
             address_file.with_suffix(".partial").rename(address_file)
         sender.send(version=3)
         with _mishap(case):
-            for tensor in () if "args" in case else model.parameters():
-                tensor.data.neg_()
+            if "args" not in case:
+                negate(model)
             return _attempt(sender.send)
 
 

@@ -34,9 +34,7 @@ def case(tiny):
 
 def negated(folder):
     with megaroll.load(folder, kv_cache_tokens=256) as engine:
-        engine.update_weights(
-            {name: -value for name, value in rl.training_model(folder).state_dict().items() if value is not None}
-        )
+        engine.update_weights(transfer_jobs.negate(rl.training_model(folder)))
         return outputs(engine)
 
 
@@ -108,7 +106,8 @@ def test_any_layout_to_any_other(case, tmp_path):
         case("gpt2", TP | PP, {}, True, {"vocab_size": 323}),
         case("qwen2", {"tensor_parallel": 4}, TP, False, {"vocab_size": 323}),
         case("mixtral", TP | EP, PP, True),
-        case("qwen3", {}, TP, True),
+        case("qwen3_next", TP, PP, True),
+        case("nemotron_h", {}, TP, True),
         {"old": old, "new": new, "args": args, "trainer": virtual, "engine": EP, "in_place": True},
         {"old": old, "new": new, "args": args, "trainer": folded, "engine": TP, "in_place": False},
     ]
