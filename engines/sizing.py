@@ -13,7 +13,7 @@ from megaroll.engines.scheduling.cache_sizes import CacheSizes
 from megaroll.engines.scheduling.window_blocks import blocks_per_sequence
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.parallel.groups import GATHERED_TOKENS
-from megaroll.models.state import bytes_per_token, windowed
+from megaroll.models.state import Recurrent, bytes_per_token, windowed
 from megaroll.ops import native
 from megaroll.ops.backends import uses_triton
 
@@ -174,7 +174,8 @@ def step_bytes(options: EngineOptions, model: LanguageModel) -> int:
     tokens = options.max_batch_tokens or _GPU.batch_tokens
     shards = model.config.tensor_model_parallel_size
     heads = (core.num_heads * (core.state.key_size + core.state.value_size) for core in model.attention_cores)
-    inner = max(shape.ffn_hidden_size, shards * max(heads, default=0))
+    projections = (state.shape.width for state in model.states if isinstance(state, Recurrent))
+    inner = max(shape.ffn_hidden_size, shards * max((*heads, *projections), default=0))
     outer = (4 + shards) * shape.hidden_size  # residuals, and the partial sums of products and of ranks
     if experts is not None:
         inner = max(inner, experts.topk * experts.ffn_hidden_size)

@@ -284,7 +284,7 @@ def check_description(ours: Architecture, theirs: Mapping[str, Any], knows_vocab
     free = {"padded_vocab_size", "mtp_layers"} | (set() if ours.learned_positions else {"max_positions"})
     if not knows_vocab_size and theirs["padded_vocab_size"] >= ours.vocab_size:
         free.add("vocab_size")
-    if ours.experts and len(ours.experts.layers) == ours.num_layers:
+    if not ours.has_dense_mlp:
         free.add("ffn_hidden_size")
     described = describe(ours)
     for name in {**described, **theirs}:

@@ -104,6 +104,12 @@ def states_at(addresses: tensor) -> tensor:
 
 
 @triton.jit
+def if_stored(read: tensor, count: constexpr) -> tensor:
+    """How many entries to load from the slot `read`: none for a state of zeros."""
+    return tl.where(read >= 0, count, 0)
+
+
+@triton.jit
 def _softplus(x: tensor) -> tensor:
     small = tl.exp(-tl.abs(x))
     series = small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25)))  # where 1 + small would lose its digits
@@ -223,7 +229,7 @@ def _keep_inputs(
         channels = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         inside = (kept < TAPS - 1) & (channels < CHANNELS)
         history = states_at(addresses) + HISTORY + kept * CHANNELS + channels
-        old = tl.load(history + read.to(tl.int64) * slot_stride, inside & (read >= 0), 0.0)
+        old = tl.load(history + read.to(tl.int64) * slot_stride, inside & (kept < if_stored(read, ROWS)), 0.0)
         tl.debug_barrier()
         token = begin
         goes_on = read != _NO_STATE
@@ -284,11 +290,12 @@ def _scan(
         keys = tl.arange(0, KEYS)[None, :]
         values = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[:, None]
         is_key = keys < KEY_SIZE
+        is_read = keys < if_stored(read, KEY_SIZE)
         is_value = values < VALUE_SIZE
         values += head * VALUE_SIZE
         stored = states_at(addresses) + values * KEY_SIZE + keys
         keys += head // (HEADS // GROUPS) * KEY_SIZE
-        state = tl.load(stored + read.to(tl.int64) * slot_stride, is_key & is_value & (read >= 0), 0.0)
+        state = tl.load(stored + read.to(tl.int64) * slot_stride, is_value & is_read, 0.0)
         tl.debug_barrier()
         goes_on = read != _NO_STATE
         while goes_on:

@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 
 from megaroll.base.rounding import cdiv
 from megaroll.ops.cuda import runtime
-from megaroll.ops.cuda.recurrence import StateSlots, advanced, constants, states_at, tile_of
+from megaroll.ops.cuda.recurrence import StateSlots, advanced, constants, if_stored, states_at, tile_of
 from megaroll.ops.recurrence import RecurrentShape, ScanInputs, StateMetadata, joined_grads
 
 _ELEMENTS = 8192  # of a tile; each tile has its own copy of the queries' and keys' gradients
@@ -48,7 +48,7 @@ def scan_grads(
 
 
 @triton.jit
-def _inputs_of(token: tensor, sources: tuple, CHANNELS: constexpr, HEADS: constexpr) -> tuple:
+def _inputs_of(token: tensor, sources: tl.tuple, CHANNELS: constexpr, HEADS: constexpr) -> tuple[tensor, ...]:
     """Its key, value, decay and strength."""
     keys, is_key, values, is_value, decays, strengths = sources
     key = tl.load(keys + token * CHANNELS, is_key, 0.0)
@@ -117,7 +117,8 @@ def _scan_grads(
         num_spans = tl.cdiv(length, span)
         read = tl.load(reads + begin).to(tl.int64)
         places = values * KEY_SIZE + keys
-        state = tl.load(states_at(addresses) + read * slot_stride + places, is_key & is_value & (read >= 0), 0.0)
+        is_read = is_value & (keys < if_stored(read, KEY_SIZE))
+        state = tl.load(states_at(addresses) + read * slot_stride + places, is_read, 0.0)
         tl.store(before_spans, state)
         for index in range(1, num_spans):
             for i in range(span):
