@@ -65,7 +65,7 @@ class ScatteredRule(Rule):
         return {name: (sum(map(len, runs)), *self.shape[1:]) for name, runs in pairs}
 
     def join(self, tensors: Mapping[str, LazyTensor]) -> LazyTensor:
-        pieces = {}
+        pieces: dict[int, LazyTensor] = {}
         for name, runs in zip(self.sources, self.places, strict=True):
             firsts = itertools.accumulate(map(len, runs), initial=0)
             pieces |= {run.start: tensors[name].rows(first, len(run)) for run, first in zip(runs, firsts, strict=False)}

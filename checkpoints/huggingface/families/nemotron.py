@@ -96,7 +96,7 @@ class NemotronH(Family):
 
     def settings(self, model: Architecture) -> dict[str, Any]:
         kinds = {blocks: kind for kind, blocks in _KINDS.items()}
-        settings = {
+        settings: dict[str, Any] = {
             "layers_block_type": [kinds.get(blocks, "full_attention") for blocks in model.blocks],
             "hidden_size": model.hidden_size,
             "intermediate_size": model.ffn_hidden_size,
@@ -129,7 +129,7 @@ class NemotronH(Family):
         return model.is_hybrid
 
     def from_stored(self, model: Architecture, tensors: Tensors) -> Tensors:
-        result = {}
+        result: Tensors = {}
         for name, tensor in tensors.items():
             name = re.sub(r"^backbone\.", "model.", name)
             if (stacked := _STACKED.fullmatch(name)) and len(tensor.shape) == 3:
