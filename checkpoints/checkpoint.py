@@ -160,6 +160,8 @@ def check_architecture(architecture: Architecture) -> None:
             checks.positive(name, getattr(architecture, name))
     if architecture.qk_norm_across_heads and (architecture.qk_l2_norm or not architecture.qk_layernorm):
         raise UnsupportedError("A QK norm across heads needs qk_layernorm, and no qk_l2_norm.")
+    if architecture.qk_norm_across_heads and architecture.attention_output_gate:
+        raise UnsupportedError("attention_output_gate is not supported with a QK norm across heads.")
     for rope in filter(None, (architecture.rope, architecture.window_rope)):
         checks.positive("the RoPE base", rope.base)
         checks.positive("rotary_percent", rope.percent, 1)

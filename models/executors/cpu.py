@@ -6,7 +6,7 @@ returns to Python only for `call`, and for collectives whose ranks share no memo
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple, Protocol, cast, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -42,6 +42,16 @@ class PendingProduct:
 
 
 CpuValue = Buffer | PendingProduct
+
+
+@runtime_checkable
+class Recordable(Protocol):
+    """A function for `call` that needs no return to Python."""
+
+    group: collectives.Group  # `x` has the rows of these ranks, end to end
+
+    def record(self, program: Program, rows: Rows, x: Tensor, out: Tensor, new: Callable[[int], Tensor]) -> None:
+        """Add its operations to `program`. `new(width)` gives a buffer for what lies between them."""
 
 
 class OutputRows(NamedTuple):
@@ -272,8 +282,25 @@ class CpuExecutor:
     def call(self, function: Callable[[Tensor], Tensor], x: CpuValue, width: int) -> Buffer:
         x = self._ready(x)
         out = self._buffers.new(x.rows, width)
-        self.record_python(x.rows, lambda source, target: target.copy_(function(source)), x.tensor, out.tensor)
+        if not (isinstance(function, Recordable) and self._record_natively(function, x, out)):
+            self.record_python(x.rows, lambda source, target: target.copy_(function(source)), x.tensor, out.tensor)
         return out
+
+    def _record_natively(self, function: Recordable, x: Buffer, out: Buffer) -> bool:
+        """False if its ranks share no memory."""
+        held: list[Buffer] = []
+
+        def new(width: int) -> Tensor:
+            held.append(self._buffers.new(x.rows, width))
+            return held[-1].tensor
+
+        whole = x.tensor
+        if (ranks := collectives.size_of(function.group)) > 1:
+            if (link := self._link_for(function.group)) is None:
+                return False
+            link.all_gather(self.program, x.rows, x.tensor, whole := new(ranks * x.width))
+        function.record(self.program, x.rows, whole, out.tensor, new)
+        return True
 
     def _ready(self, value: CpuValue) -> Buffer:
         if isinstance(value, Buffer):

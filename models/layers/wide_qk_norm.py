@@ -1,5 +1,6 @@
 """The attention of OLMoE and MiniMax-M2: one norm over all of a token's queries, and one over all its keys."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from megaroll.models.layers.attention import Attention
 from megaroll.models.layers.block import Shapes, norm_shapes, under
 from megaroll.models.layers.norm import Norm
 from megaroll.models.parallel import collectives, mappings
+from megaroll.ops.program import Program, Rows
 
 
 class WideNormAttention(Attention):
@@ -59,6 +61,20 @@ class _OwnHeads(torch.nn.Module):
         queries = self.query_norm(queries.flatten(-2).contiguous()).view(queries.shape)
         keys = self.key_norm(keys.flatten(-2).contiguous()).view(keys.shape)
         return torch.cat(self._own(queries, keys, values), dim=-1).flatten(-2)
+
+    def record(self, program: Program, rows: Rows, qkv: Tensor, out: Tensor, new: Callable[[int], Tensor]) -> None:
+        """`forward` after its gather, as `executors.cpu.Recordable`."""
+        *heads, values = self._split(qkv)
+        normed = []
+        for part, norm in zip(heads, (self.query_norm, self.key_norm), strict=True):
+            joined = new(part[0].numel())
+            program.copy(rows, part, joined.view(part.shape))
+            program.normalize(rows, joined, norm.settings, joined)
+            normed.append(joined.view(part.shape))
+        ours = self._own(normed[0], normed[1], values)
+        targets = out.unflatten(1, (ours[0].shape[1], -1)).split([part.shape[2] for part in ours], dim=2)
+        for part, target in zip(ours, targets, strict=True):
+            program.copy(rows, part, target)
 
     def _split(self, qkv: Tensor) -> list[Tensor]:
         """Views [..., groups, channels] of the queries, keys and values."""
