@@ -24,8 +24,8 @@ T = TypeVar("T")
 
 _QWEN_VL = "megatron.bridge.models.qwen_vl."  # of Bridge's own forward passes, ours follow only these
 # The packages whose modules do what their config says. Their hooks gather parameters or log, but torch's also quantize.
-MEGATRON_PACKAGES = ("megatron.core.", "transformer_engine.", "apex.", "megaroll.", "wandb.", "torch.", _QWEN_VL)
-MEGATRON_PACKAGES += ("mamba_ssm.",)  # of Megatron's gated norm
+MEGATRON_PACKAGES: tuple[str, ...] = ("megatron.core.", "transformer_engine.", "apex.", "megaroll.", "wandb.", "torch.")
+MEGATRON_PACKAGES += (_QWEN_VL, "mamba_ssm.")  # the last has the gated norm of Megatron's Mamba
 
 _DECORATOR_PACKAGES = ("contextlib.", "functools.", "warnings.", "typing_extensions.", "nvtx.")
 _MARK = "_megaroll_preserves_outputs"

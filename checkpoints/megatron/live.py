@@ -396,11 +396,12 @@ def _check_layer(theirs: torch.nn.Module, ours: torch.nn.Module, path: str) -> N
             continue
         if isinstance(ours, RecurrentMixer) and name in ("act", "split_conv1d_scan"):  # Mamba's SiLU, and its kernel
             continue
-        counterpart: Any = getattr(ours, live_architecture.our_name(name, ours), None)
+        our_name = live_architecture.our_name(name, ours)
+        counterpart = getattr(ours, our_name, None)
         if counterpart is None or is_identity(counterpart):
             raise unknown_submodule(f"{path}.{name}", child)
         if isinstance(counterpart, Block):
-            _check_layer(child, counterpart, f"{path}.{name}")
+            _check_layer(child, getattr(ours, our_name), f"{path}.{name}")
 
 
 def _is_language_model(module: object) -> bool:
