@@ -17,6 +17,8 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, stop: Sequence[str]) -> None:
         self.text = ""
+        self.stop_string: str | None = None  # the one that ended the text
+        self._stop = stop
         self._tokenizer = tokenizer
         self._skip = skip_special_tokens
         self._prompt = prompt
@@ -62,7 +64,7 @@ class Detokenizer:
         if may_stop and self._matchers:
             offsets = range(len(self.text), len(self.text) + len(added))
             if (end := _earliest([matcher.find(added, offsets) for matcher in self._matchers])) is not None:
-                self.text = (self.text + added)[:end]
+                self._stop_at(self.text + added, end)
                 return True
         if not added.endswith(_INCOMPLETE):
             self._append(added)
@@ -80,10 +82,16 @@ class Detokenizer:
         matcher = self._matchers[-1]
         offsets = [len(text)] * len(name)
         if may_stop and (end := matcher.find(name, offsets)) is not None:
-            self.text = text[:end]
+            self._stop_at(text + name, end)
             return True
         matcher.add(name, offsets)
         return False
+
+    def _stop_at(self, text: str, end: int) -> None:
+        self.text = text[:end]
+        shown = (each for each in self._stop if text.startswith(each, end))
+        hidden = (each for each in self._stop for name in self._stop_tokens.values() if name in each)
+        self.stop_string = next(shown, None) or next(hidden, None)
 
     def _settle_stray_bytes(self, added: str) -> None:
         """Too many tokens are pending for one character. Add all that later ones cannot change, and forget some."""

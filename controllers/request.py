@@ -10,6 +10,7 @@ from torch import Tensor
 from megaroll.base.errors import Failure
 from megaroll.base.prefix_hash import Salt
 from megaroll.controllers.chat.reasoning import ReasoningTracker
+from megaroll.controllers.details import Details
 from megaroll.controllers.detokenizer import Detokenizer
 from megaroll.controllers.guide import TokenGuide
 from megaroll.controllers.logits_processing import LogitsProcessing
@@ -53,6 +54,8 @@ class Decoding:
     reasoning: ReasoningTracker | None = None  # if stop strings wait for the answer
     adapter: Adapter | None = None
     token_text: Callable[[int], str] | None = None  # set if Megatron's `top_n_logprobs` are wanted
+    scores_raw: bool = False  # score given tokens without the temperature, whatever the mode, as vLLM and SGLang do
+    details: Details | None = None
 
     @property
     def num_added_tokens(self) -> int:

@@ -77,7 +77,7 @@ def metadata_to_score(request: Request, row: int, token: int) -> SamplingMetadat
     return new_metadata(
         temperature=params.temperature,
         row=row,
-        mode=_MODES[params.logprobs_mode],
+        mode=_MODES["raw" if request.decoding.scores_raw else params.logprobs_mode],
         target=max(token, 0),  # Megatron also reads a negative placeholder as token 0
         num_top=params.top_logprobs,
     )

@@ -192,7 +192,7 @@ def sample(
     for index, entry in enumerate(metadata):
         row = logits[entry["row"]].double()
         token = int(entry["target"])
-        mode = LOGPROBS_MODES[entry["mode"]]
+        mode = (*LOGPROBS_MODES, "edge")[entry["mode"]]
         reported = (row[:softmax_size] / (1 if mode == "raw" else entry["temperature"] or 1)).log_softmax(-1)
         if token == NONE:
             source = row[:vocab_size] if edited is None or entry["edited_row"] == NONE else edited[entry["edited_row"]]
@@ -200,6 +200,11 @@ def sample(
                 allowed = np.unpackbits(masks[entry["mask_row"]].view(np.uint8), count=vocab_size, bitorder="little")
                 source = source.masked_fill(torch.from_numpy(allowed) == 0, -torch.inf)
             token, distribution = _choose(source.double(), entry)
+            if mode == "edge" and token >= 0:
+                edge = source[distribution.isfinite()].min()
+                output.tokens[index] = (distribution.isfinite() & (source == edge)).nonzero().max()
+                output.log_probs[index] = edge
+                continue
             reported = distribution if mode == "sampled" else reported
         output.tokens[index] = NOT_FINITE if token >= 0 and reported.isnan().any() else token
         output.log_probs[index] = reported[token]

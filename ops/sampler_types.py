@@ -5,6 +5,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 LOGPROBS_MODES = ("raw", "scaled", "sampled")
+# A mode of the kernels alone. In place of the token and its log-probability it reports the edge of the filters, an id
+# and a logit: the sample is drawn from the tokens with a higher logit, and those with that one and no higher id.
+EDGE_MODE = len(LOGPROBS_MODES)
 NONE = -1  # for `edited_row`, `target` and `mask_row`
 
 SAMPLING_METADATA = np.dtype(
@@ -18,7 +21,7 @@ SAMPLING_METADATA = np.dtype(
         ("sample", np.int32),
         ("position", np.int32),
         ("top_k", np.int32),
-        ("mode", np.int32),  # an index of LOGPROBS_MODES
+        ("mode", np.int32),  # an index of LOGPROBS_MODES, or EDGE_MODE
         ("target", np.int32),  # score this token instead of sampling one
         ("num_top", np.int32),
         ("mask_row", np.int64),  # sample only tokens whose bits are set in this row of the masks, if there are any

@@ -29,6 +29,7 @@ Tokenize = Callable[[TextGenerationController], tuple[list[int], list[int] | Non
 class TokenizerSettings(TypedDict, total=False):
     add_special_tokens: bool
     chat_settings: Mapping[str, object]  # for the chat template
+    add_BOS: bool  # see `with_bos`; only to generate
 
 
 class CallSettings(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from megaroll.base.errors import Failure
+from megaroll.controllers.details import Detail
 from megaroll.controllers.request import Request
 from megaroll.controllers.speech.request import SpeechRequest
 
@@ -19,6 +20,7 @@ class PromptOutput(NamedTuple):
     log_probs: list[float]  # from the second token on, if they were asked for
     top_logprobs: list[dict[int, float]]
     num_cached_tokens: int
+    details: dict[int, Detail] | None = None  # by position; only a server fills it in
 
 
 class Finish(NamedTuple):
@@ -26,6 +28,9 @@ class Finish(NamedTuple):
     failure: Failure | None
     num_tokens: int  # of the whole sample
     routed_experts: list[list[list[int]]] | None
+    # Only a server fills these in.
+    matched: str | int | None = None  # the stop string or token
+    details: list[Detail] | None = None
 
 
 @dataclass(slots=True)

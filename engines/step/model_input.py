@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megaroll.controllers import sampling
+from megaroll.controllers.details import Wanted
 from megaroll.engines.scheduling.scheduler import Step
 from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
 from megaroll.engines.scheduling.window_blocks import PASSED
@@ -33,6 +34,7 @@ class ModelInput:
     adapters: dict[int, AdapterWeights]  # by slot; the leader sends only those yet to be loaded
     wants_routes: bool  # whether any request wants its routed experts
     mtp: MtpInput | None  # if the MTP layer runs in this step
+    wanted_details: dict[int, Wanted] = field(default_factory=dict)  # by entry
 
 
 class Scoring(NamedTuple):
@@ -70,6 +72,7 @@ class StepPlan:
         self._needs_processing: list[int] = []
         self._multimodal = MultimodalInput()
         self._masks: list[np.ndarray] = []
+        self._wanted_details: dict[int, Wanted] = {}
         self._adapters: dict[int, AdapterWeights] = {}
         records = self._add_plain_decodes() if self.resident.table_width and type(self) is StepPlan else []
         others = self.step.chunks[len(records) :]
@@ -94,6 +97,7 @@ class StepPlan:
             adapters=self._adapters,
             wants_routes=wants_routes,
             mtp=self._mtp_input(self.step.draft_depths) if self.step.draft_depths else None,
+            wanted_details=self._wanted_details,
         )
 
     def _add_plain_decodes(self) -> list[bytes]:
@@ -206,7 +210,7 @@ class StepPlan:
         )
 
     def _device_can_process(self) -> bool:
-        if len(self._entries) > self.resident.max_edited_entries:
+        if len(self._entries) > self.resident.max_edited_entries or self._wanted_details:
             return False
         for sequence, _, _, draft in self.step.chunks:
             request = sequence.request
@@ -245,6 +249,10 @@ class StepPlan:
             request = sequence.request
             targets = request.prompt_tokens + (request.decoding.continuation or [])
             self.scorings.append(Scoring(sequence, positions, len(self._entries)))
+            if (details := request.decoding.details) is not None:
+                for entry, position in enumerate(positions, len(self._entries)):
+                    if wanted_here := details.options.of_prompt(position + 1):
+                        self._wanted_details[entry] = wanted_here
             self._entries += [
                 sampling.metadata_to_score(request, rows[position], targets[position + 1]) for position in positions
             ]
@@ -266,6 +274,8 @@ class StepPlan:
                 )
             if sampling.needs_logits_processing(request):
                 self._needs_processing += range(first_entry, first_entry + count)
+            if (details := request.decoding.details) is not None and (wanted := details.options.of_generated()):
+                self._wanted_details |= dict.fromkeys(range(first_entry, first_entry + count), wanted)
         outputs.extend(range(chunk.end - 1 + offset, chunk.end - 1 + offset + count))
 
 
@@ -273,6 +283,8 @@ def _keep_record(sequence: Sequence) -> bytes:
     """Its sampling metadata for any row and position, or nothing if a step has to send more than that for it."""
     request = sequence.request
     decoding = request.decoding
+    if decoding.details is not None and decoding.details.options.of_generated():
+        return b""
     extras = decoding.adapter, decoding.guide, request.sampling_params.logits_processor, request.routed_experts
     if sequence.generates and not decoding.placeholders and all(each is None for each in extras):
         sequence.sampling_record = sampling.as_array([sampling.metadata_to_sample(request, 0, 0)]).tobytes()

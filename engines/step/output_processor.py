@@ -5,6 +5,7 @@ import torch
 
 from megaroll.base.errors import Failure, FailureKind
 from megaroll.controllers import sampling
+from megaroll.controllers.details import TOO_MANY_KEPT, Detail
 from megaroll.controllers.request import Request
 from megaroll.controllers.text import TextGenerationController
 from megaroll.engines.scheduling.scheduler import Scheduler
@@ -23,10 +24,12 @@ class OutputProcessor:
         self._runner = runner
         self.weight_version = 0
         self._routes = np.empty(0)  # of the step being committed, by sampling entry
+        self._details: dict[int, Detail] = {}  # likewise
 
     def commit(self, plan: StepPlan, output: ModelOutput) -> None:
         if output.routes is not None:
             self._routes = routed_experts.by_entry(output.routes, plan.model_input)
+        self._details = output.details or {}
         for scoring in plan.scorings:
             self._take_scores(scoring, output.sampler_output)
         for slot in () if plan.step.decodes else plan.sample_slots:
@@ -56,6 +59,8 @@ class OutputProcessor:
                 self._append(sequence, sampler_output, index)
                 continue
             self._add_route(request, index)
+            if index in self._details and (details := request.decoding.details) is not None:
+                details.prompt[position + 1] = self._details[index]
             if request.prompt_log_probs is not None:
                 request.prompt_log_probs.append(sampler_output.log_probs.item(index))
                 if request.prompt_top_logprobs is not None:
@@ -97,6 +102,9 @@ class OutputProcessor:
         metadata["row"] = metadata["edited_row"] = np.arange(len(sample_slots))
         sampled = self._runner.sampler.sample_processed(logits, metadata, edited, plan.model_input.masks, added)
         output.sampler_output.put(indexes, sampled)
+        if wanted := plan.model_input.wanted_details:
+            arguments = logits, metadata, edited, plan.model_input.masks, added
+            self._details |= self._runner.sampler.details_of_processed(*arguments, indexes, wanted)
         for row in np.flatnonzero(sampled.tokens == NOT_FINITE).tolist():
             sequence = sample_slots[row].sequence
             if sequence.request.sampling_params.logits_processor is None and logits[row].max().isfinite():
@@ -119,6 +127,9 @@ class OutputProcessor:
             index += depth
             if (token := tokens[index]) < 0:
                 self._scheduler.finish(sequence, "error", sampling.FAILURES[token])
+                continue
+            if index in self._details and (own := request.decoding.details) and not own.append(self._details[index]):
+                self._scheduler.finish(sequence, "error", TOO_MANY_KEPT)
                 continue
             if request.generated_top_logprobs is None and request.routed_experts is None:
                 request.generated_tokens.append(token)

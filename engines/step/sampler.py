@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megaroll.controllers.details import Detail, Wanted
 from megaroll.engines.scheduling.sequence import Draft
+from megaroll.engines.step.details import SampledLogits
 from megaroll.engines.step.model_input import ModelInput
 from megaroll.engines.step.routed_experts import Routes
 from megaroll.models.lora.slots import AdapterSlots, output_slots
@@ -21,6 +23,7 @@ class ModelOutput(NamedTuple):
     raw_logits: dict[int, np.ndarray]  # by row, for the leader to process and sample
     routes: Routes | None = None  # of all stages
     drafts: Sequence[Draft] = ()
+    details: dict[int, Detail] | None = None  # by entry
 
 
 class PendingOutput(NamedTuple):
@@ -30,9 +33,10 @@ class PendingOutput(NamedTuple):
     raw_logits: dict[int, np.ndarray]
     routes: Routes | None = None
     drafts: Sequence[Draft] = ()
+    details: dict[int, Detail] | None = None
 
     def wait(self) -> ModelOutput:
-        return ModelOutput(self.sampler_output.wait(), self.raw_logits, self.routes, self.drafts)
+        return ModelOutput(self.sampler_output.wait(), self.raw_logits, self.routes, self.drafts, self.details)
 
 
 class Sampler:
@@ -50,7 +54,8 @@ class Sampler:
         slots = output_slots(model_input.batch) if model_input.batch.slots else None
         if slots is not None and not self._adapters.changes_logits(slots):
             slots = None
-        if 0 < len(hidden) <= self.max_rows and not model_input.needs_processing and slots is None:  # nearly always
+        needs_logits = model_input.needs_processing or model_input.wanted_details
+        if 0 < len(hidden) <= self.max_rows and not needs_logits and slots is None:  # nearly always
             return PendingOutput(self._stage.sample(hidden, model_input.sampling_metadata, model_input.masks), {})
         return self._sample_in_parts(hidden, model_input, slots)
 
@@ -61,9 +66,26 @@ class Sampler:
         with native.using_threads(self._num_threads):
             return self._stage.sample_logits(logits, metadata, edited, masks, num_added_tokens)
 
+    def details_of_processed(
+        self,
+        logits: Tensor,
+        metadata: np.ndarray,
+        edited: Tensor,
+        masks: np.ndarray | None,
+        num_added_tokens: int,
+        indexes: list[int],
+        wanted: dict[int, Wanted],
+    ) -> dict[int, Detail]:
+        """After `sample_processed`, for the step's entries at `indexes`."""
+        with native.using_threads(self._num_threads):
+            return SampledLogits(self._stage, logits, edited, masks, num_added_tokens).details(
+                metadata, indexes, wanted
+            )
+
     def _sample_in_parts(self, hidden: Tensor, model_input: ModelInput, slots: np.ndarray | None) -> PendingOutput:
         output = SamplerOutput.empty(model_input.sampling_metadata)
         raw_logits = {}
+        details: dict[int, Detail] = {}
         rows = model_input.sampling_metadata["row"]
         needs_processing = np.zeros(len(rows), dtype=bool)
         needs_processing[model_input.needs_processing] = True
@@ -74,9 +96,12 @@ class Sampler:
             metadata = model_input.sampling_metadata[indexes]
             metadata["row"] = part.searchsorted(metadata["row"])
             output.put(indexes, self._stage.sample_logits(logits, metadata, None, model_input.masks, num_added_tokens))
+            if wanted := model_input.wanted_details:
+                sampled = SampledLogits(self._stage, logits, None, model_input.masks, num_added_tokens)
+                details |= sampled.details(metadata, indexes.tolist(), wanted)
             for row in np.unique(rows[in_part & needs_processing]).tolist():
                 raw_logits[row] = logits[int(part.searchsorted(row))].to("cpu", torch.float32, copy=True).numpy()
-        return PendingOutput(output, raw_logits)
+        return PendingOutput(output, raw_logits, details=details)
 
     def _logits_in_parts(self, hidden: Tensor, slots: np.ndarray | None) -> Iterator[tuple[np.ndarray, Tensor, int]]:
         """Rows of `hidden` in ascending order, their logits, and the number of tokens that their adapter adds."""

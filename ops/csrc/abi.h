@@ -10,7 +10,7 @@ using i64 = int64_t;
 enum Precision : i64 { kFloat32, kBFloat16, kFloat16, kBFloat16Pairs, kInt8Quads };  // the last two: see operands.h
 enum Function : i64 { kIdentity, kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu, kSquaredRelu, kExp, kSigmoid, kTanh };
 enum Scoring : i64 { kSoftmaxAfterTopK, kSoftmaxBeforeTopK, kSigmoidScores };
-enum LogProbsMode : int32_t { kRaw, kScaled, kSampled };
+enum LogProbsMode : int32_t { kRaw, kScaled, kSampled, kEdge };
 enum SamplingFailure : int32_t { kNotFinite = -1, kNothingAllowed = -2 };
 enum Kind : i64 {
   kPack, kEmbed, kLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample, kShrink, kExpand, kAdd, kScale,

@@ -163,6 +163,12 @@ class Sampler {
     kept_.clear();
     const int32_t token = entry.target >= 0 ? entry.target : choose(entry, logits);
     if ((op_.tokens[index] = token) < 0) return;
+    if (entry.mode == kEdge) {
+      const Candidate all{std::numeric_limits<float>::lowest(), 0, std::numeric_limits<int32_t>::max()};
+      const Candidate edge = kept_.empty() ? all : *std::max_element(kept_.begin(), kept_.end());
+      op_.tokens[index] = edge.token, op_.log_probs[index] = edge.logit;
+      return;
+    }
 
     const bool as_sampled = entry.mode == kSampled && entry.target < 0;
     if (!as_sampled) softmax_.compute(logits, op_.softmax_size, entry.mode == kRaw ? 1 : entry.temperature);

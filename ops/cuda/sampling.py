@@ -30,6 +30,7 @@ _ONE = constexpr(float(1 << 40))  # the mass of the likeliest token
 _LOWEST = constexpr(float(np.finfo(np.float32).min))
 _ANY_ID = constexpr(2**31 - 1)
 _RAW, _SAMPLED = (constexpr(records.LOGPROBS_MODES.index(mode)) for mode in ("raw", "sampled"))
+_EDGE = constexpr(records.EDGE_MODE)
 _NOT_FINITE = constexpr(records.NOT_FINITE)
 _NOTHING_ALLOWED = constexpr(records.NOTHING_ALLOWED)
 # An entry's size, and where its fields are, in words of 32 bits.
@@ -596,14 +597,16 @@ def _sample(
                 token = tl.where(token < 0, _NOT_FINITE, start + token)
             edge_id = tl.where(is_greedy, token, any_id)
 
+    reports_edge = (token >= 0) & (tl.load(entry + _MODE) == _EDGE)
+    filter_id, filter_bits = edge_id, edge.to(tl.int32, bitcast=True)
     if (token >= 0) & ((target >= 0) | (tl.load(entry + _MODE) != _SAMPLED)):
         row, edge, edge_id, peak, scale = raw_row, lowest, any_id, raw_peak, raw_scale
         mass = tl.sum(tl.load(sums + 3 * places + 1, real, 0), 0)
         token = tl.where(tl.abs(peak) == float("inf"), _NOT_FINITE, token)
     is_ours = tl.where(token < 0, first_id == 0, is_ours)
     log_prob = _log_prob(tl.load(row + token, is_ours & (token >= 0), float("nan")), peak, scale, mass)
-    tl.store(result, tl.where(is_ours, first_id + token, 0))
-    tl.store(result + 1, tl.where(is_ours, log_prob, 0))
+    tl.store(result, tl.where(reports_edge, filter_id, tl.where(is_ours, first_id + token, 0)))
+    tl.store(result + 1, tl.where(reports_edge, filter_bits, tl.where(is_ours, log_prob, 0)))
 
     logit, top = tl.full((), float("inf"), tl.float32), any_id
     wanted = tl.where(token >= 0, tl.load(entry + _NUM_TOP), 0)

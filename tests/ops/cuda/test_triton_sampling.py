@@ -14,8 +14,8 @@ import megaroll
 from megaroll import SamplingParams
 from megaroll.controllers.logits_processing import LogitsProcessing
 from megaroll.controllers.sampling import as_array, new_metadata
-from megaroll.ops import reference
-from megaroll.ops.sampler_types import LOGITS_EDIT, NO_EDIT, NOT_FINITE, NOTHING_ALLOWED, LogitsEdits
+from megaroll.ops import cpu, reference
+from megaroll.ops.sampler_types import EDGE_MODE, LOGITS_EDIT, NO_EDIT, NOT_FINITE, NOTHING_ALLOWED, LogitsEdits
 
 pytest.importorskip("triton")
 from megaroll.models.stages.cuda import CudaStage
@@ -57,6 +57,24 @@ def test_spans_and_candidates_change_no_bit(device, monkeypatch):
     monkeypatch.setattr(sampling.runtime, "launch", noting)
     assert as_bytes(sampling.sample(logits.to(device), metadata, 180, 192)) == as_bytes(whole)
     assert [index for index, count in enumerate(searched) if count > 64] == [3, 8] and all(searched[2:10])
+
+
+def test_the_edge_of_a_filter_gives_its_kept_set(device, monkeypatch):
+    logits = (normals(0)(1, 180) * 16).round() / 2  # with ties
+    filters = [{}, {"temperature": 0}, {"top_k": 4}, {"top_p": 0.95}, {"min_p": 0.01}, {"top_k": 8, "top_p": 0.7}]
+    expected = reference.sample(
+        logits, entries(*(each | {"row": 0, "mode": 2, "num_top": 180} for each in filters)), 180, 180
+    )
+    metadata = entries(*(each | {"row": 0, "mode": EDGE_MODE} for each in filters))
+    outputs = [kernels.sample(logits, metadata, 180, 180) for kernels in (reference, cpu)]
+    for span in (256, 64):  # the second gathers candidates
+        monkeypatch.setattr(sampling, "SPAN", span)
+        outputs.append(sampling.sample(logits.to(device), metadata, 180, 180))
+    row = logits[0].numpy()
+    for output in outputs:
+        for edge_id, edge, kept in zip(output.tokens, output.log_probs, expected.top_tokens, strict=True):
+            found = np.flatnonzero((row > edge) | ((row == edge) & (np.arange(180) <= edge_id)))
+            assert found.tolist() == sorted(kept[kept >= 0])
 
 
 def test_shards_give_every_rank_the_bits_of_the_whole(device):
