@@ -58,10 +58,12 @@ class Client:
 
 
 @contextmanager
-def routing(urls, *, tokenizer=None, worker_api_key=None, **settings):
+def routing(urls, *, tokenizer=None, worker_api_key=None, worker_hosts=(), **settings):
     guards = {name: settings.pop(name, default) for name, default in GUARDS.items()}
     options = RouterOptions(**{"health_interval": 0.05} | settings)
-    router = Router(urls, options, tokenizer=tokenizer, worker_api_key=worker_api_key, **guards)
+    router = Router(
+        urls, options, tokenizer=tokenizer, worker_api_key=worker_api_key, worker_hosts=worker_hosts, **guards
+    )
     with bind("127.0.0.1", 0) as bound:
         listener = Listener(router.app, bound, 0, lambda: router.stop_in(0))
         thread = threading.Thread(target=listener.run)

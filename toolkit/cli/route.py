@@ -60,6 +60,10 @@ def route(
     flags: RouterFlags,
     worker: Annotated[list[str] | None, _workers("A worker's address. Repeatable.", metavar="URL")] = None,
     more_workers: Annotated[list[str] | None, typer.Argument(metavar="[URL]...", help="More workers.")] = None,
+    worker_host: Annotated[
+        list[str] | None,
+        _workers("Let control routes add workers on this host or CIDR network. Repeatable.", metavar="HOST"),
+    ] = None,
     worker_api_key: Annotated[
         str | None,
         typer.Option(
@@ -75,6 +79,8 @@ def route(
     urls = [*(worker or ()), *(more_workers or ())]
     if not urls and not http.enable_control:
         raise InvalidInputError("Name a worker with --worker URL, or pass --enable-control to add them later.")
+    if worker_host and not http.enable_control:
+        raise InvalidInputError("--worker-host is for the control routes; add --enable-control.")
     with needing("serve"):
         from megaroll.router.app import Router
         from megaroll.web.listening import Listener, bind
@@ -85,6 +91,7 @@ def route(
             options,
             tokenizer=None if tokenizer is None else _load_tokenizer(tokenizer),
             worker_api_key=http.api_key if worker_api_key is None else worker_api_key,
+            worker_hosts=worker_host or (),
             api_key=http.api_key,
             max_body_bytes=http.max_body_bytes,
             enable_control=http.enable_control,

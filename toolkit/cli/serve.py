@@ -24,6 +24,14 @@ class ServerFlags:
     control_root: Annotated[
         list[Path] | None, _server("Let control routes read weights and adapters here. Repeatable.", metavar="FOLDER")
     ] = None
+    trainer_host: Annotated[
+        list[str] | None,
+        _server("Join the weight update groups of this host or CIDR network. Repeatable.", metavar="HOST"),
+    ] = None
+    transfer_seconds: Annotated[float, _server("The longest wait for a trainer in a weight update.")] = 300.0
+    update_in_place: Annotated[
+        bool, _server("Write a trainer's buckets straight into the model, with no second copy.", "--update-in-place")
+    ] = False
     image_host: Annotated[
         list[str] | None, _server("Fetch the image URLs of this host. Repeatable.", metavar="HOST")
     ] = None
@@ -31,7 +39,7 @@ class ServerFlags:
         list[str] | None,
         _server("Name a recording, whose transcript is beside it as .txt. Repeatable.", metavar="NAME=FILE"),
     ] = None
-    max_queue: Annotated[int, _server("Maximum queued and running sequences. More get status 429.")] = 4096
+    max_queue: Annotated[int, _server("Maximum queued and running sequences. More get status 429.")] = 16384
     logprobs_mode: Annotated[
         str | None, _server(f"{LOGPROBS_MODES_HELP}, unless a request says. Default: raw; scaled for /generate.")
     ] = None
@@ -42,6 +50,7 @@ class ServerFlags:
 
     def __post_init__(self) -> None:
         checks.integer("--max-queue", self.max_queue, 1)
+        checks.positive("--transfer-seconds", self.transfer_seconds, 86_400)
         checks.one_of("--logprobs-mode", self.logprobs_mode or "raw", ("raw", "scaled", "sampled"))
         for root in self.control_root or ():
             if not root.is_dir():
@@ -62,13 +71,15 @@ def serve(model: ModelFlags, http: HttpFlags, server: ServerFlags) -> None:
     name = server.served_model_name or model.source
     loras = server.loras(name)
     voices = speech_rows.named_voices(server.voice or []) if launch.rank() == 0 else {}
-    if server.control_root and not http.enable_control:
-        raise InvalidInputError("--control-root is for the control routes; add --enable-control.")
+    for flag, value in (("--control-root", server.control_root), ("--trainer-host", server.trainer_host)):
+        if value and not http.enable_control:
+            raise InvalidInputError(f"{flag} is for the control routes; add --enable-control.")
     with needing("serve"):
         import aiohttp  # noqa: F401
         import prometheus_client  # noqa: F401
 
-        from megaroll.web import app, listening  # noqa: F401
+        from megaroll.web import app, hosts, listening  # noqa: F401
+    trainer_hosts = hosts.AllowedHosts("--trainer-host", server.trainer_host or ())
     if model.ranks_to_start:
         return model.run_ranks(http.drain_seconds)
     bound = listening.bind(http.host, http.port) if launch.rank() == 0 else None
@@ -86,6 +97,9 @@ def serve(model: ModelFlags, http: HttpFlags, server: ServerFlags) -> None:
         logprobs_mode=server.logprobs_mode,
         max_lora_rank=model.max_lora_rank,
         separate_reasoning=server.separate_reasoning,
+        trainer_hosts=trainer_hosts,
+        transfer_seconds=server.transfer_seconds,
+        update_in_place=server.update_in_place,
         loras=loras,
         voices=voices,
         control_roots=[root.resolve() for root in server.control_root or ()],

@@ -14,7 +14,13 @@ from megaroll.web.bodies import HttpError, error_body, parse_object, read_body
 
 _CALL_SECONDS = 1800.0
 _SECONDS_BETWEEN_REPLAYS = 10.0
-_EMPTYING_ROUTES = ("/update_weights_from_disk", "/reset_prefix_cache", "/flush_cache", "/sleep")
+_EMPTYING_ROUTES = (
+    "/update_weights_from_disk",
+    "/reset_prefix_cache",
+    "/flush_cache",
+    "/sleep",
+    "/release_memory_occupation",
+)
 
 Outcome = Reply | str  # a string says why there was no reply
 

@@ -14,7 +14,7 @@ from megaroll.base.errors import InvalidInputError
 from megaroll.router import inventory
 from megaroll.router.control import Control
 from megaroll.router.inventory import Inventory
-from megaroll.router.journal import Call
+from megaroll.router.journal import WEIGHTS, Call
 from megaroll.router.options import RouterOptions
 from megaroll.router.policy import Policy
 from megaroll.router.worker import LOST, Reply, State, Worker, cause_of, worker_url
@@ -24,6 +24,7 @@ _MAX_WORKERS = 1024
 ROUTER_HEADER = "x-megaroll-router"
 _SETTLING_SECONDS = 5.0
 _DOWN_SECONDS = 600.0  # for which a worker that is down, and so may be draining, keeps its requests
+_RESURVEY_SECONDS = 2.0
 _EXPIRIES_AT_ONCE = 500
 _LOAD_SERIES = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 
@@ -159,8 +160,16 @@ class Fleet:
                 worker.abandon()  # not after a refused connection: a draining worker still finishes its requests
             worker.become("down", cause_of(error))
             return False
+        surveys = {worker: found}
+        if epoch is not None and _has_new_weights(worker, found):
+            surveys |= await self._survey_others(worker)
         if epoch is None or epoch != self.control.epoch:  # a control call may have outdated the answers
             return worker.state == "ready"
+        if updated := {each: new for each, new in surveys.items() if new and _has_new_weights(each, new)}:
+            for each, new in updated.items():
+                each.inventory = new
+                each.forget_prefixes()
+            self.control.consensus.update()
         if found is not None and found != worker.inventory:
             if found.instance != worker.inventory.instance and worker.state != "down":
                 worker.become("down", "it has restarted")
@@ -168,6 +177,19 @@ class Fleet:
             if self._started.is_set():
                 self.control.consensus.update()
         return True
+
+    async def _survey_others(self, updated: Worker) -> dict[Worker, Inventory | None]:
+        """A trainer updates all workers at once, and then starts a rollout. If the others counted as stale until their
+        own next checks, this worker would get the whole of it.
+        """
+
+        async def survey(worker: Worker) -> Inventory | None:
+            with contextlib.suppress(_Unfit, *LOST):
+                return await asyncio.wait_for(self._survey(worker), _RESURVEY_SECONDS)
+            return None
+
+        others = [worker for worker in self.ready() if worker is not updated]
+        return dict(zip(others, await asyncio.gather(*map(survey, others)), strict=True))
 
     async def _survey(self, worker: Worker) -> Inventory | None:
         """What the worker serves, or None if it is too busy to say."""
@@ -206,6 +228,14 @@ class Fleet:
             reported = sum(int(sample.value) for sample in samples if sample.name in _LOAD_SERIES)
             others = reported - max(ours, worker.num_sequences)
         worker.num_other_sequences = max(0, others)
+
+
+def _has_new_weights(worker: Worker, found: Inventory | None) -> bool:
+    """Whether it was updated by a call that did not come through us."""
+    known = worker.inventory.versions.get(WEIGHTS)
+    if found is None or known is None or found.instance != worker.inventory.instance:
+        return False
+    return found.versions.get(WEIGHTS) != known
 
 
 def _require_success(path: str, reply: Reply) -> None:

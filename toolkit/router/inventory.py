@@ -50,6 +50,10 @@ def is_megaroll(listing: Mapping[str, Any]) -> bool:
     return any(entry.get("owned_by") == "megaroll" for entry in _entries(listing))
 
 
+def card_of(listing: Mapping[str, Any], name: str) -> dict[str, Any] | None:
+    return next((entry for entry in _entries(listing) if entry["id"] == name), None)
+
+
 def read(listing: Mapping[str, Any], server_info: Mapping[str, Any] = MappingProxyType({})) -> Inventory:
     """From the answers of /v1/models and /server_info. As in vLLM, an adapter is a model with a `parent`."""
     entries = _entries(listing)

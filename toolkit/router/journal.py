@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import parse_qs
 
 Slot = tuple[str, str]  # what a call sets: a kind, and an adapter's name
 WEIGHTS: Slot = ("weights", "")
@@ -15,6 +16,8 @@ _EFFECTS = {
     "/v1/unload_lora_adapter": ("adapter", True),
     "/sleep": ("sleep", False),
     "/wake_up": ("sleep", True),
+    "/release_memory_occupation": ("sleep", False),
+    "/resume_memory_occupation": ("sleep", True),
     "/pause": ("pause", False),
     "/pause_generation": ("pause", False),
     "/resume": ("pause", True),
@@ -45,6 +48,9 @@ def change_of(call: Call, fields: Mapping[str, Any]) -> Change | None:
     if call.path not in _EFFECTS:
         return None
     kind, is_undo = _EFFECTS[call.path]
+    tags = parse_qs(call.query).get("tags") or fields.get("tags")
+    if kind == "sleep" and isinstance(tags, list) and tags and "kv_cache" not in tags:
+        return None  # a worker sleeps for as long as its KV cache is released
     return Change(call, (kind, str(fields.get("lora_name")) if kind == "adapter" else ""), is_undo)
 
 

@@ -8,8 +8,17 @@ import xxhash
 
 from megaroll.web.bodies import to_json
 
-_PROMPT_FIELDS = ("prompt", "input_ids", "text", "prompts")
-_SCOPE_FIELDS = ("model", "lora_path", "cache_salt", "chat_template_kwargs", "image_data", "images")
+_PROMPT_FIELDS = ("prompt", "input_ids", "token_ids", "text", "prompts")
+_SCOPE_FIELDS = (
+    "model",
+    "lora_path",
+    "cache_salt",
+    "chat_template_kwargs",
+    "image_data",
+    "images",
+    "features",
+    "extra_key",
+)
 _MESSAGE_FIELDS = ("role", "name", "tool_calls", "tool_call_id")
 _MAX_SEQUENCES = 65_536
 _MAX_PARTS = 16_384  # the most parts read from a chat, since a two-byte part can become a long digest
@@ -33,7 +42,7 @@ class Prompt:
 def read_prompt(fields: Mapping[str, Any]) -> Prompt:
     value: Any
     num_prompts = 1
-    if isinstance(messages := fields.get("messages"), list):
+    if isinstance(messages := fields.get("messages"), list) and not fields.get("input_ids"):
         value = Chat(list(_flattened(messages)), fields.get("tools"))
     else:
         value = next(filter(None, map(fields.get, _PROMPT_FIELDS)), "")
@@ -41,6 +50,7 @@ def read_prompt(fields: Mapping[str, Any]) -> Prompt:
             num_prompts = len(value)
             value = value[0]
     sampling = fields.get("sampling_params")
+    sampling = sampling[0] if isinstance(sampling, list) and sampling else sampling
     n = (sampling if isinstance(sampling, dict) else fields).get("n")
     value = value if isinstance(value, str | list | Chat) else ""
     return Prompt(

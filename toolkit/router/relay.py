@@ -20,7 +20,14 @@ from megaroll.router.worker import LOST, Reply, Worker, cause_of
 from megaroll.web.app import wait_for_disconnect
 from megaroll.web.bodies import HttpError, error_response, parse_object, read_body, to_json
 
-_PROMPT_ROUTES = ("/v1/completions", "/v1/chat/completions", "/generate", "/api")
+_PROMPT_ROUTES = (
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/chat/completions",
+    "/generate",
+    "/api",
+    "/inference/v1/generate",
+)
 _OTHER_MODEL_ROUTES = ("/v1/embeddings", "/v1/audio/speech")
 _BUSY = (429, 502, 503, 504)
 _BROKEN = (401, 500)  # a client's key is never forwarded, so a 401 is not the client's fault

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import re
 import time
+import uuid
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -94,6 +95,10 @@ class Worker(Load):
     _waits: dict[asyncio.Timeout, bool] = field(default_factory=dict)  # of the open calls; True for the router's own
 
     @property
+    def id(self) -> str:
+        return str(uuid.uuid5(uuid.NAMESPACE_URL, self.url))
+
+    @property
     def is_failing(self) -> bool:
         return self.state == "ready" and self.breaker.is_open
 
@@ -158,4 +163,4 @@ class Worker(Load):
     def describe(self) -> dict[str, Any]:
         load = {"load": self.total, "tokens_in_flight": self.num_tokens, "requests": self.num_requests}
         state, reason = ("failing", self.breaker.reason) if self.is_failing else (self.state, self.reason)
-        return {"url": self.url, "state": state, "reason": reason, **self.inventory.describe(), **load}
+        return {"id": self.id, "url": self.url, "state": state, "reason": reason, **self.inventory.describe(), **load}

@@ -17,6 +17,7 @@ from megaroll.web.app import wait_for_disconnect
 from megaroll.web.bodies import HttpError, error_body, to_json
 
 _MAX_TOKENS_ON_THE_LOOP = 512  # counting their top log-probabilities; more are serialized in a thread
+_DONE = b"data: [DONE]\n\n"
 
 Encode = Callable[[Any], bytes]
 Write = Callable[[OutputStream], AsyncGenerator[bytes, None]]
@@ -33,13 +34,20 @@ class Answer(Response):
         self.late_headers: dict[str, str] = {}  # `write` may add to these, unless the request is streamed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._dispatcher.submit(self._generation) as stream:
+        with contextlib.ExitStack() as stack:
+            streams = [stack.enter_context(self._dispatcher.submit(each)) for each in self._generations()]
+
+            def give_up(_: object) -> None:
+                for stream in streams:
+                    stream.fail(400, "The client has left.")
+
             watch = asyncio.create_task(wait_for_disconnect(receive))
-            watch.add_done_callback(lambda _: stream.fail(400, "The client has left."))
+            watch.add_done_callback(give_up)
             try:
-                async with contextlib.aclosing(self._write(stream)) as pieces:
+                async with contextlib.aclosing(self._body(streams)) as pieces:
                     if self._generation.streamed:
-                        await stream.accepted()
+                        for stream in streams:
+                            await stream.accepted()
                         await self._stream(pieces, send)
                     else:
                         body = b"".join([piece async for piece in pieces])
@@ -47,12 +55,70 @@ class Answer(Response):
             finally:
                 watch.cancel()
 
+    def _generations(self) -> list[GenerationRequest]:
+        return [self._generation]
+
+    def _body(self, streams: list[OutputStream]) -> AsyncGenerator[bytes, None]:
+        return self._write(streams[0])
+
     async def _stream(self, pieces: AsyncGenerator[bytes, None], send: Send) -> None:
         headers = [(b"content-type", str(self.media_type).encode()), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         async for piece in pieces:
             await send({"type": "http.response.body", "body": piece, "more_body": True})
         await send({"type": "http.response.body", "body": b""})
+
+
+class Joined(Answer):
+    """A batch whose prompts have settings of their own. Each part answers with a JSON list, or with events."""
+
+    def __init__(self, parts: list[Answer]) -> None:
+        first = parts[0]
+        super().__init__(first._dispatcher, first._generation, first._write, str(first.media_type))
+        self._parts = parts
+        self._dispatcher.check_size(sum(part._generation.samples_per_prompt for part in parts))
+
+    def _generations(self) -> list[GenerationRequest]:
+        return [part._generation for part in self._parts]
+
+    def _body(self, streams: list[OutputStream]) -> AsyncGenerator[bytes, None]:
+        bodies = [part._write(stream) for part, stream in zip(self._parts, streams, strict=True)]
+        return _interleaved(bodies) if self._generation.streamed else _concatenated(streams, bodies)
+
+
+async def _concatenated(
+    streams: list[OutputStream], lists: list[AsyncGenerator[bytes, None]]
+) -> AsyncGenerator[bytes, None]:
+    for stream in streams:  # or a bad prompt would be found only after all earlier ones have finished
+        await stream.accepted()
+    items = [piece[1:-1] for pieces in lists async for piece in pieces]
+    yield b"[%b]" % b",".join(items)
+
+
+async def _interleaved(bodies: list[AsyncGenerator[bytes, None]]) -> AsyncGenerator[bytes, None]:
+    ready: asyncio.Queue[bytes | Exception] = asyncio.Queue(1)
+
+    async def pump(pieces: AsyncGenerator[bytes, None]) -> None:
+        try:
+            async for piece in pieces:
+                await ready.put(piece)
+        except Exception as error:
+            await ready.put(error)
+
+    tasks = [asyncio.create_task(pump(body)) for body in bodies]
+    try:
+        num_open = len(bodies)
+        while num_open:
+            if isinstance(piece := await ready.get(), Exception):
+                raise piece
+            if piece.startswith(b'data: {"error"'):  # it ends the whole batch
+                yield piece
+                return
+            num_open -= piece.endswith(_DONE)
+            yield piece.removesuffix(_DONE) if num_open else piece
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def whole(
@@ -96,7 +162,7 @@ def events(
             last = closing(stream)
         except HttpError as error:
             last = [error_body(error.status, str(error))]
-        yield _events(last) + b"data: [DONE]\n\n"
+        yield _events(last) + _DONE
 
     return Answer(dispatcher, generation, write, "text/event-stream")
 
@@ -113,4 +179,6 @@ def _num_tokens(deltas: list[Delta]) -> int:
 
 
 def _is_large(generation: GenerationRequest, num_tokens: int) -> bool:
+    if generation.details is not None or getattr(generation.params, "routed_experts", False):
+        return True  # one token may come with a whole vocabulary, or with a long prompt's routes
     return num_tokens * (1 + generation.top_logprobs) > _MAX_TOKENS_ON_THE_LOOP

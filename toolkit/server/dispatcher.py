@@ -39,7 +39,7 @@ class Peer(NamedTuple):
 
 
 class Dispatcher:
-    """Only `receive`, `broadcast` and `close` may be called from other threads."""
+    """Only `receive`, `broadcast`, `check_size` and `close` may be called from other threads."""
 
     def __init__(self, max_queue: int) -> None:
         self.state = State()
@@ -84,13 +84,29 @@ class Dispatcher:
             self._abort(stream)
             self._release(stream)
 
-    async def abort(self, name: str | None = None) -> None:
-        """Abort the requests of that name, or all. They answer with their tokens so far."""
-        streams = [stream for stream in self._streams.values() if name in (None, stream.generation.name)]
+    async def abort(self, prefix: str | None = None) -> bool:
+        """Abort the requests whose names start so, or all, and return whether any was open.
+
+        They answer with their tokens so far.
+        """
+        streams = [
+            stream
+            for stream in self._streams.values()
+            if not stream.finished.is_set() and (stream.generation.name or "").startswith(prefix or "")
+        ]
         for stream in streams:
             self._abort(stream)
         for stream in streams:
             await stream.finished.wait()
+        return bool(streams)
+
+    def num_samples(self, leader: int) -> int:
+        """Those that it has yet to finish, including any that have not reached it."""
+        return self._in_flight[leader]
+
+    def check_size(self, num_samples: int) -> None:
+        if num_samples > self._max_queue:
+            raise HttpError(400, f"The request has {num_samples:,} samples, but --max-queue is {self._max_queue:,}.")
 
     async def pause(self, mode: str) -> None:
         """New requests wait for `resume`. Open ones are aborted, waited for, or kept where they are."""
@@ -161,13 +177,12 @@ class Dispatcher:
         if n > MAX_SAMPLES_PER_PROMPT or (n > 1 and not generation.generates):
             most = MAX_SAMPLES_PER_PROMPT if generation.generates else "1 when no token is generated"
             raise HttpError(400, f"n must be at most {most}, not {n}.")
-        if num_samples > self._max_queue:
-            raise HttpError(400, f"The request has {num_samples:,} samples, but --max-queue is {self._max_queue:,}.")
+        self.check_size(num_samples)
         if self.refusal:
             raise HttpError(503, self.refusal)
         if self.state.asleep:
             raise HttpError(503, "The server is asleep; POST /wake_up first.")
-        if not self.state.ready:
+        if not self.state.ready and not (self.paused and self.state.update_is_open):
             raise HttpError(503, "The server has dropped its weights; POST /update_weights_from_disk first.")
         if self._num_queued + num_samples > self._max_queue:
             raise HttpError(429, f"The queue of {self._max_queue:,} samples is full; try again, or raise --max-queue.")

@@ -11,10 +11,9 @@ from fastapi import Request
 from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers.params import SamplingParams
-from megaroll.server.service import Model
-from megaroll.web.bodies import parse_object, read_body
+from megaroll.server.service import Model, Service
+from megaroll.web.bodies import parse_object, read_body, to_json
 
-MAX_PROMPTS = 1024
 MAX_LOGPROBS = 128
 MAX_STOP_CHARACTERS = 4096  # a stream looks for the start of each stop string after every token
 MAX_NAME_CHARACTERS = 1024
@@ -44,6 +43,22 @@ class Fields:
             raise InvalidInputError(f"{self._prefix}{name} must be {_KINDS[kind]}, not {value!r:.60}.")
         return default if value is None else value
 
+    def peek(self, name: str) -> Any:
+        """The value, which is left for another reader."""
+        return self._values.get(name)
+
+    def put(self, name: str, value: Any) -> None:
+        if value is not None:
+            self._values[name] = value
+
+    def with_values(self, values: dict[str, Any]) -> "Fields":
+        """A copy of what is still unread, and these."""
+        return Fields(dict.fromkeys(self._nulls) | self._values | values, self._prefix)
+
+    def num_bytes(self) -> int:
+        """Of what is still unread, as JSON."""
+        return len(to_json(self._values))
+
     def is_null(self, name: str) -> bool:
         return name in self._nulls
 
@@ -61,6 +76,12 @@ class Fields:
         value: str | None = self.take(name, str)
         checks.integer(f"The length of {name}", len(value or ""), high=MAX_NAME_CHARACTERS)
         return value
+
+    def cache_salt(self) -> str | None:
+        """SGLang's `extra_key` is a second one."""
+        salt = self.name("cache_salt")
+        extra = self.name("extra_key")
+        return repr((salt, extra)) if extra else salt
 
     def inner(self, name: str) -> "Fields":
         return Fields(self.take(name, default={}), f"{self._prefix}{name}.")
@@ -81,6 +102,13 @@ class Fields:
             if self._values.pop(name, off) != off:
                 raise InvalidInputError(f"{self._prefix}{name} is not supported; leave it out.")
 
+    def off(self, *names: str) -> None:
+        """Like `only`, for features that false or an empty value turns off."""
+        for name in names:
+            value = self._values.pop(name, False)
+            if value is not False and value not in ("", [], {}):
+                raise InvalidInputError(f"{self._prefix}{name} is not supported; leave it out.")
+
     def done(self) -> None:
         for name in self._values:
             if name in _ADAPTER_FIELDS and "model" in self._known:
@@ -88,16 +116,27 @@ class Fields:
             checks.known_names("field", [self._prefix + name[:100]], [self._prefix + known for known in self._known])
 
 
-def prompts_of(name: str, value: Any) -> list[Any]:
+def prompts_of(service: Service, name: str, value: Any) -> list[Any]:
     """A string, token ids, or a list of either. Never chat messages, whose parts could name files."""
     is_many = isinstance(value, list) and bool(value) and isinstance(value[0], str | list)
     prompts = value if is_many else [value]
-    if len(prompts) > MAX_PROMPTS:
-        raise InvalidInputError(f"A request takes at most {MAX_PROMPTS:,} prompts, not {len(prompts):,}; split it.")
+    if len(prompts) > (most := service.settings.max_queue):
+        raise InvalidInputError(f"The request has {len(prompts):,} prompts, but --max-queue is {most:,}.")
     for prompt in prompts:
         if not isinstance(prompt, str) and not (isinstance(prompt, list) and {*map(type, prompt)} <= {int}):
             raise InvalidInputError(f"{name} must be a string, token ids or a list of them, not {prompt!r:.60}.")
     return list(prompts)
+
+
+def logprobs_modes(service: Service, fields: Fields, default: str, implied: str | None = None) -> tuple[str, bool]:
+    """The mode of the generated tokens, and whether the prompt's are raw all the same, as in vLLM and SGLang."""
+    asked = fields.take("logprobs_mode", str)
+    flag = service.settings.logprobs_mode
+    return (implied or flag or default) if asked is None else asked, asked is None and flag != "scaled"
+
+
+def has_filter(params: SamplingParams) -> bool:
+    return params.top_k > 0 or params.top_p < 1 or params.min_p > 0
 
 
 def sampling_params(model: Model, **given: Any) -> SamplingParams:

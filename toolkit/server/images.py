@@ -17,6 +17,15 @@ MAX_IMAGES = 4096
 _BASE64 = re.compile(r"[A-Za-z0-9+/\s]+=*\s*")
 
 
+def in_messages(messages: list[dict[str, Any]]) -> list[str | bytes]:
+    """Those that `conversations.read` has loaded."""
+    parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
+    pictures = [part for part in parts if part["type"] != "text"]
+    if any(part.keys() != {"type", "image"} for part in pictures):
+        raise InvalidInputError("Token ids go only with plain images; leave out videos and the images' settings.")
+    return [part["image"] for part in pictures]
+
+
 class Loader:
     """For one request, whose downloads share one deadline, and may be as large as a body."""
 

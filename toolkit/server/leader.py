@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from megaroll.base.errors import InvalidInputError
-from megaroll.controllers.guide import TokenGuide
-from megaroll.controllers.request import Request
+from megaroll.controllers.details import MAX_KEPT_TOKENS, Allowance, Detail, DetailOptions, Details
+from megaroll.controllers.request import Decoding, Request
 from megaroll.controllers.structures import JsonSchema
 from megaroll.engines.frontend.intake import RequestGroup
 from megaroll.engines.frontend.outputs import Cursor, Delta
@@ -41,7 +41,7 @@ class _OpenJob:
 class _Sample:
     owner: _OpenJob
     cursor: Cursor
-    guide: TokenGuide | None  # which the request drops when it finishes
+    decoding: Decoding  # which the request drops when it finishes
     first_token_time: float | None = None
 
 
@@ -100,6 +100,7 @@ class Leader(Rank):
         seeds = intake.new_seeds(job.prompt_indexes)
         groups = []
         num_scores = 0
+        allowance = Allowance(MAX_KEPT_TOKENS // generation.num_parts)
         for prompt, index, seed in zip(generation.prompts, job.prompt_indexes, seeds, strict=True):
             if generation.generates:
                 samples = intake.for_generating(prompt, params, index, seed, generation.streamed, generation.settings)
@@ -109,7 +110,14 @@ class Leader(Rank):
                 raise InvalidInputError(f"Prompt {index}: {error}" if index else error)
             if getattr(params, "prompt_logprobs", False):
                 num_scores += len(samples) * len(samples[0].prompt_tokens) * (1 + generation.top_logprobs)
-            if num_scores > MAX_PROMPT_SCORES:
+            if (options := generation.details) is not None:
+                num_scores += len(samples) * _num_chosen_scores(options, samples[0], generation.generates)
+                of_prompt: dict[int, Detail] = {}
+                for request in samples:
+                    request.decoding.details = Details(options, allowance, of_prompt)
+            for request in samples:
+                request.decoding.scores_raw = generation.scores_raw
+            if num_scores * generation.num_parts > MAX_PROMPT_SCORES:
                 raise InvalidInputError(
                     f"The answer would hold over {MAX_PROMPT_SCORES:,} log-probabilities of prompts; "
                     "ask for fewer prompts, samples or likeliest tokens."
@@ -171,7 +179,7 @@ class Leader(Rank):
             for index, request in enumerate(samples, prompt_index * samples_per_prompt):
                 if (guide := request.decoding.guide) is not None:
                     guide.defers_check = opened.schema_checks is not None
-                self._samples[request.request_id] = _Sample(opened, Cursor(request, index), guide)
+                self._samples[request.request_id] = _Sample(opened, Cursor(request, index), request.decoding)
                 self._awaiting_first_token.add(request.request_id)
             opened.num_unfinished += len(samples)
             self._call.add(samples)
@@ -202,7 +210,7 @@ class Leader(Rank):
             for request in outputs:
                 sample = self._samples[request.request_id]
                 output = self._output_of(request, now)
-                if sample.guide is not None and (text := sample.guide.unchecked_text) is not None:
+                if (guide := sample.decoding.guide) is not None and (text := guide.unchecked_text) is not None:
                     self._send_once_checked(sample.owner, text, output)
                 else:
                     deltas.append(output)
@@ -224,8 +232,15 @@ class Leader(Rank):
         sample = self._samples[request.request_id]
         owner = sample.owner
         delta = sample.cursor.advance()
+        details = sample.decoding.details
+        if details is not None and delta.prompt is not None:
+            delta.prompt = delta.prompt._replace(details=dict(details.prompt))
         if delta.finish is None:
             return owner.job.id, delta, None
+        if details is not None and details.options.of_generated():
+            delta.finish = delta.finish._replace(details=details.generated)
+        if delta.finish.reason == "stop" and request.generated_tokens:
+            delta.finish = delta.finish._replace(matched=_matched_stop(sample.decoding, request.generated_tokens[-1]))
         failure = delta.finish.failure
         if failure is not None and status_for(failure) == 500 and not owner.failure_is_logged:
             owner.failure_is_logged = True
@@ -240,3 +255,17 @@ class Leader(Rank):
         first_token_time = sample.first_token_time or now
         stats = FinishStats(self._state.weight_version, first_token_time - owner.arrival_time, now - first_token_time)
         return owner.job.id, delta, stats
+
+
+def _num_chosen_scores(options: DetailOptions, request: Request, generates: bool) -> int:
+    """The most that a sample can have, of the tokens that the client has chosen."""
+    in_prompt = range(options.prompt_start, len(request.prompt_tokens))
+    num_generated = request.decoding.max_tokens if generates else 0
+    return sum(len(options.tokens_at(position)) for position in in_prompt) + num_generated * len(options.tokens)
+
+
+def _matched_stop(decoding: Decoding, last_token: int) -> str | int | None:
+    """None if the sample's structure ended it."""
+    if last_token in decoding.stop_tokens:
+        return last_token
+    return None if decoding.detokenizer is None else decoding.detokenizer.stop_string

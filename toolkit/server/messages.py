@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from megaroll.base.errors import Failure
+from megaroll.controllers.details import DetailOptions
 from megaroll.engines.frontend.intake import Params, TokenizerSettings
 from megaroll.engines.frontend.outputs import Delta
 from megaroll.engines.scheduling.scheduler import Load
@@ -21,6 +22,9 @@ class GenerationRequest:
     generates: bool = True  # False only scores the prompts
     cache_salt: str | None = None
     name: str | None = None  # by which it can be aborted
+    scores_raw: bool = False  # the prompts' log-probabilities ignore the temperature
+    details: DetailOptions | None = None
+    num_parts: int = 1  # of the client's request, which share its limits; this is one of them
 
     @property
     def samples_per_prompt(self) -> int:
@@ -83,6 +87,8 @@ class State(NamedTuple):
     asleep: bool = False
     ready: bool = True  # awake, and with its weights
     weight_version: str = "0"
+    update_is_open: bool = False  # one that comes in buckets
+    update_is_complete: bool = False  # all its tensors have come
 
 
 class Reply(NamedTuple):

@@ -42,23 +42,38 @@ class Rank:
 
     def _execute(self, command: Command) -> Reply:
         failure = None
+        weights = self._core.weights
         version = self._state.weight_version
         try:
             if command.name == "update_weights":
                 version = self._update_weights(**command.arguments)
+            elif command.name == "transfer":
+                getattr(weights.transfers, command.arguments["method"])(**command.arguments["arguments"])
+            elif command.name == "commit_update":
+                weights.transfers.commit(_number(label := command.arguments["label"]))
+                version = label or str(self._engine.weight_version)
+            elif command.name == "set_version":
+                version = command.arguments["label"]
+                if (number := _number(version)) is not None:
+                    weights.set_version(number)
             elif command.name in _ENGINE_METHODS:
                 getattr(self._engine, command.name)(**command.arguments)
         except Exception as error:
             failure = failure_of(error)
-        weights = self._core.weights
-        self._state = State(weights.asleep, weights.is_ready, version)
+        is_open = weights.transfers.is_open
+        self._state = State(
+            weights.asleep, weights.is_ready, version, is_open, is_open and weights.transfers.is_complete
+        )
         return Reply(command.id, failure, self._state, has_work=False)
 
     def _update_weights(self, source: str, iteration: int | str | None, label: str | None) -> str:
-        """Clients name versions with any text, and the engine with integers."""
-        number = int(label) if label and label.isascii() and label.isdecimal() else None
-        self._engine.update_weights(source, iteration=iteration, version=number)
+        self._engine.update_weights(source, iteration=iteration, version=_number(label))
         return label or str(self._engine.weight_version)
+
+
+def _number(label: str | None) -> int | None:
+    """Clients name versions with any text, and the engine with integers."""
+    return int(label) if label and label.isascii() and label.isdecimal() else None
 
 
 def failure_of(error: Exception) -> Failure:

@@ -18,7 +18,12 @@ from megaroll.engines.core import EngineCore
 from megaroll.engines.text import TextEngine
 from megaroll.server.dispatcher import Dispatcher
 from megaroll.server.spelling import Speller
+from megaroll.server.weight_updates import WeightUpdates
 from megaroll.web.bodies import HttpError
+from megaroll.web.hosts import AllowedHosts
+
+# What clients and routers send for no model in particular: Megatron RL, SGLang and sglang-router.
+_ANY_MODEL = ("", "default", "unknown")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +37,9 @@ class Settings:
     logprobs_mode: str | None
     max_lora_rank: int
     separate_reasoning: bool = False
+    trainer_hosts: AllowedHosts
+    transfer_seconds: float
+    update_in_place: bool
     loras: dict[str, str] = field(default_factory=dict)  # folders, by name
     control_roots: list[Path] = field(default_factory=list)  # with no symbolic links in them
     image_hosts: list[str] = field(default_factory=list)
@@ -69,6 +77,10 @@ class Service:
         self.started = int(time.time())
         self.instance = secrets.token_hex(8)  # by which a router notices a restart
         self.weights_load_time = 0.0  # of the last update
+        self.updates = WeightUpdates(
+            dispatcher, settings.transfer_seconds, settings.update_in_place, self.note_new_weights
+        )
+        self.cache_is_released = False  # by name, so that waking the weights alone leaves it so
         controller = engine.text_generation_controller
         self.base = Model(settings.model_name, None, controller, Speller(controller.tokenizer))
         self.models = {self.base.name: self.base} | {lora.name: self._adapted(lora) for lora in loras}
@@ -81,12 +93,18 @@ class Service:
         return service
 
     def model(self, name: Any) -> Model:
-        if name is None:
+        if name is None or (name in _ANY_MODEL and name not in self.models):
             return self.base
+        return self.named_model(name)
+
+    def named_model(self, name: Any) -> Model:
         if not isinstance(name, str) or name not in self.models:
             some = ", ".join(map(repr, itertools.islice(self.models, 5)))
             raise HttpError(404, f"There is no model {name!r:.200}; use one of GET /v1/models, such as {some}.")
         return self.models[name]
+
+    def note_new_weights(self) -> None:
+        self.weights_load_time = time.time()
 
     async def load_lora(self, name: str, path: str, replace: bool) -> None:
         folder = await self.allowed_folder(path)
@@ -101,7 +119,7 @@ class Service:
             await self._remove(old)
 
     async def unload_lora(self, name: str) -> None:
-        if self.model(name) is self.base:
+        if self.named_model(name) is self.base:
             raise HttpError(400, f"{name!r} is the base model; name an adapter.")
         await self._remove(self.models.pop(name))
 

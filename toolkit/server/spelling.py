@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from megaroll.base.errors import InvalidInputError
@@ -20,6 +21,17 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 def finite(log_prob: float) -> float:
     return log_prob if log_prob > float("-inf") else LOWEST_LOG_PROB
+
+
+def positions(
+    tokens: list[int], log_probs: list[float], tops: list[dict[int, float]]
+) -> Iterable[tuple[int, float, dict[int, float]]]:
+    """An aborted prompt may have fewer scores than tokens."""
+    return zip(tokens, map(finite, log_probs), tops or [{}] * len(tokens), strict=False)
+
+
+def likeliest(top: dict[int, float], count: int) -> list[tuple[int, float]]:
+    return [(token, finite(log_prob)) for token, log_prob in top.items()][:count]
 
 
 def as_id(token: int) -> str:
@@ -61,6 +73,9 @@ class Speller:
             if all(character in _BYTES for character in name):
                 return bytes(_BYTES[character] for character in name)
         return text.encode()
+
+    def is_special(self, token: int) -> bool:
+        return token in self._tokenizer.special_tokens
 
     def num_characters(self, token: int) -> int:
         """How many characters start within the token."""

@@ -14,6 +14,18 @@ CONTROL_ROUTES = (
     "/continue_generation",
     "/flush_cache",
     "/update_weights_from_disk",
+    "/reset_encoder_cache",
+    "/release_memory_occupation",
+    "/resume_memory_occupation",
+)
+# Control routes that a router does not pass on, since a trainer says something else to each server.
+TRANSFER_ROUTES = (
+    "/init_weights_update_group",
+    "/destroy_weights_update_group",
+    "/begin_weight_update",
+    "/update_weights_from_distributed",
+    "/end_weight_update",
+    "/update_weight_version",
 )
 MAX_BODY_BYTES = 32 << 20
 DRAIN_SECONDS = 25.0  # torchrun and Kubernetes kill a process 30 seconds after SIGTERM

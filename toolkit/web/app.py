@@ -12,10 +12,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from megaroll.base.errors import MegarollError
-from megaroll.web import CONTROL_ROUTES
+from megaroll.web import CONTROL_ROUTES, TRANSFER_ROUTES
 from megaroll.web.bodies import HttpError, error_response, status_of
 
-_OPENAI_PATHS = ("/completions", "/chat/completions", "/models", "/audio/speech")  # as asked for without /v1
+_OPENAI_PATHS = ("/completions", "/models", "/audio/speech")  # as asked for without /v1
 
 
 def new_app(
@@ -23,9 +23,10 @@ def new_app(
     api_key: str | None,
     max_body_bytes: int,
     enable_control: bool,
-    control_routes: Collection[str] = CONTROL_ROUTES,
+    control_routes: Collection[str] = CONTROL_ROUTES + TRANSFER_ROUTES,
     lifespan: Any = None,
 ) -> FastAPI:
+    """A control route is a path, or a method and the first part of a path, such as `POST /workers`."""
     app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=lifespan)
     app.add_middleware(_Guard, api_key, max_body_bytes, enable_control, control_routes)
     for kind in (MegarollError, HTTPException, ClientDisconnect, Exception):
@@ -41,7 +42,8 @@ async def wait_for_disconnect(receive: Receive) -> None:
 
 async def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, MegarollError):
-        return error_response(status_of(error), str(error))
+        is_control = request.scope["path"] in CONTROL_ROUTES + TRANSFER_ROUTES
+        return error_response(status_of(error), str(error), **{"success": False} if is_control else {})
     if isinstance(error, HTTPException):
         path = request.scope["path"]
         hint = "; end the client's base URL with /v1" if path in _OPENAI_PATHS else ""
@@ -65,7 +67,7 @@ class _Guard:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         try:
-            self._check(scope["path"], Headers(scope=scope))
+            self._check(scope["method"], scope["path"], Headers(scope=scope))
         except HttpError as error:
             return await error_response(error.status, str(error))(scope, receive, send)
         size = 0
@@ -79,13 +81,14 @@ class _Guard:
 
         await self.app(scope, counted, send)
 
-    def _check(self, path: str, headers: Headers) -> None:
+    def _check(self, method: str, path: str, headers: Headers) -> None:
         if self.api_key is not None and path != "/health":
             scheme, _, key = headers.get("authorization", "").partition(" ")
             matches = hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.strip().encode())
             if scheme.lower() != "bearer" or not matches:
                 raise HttpError(401, "The API key is missing or wrong; send it as `Authorization: Bearer KEY`.")
-        if path.rstrip("\n") in self.control_routes:  # older Starlettes match a route despite a final newline
+        bare = path.rstrip("\n")  # older Starlettes match a route despite a final newline
+        if bare in self.control_routes or f"{method} /{bare[1:].partition('/')[0]}" in self.control_routes:
             if not self.enable_control:
                 raise HttpError(403, f"{path} is a control route, and those are off; start with --enable-control.")
             # Any page that the operator visits can reach loopback. Its GET of an image has no Origin.

@@ -55,8 +55,10 @@ def error_body(status: int, message: str) -> dict[str, Any]:
     return {"error": {"message": message, "type": kind, "param": None, "code": status}}
 
 
-def error_response(status: int, message: str) -> Response:
-    response = json_response(error_body(status, message), status)
+def error_response(status: int, message: str, **more: Any) -> Response:
+    """SGLang's and Megatron's clients read the message at the top level."""
+    body = error_body(status, message)
+    response = json_response({**body, "message": body["error"]["message"], **more}, status)
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     if status == 429:

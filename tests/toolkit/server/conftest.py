@@ -20,7 +20,7 @@ def root(tiny, tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_server(root):
     flags = ["--enable-control", "--control-root", root, "--lora", f"tuned={root / 'adapter'}"]
-    with serving(root / "first", *flags) as server:
+    with serving(root / "first", *flags, "--trainer-host", "127.0.0.1") as server:
         yield server
 
 

@@ -71,12 +71,12 @@ def test_sglang(server, engine):
     body = {"input_ids": expected[0].prompt_tokens, "sampling_params": sampling | {"n": 1}, "return_logprob": True}
     *_, last = server.events("/generate", body)
     assert last["output_ids"] == expected[0].generated_tokens and last["text"] == expected[0].generated_text
-    assert last["meta_info"]["finish_reason"] == {"type": expected[0].finish_reason}
+    assert last["meta_info"]["finish_reason"] == {"type": "length", "length": 12}
 
     scoring = {"text": TEXT, "sampling_params": {"max_new_tokens": 0}, "return_logprob": True, "logprob_start_len": 3}
     (scored,) = generate(engine, TEXT, prompt_logprobs=True)
     found = server.post("/generate", scoring)["meta_info"]["input_token_logprobs"]
-    assert [row[0] for row in found] == scored.prompt_log_probs[2:]
+    assert [row[0] for row in found] == [None, *scored.prompt_log_probs[3:]]
 
 
 @pytest.mark.parametrize("keeps", [False, True])
@@ -160,7 +160,7 @@ def test_an_adapter_is_a_model(server, engine, root):
     ("path", "fields", "status", "fix"),
     [
         ("/v1/completions", {"model": "other"}, 404, f"such as '{MODEL}', 'tuned'"),
-        ("/v1/completions", {"lora_path": "tuned"}, 400, "name as the model"),
+        ("/v1/completions", {"lora_name": "tuned"}, 400, "name as the model"),
         ("/v1/completions", {"qqq": 1}, 400, "temperature"),
         ("/completions", {}, 404, "base URL with /v1"),
     ],

@@ -68,6 +68,39 @@ def good_requests(root):
         ("/v1/chat/completions", CHAT | TOOLS | {"max_tokens": 3, "tool_choice": {"function": {"name": "f"}}}),
         ("/generate", {"input_ids": [[5]], "sampling_params": sglang, "rid": "r", "image_data": None, **scores}),
         (
+            "/generate",
+            {"text": ["a", "b"], "rid": ["r", "s"], "token_ids_logprob": [[5], [6]], **scores}
+            | {
+                "sampling_params": [
+                    {"max_new_tokens": 2, "top_p": 0.5, "custom_params": {"return_top_p_token_ids": True}}
+                ]
+                * 2
+            },
+        ),
+        (
+            "/generate",
+            {
+                "text": "a",
+                "token_ids_logprob_positions": [[5]],
+                "routed_experts_start_len": 0,
+                **scores,
+                "sampling_params": {"max_new_tokens": 1},
+            },
+        ),
+        ("/chat/completions", CHAT | {"max_tokens": 2, "input_ids": [5], "return_meta_info": True, "add_BOS": False}),
+        ("/chat/completions", CHAT | {"max_tokens": 2, "functions": [{"name": "f"}], "function_call": {"name": "f"}}),
+        ("/v1/chat/completions/render", CHAT),
+        (
+            "/inference/v1/generate",
+            {"token_ids": [5], "features": {}, "sampling_params": {"top_k": 2, "max_tokens": 2}},
+        ),
+        (
+            "/update_weights_from_distributed",
+            {"names": ["a"], "dtypes": ["float32"], "shapes": [[1]], "group_name": "g"},
+        ),
+        ("/update_weight_version", {"new_version": "8", "abort_all_requests": False}),
+        ("/resume_memory_occupation", {"tags": ["weights"]}),
+        (
             "/api",
             {"prompts": ["a"], "tokens_to_generate": 2, "top_p": 0, "top_k": 0, "logprobs": True, "random_seed": 1},
         ),

@@ -84,8 +84,9 @@ def test_the_key_guards_every_route_but_health(guarded):
 
 
 def test_control_routes_are_off(guarded):
-    assert {route.path for route in routes.control.router.routes} == set(web.CONTROL_ROUTES)
-    for path in web.CONTROL_ROUTES:
+    paths = {route.path for module in (routes.control, routes.weights) for route in module.router.routes}
+    assert paths - routes.weights.REFUSED.keys() == {*web.CONTROL_ROUTES, *web.TRANSFER_ROUTES}
+    for path in web.CONTROL_ROUTES + web.TRANSFER_ROUTES:
         response = guarded.send(path, **KEY)
         assert response.status_code == 403 and "--enable-control" in response.json()["error"]["message"]
 
@@ -115,6 +116,13 @@ def test_images_give_the_bits_of_the_python_api(guarded, vlm, files):
     body = {"text": "<image>What?", "image_data": [encoded], "return_logprob": True}
     answer = guarded.post("/generate", body | {"sampling_params": {"sampling_seed": 4, "max_new_tokens": 6}}, **KEY)
     assert [row[0] for row in answer["meta_info"]["output_token_logprobs"]] == from_text.generated_log_probs
+    # TRL has the images rendered, and then sends their features with tokens of its own.
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    features = guarded.post("/v1/chat/completions/render", {"messages": messages}, **KEY)["features"]
+    sampling = SAMPLING | {"logprobs": 0}
+    body = {"token_ids": from_text.prompt_tokens, "features": features, "sampling_params": sampling}
+    (choice,) = guarded.post("/inference/v1/generate", body, **KEY)["choices"]
+    assert [entry["logprob"] for entry in choice["logprobs"]["content"]] == from_text.generated_log_probs
     assert ask(guarded, {"type": "image", "url": "data:;base64,AAAA"}).status_code == 400
 
 

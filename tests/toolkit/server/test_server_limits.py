@@ -16,7 +16,6 @@ def tools(count):
 
 
 CASES = {
-    "Prompts of a request to the server": ("/v1/completions", lambda count: ONE | {"prompt": [[5]] * count}),
     "n in a request to the server": ("/v1/completions", lambda count: ONE | {"n": count}),
     "Top log-probabilities per position, from the server": ("/v1/completions", lambda count: ONE | {"logprobs": count}),
     "Characters of a request's stop strings": (
@@ -52,10 +51,12 @@ def test_a_large_body_is_refused_before_it_is_sent(server):
             assert connection.recv(12) == b"HTTP/1.1 413"
 
 
+@pytest.mark.heavy
 def test_the_queue_counts_samples(server):
     with limit("Samples in the server's queue, by default") as most:
         filling = ONE | {"prompt": [[5]] * (most // 256), "n": 256}
-    assert server.send("/v1/completions", filling | {"prompt": [[5]] * 1024}).status_code == 400
+    for too_many in (filling | {"prompt": [[5]] * (most // 256 + 1)}, ONE | {"prompt": [[5]] * (most + 1)}):
+        assert "--max-queue" in server.send("/v1/completions", too_many).text
     server.post("/pause")
     held = later(server.post, "/v1/completions", filling)
     server.wait_for(num_requests_waiting=most)

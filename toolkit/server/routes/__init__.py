@@ -2,12 +2,25 @@
 
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 
+from megaroll import __version__
 from megaroll.base.errors import InvalidInputError
-from megaroll.server.routes import chat, completions, control, megatron, sglang, speech, status, tokens
+from megaroll.server.routes import (
+    chat,
+    completions,
+    control,
+    inference,
+    megatron,
+    sglang,
+    speech,
+    status,
+    tokens,
+    weights,
+)
+from megaroll.web.bodies import json_response
 
-_TEXT = [module.router for module in (completions, chat, sglang, megatron, tokens)]
+_TEXT = [module.router for module in (completions, chat, sglang, megatron, inference, tokens)]
 
 
 def routers(speaks: bool) -> list[APIRouter]:
@@ -18,8 +31,23 @@ def routers(speaks: bool) -> list[APIRouter]:
         kind, path = ("speech", "/v1/audio/speech") if speaks else ("text", "/v1/completions")
         raise InvalidInputError(f"This server has a {kind} model, which that route does not take; use {path}.")
 
-    refusals = APIRouter()
-    routes: list[Any] = [route for router in others for route in router.routes]
-    for route in routes:
-        refusals.add_api_route(route.path, refuse, methods=route.methods)
-    return [*ours, refusals, status.router, control.router]
+    served = [*ours, status.router, control.router, weights.router]
+
+    async def describe() -> Response:
+        """Only which routes there are, which TRL looks up here."""
+        paths: dict[str, dict[str, Any]] = {}
+        for route in _routes(served):
+            paths.setdefault(route.path_format, {}).update({method.lower(): {} for method in route.methods})
+        return json_response(
+            {"openapi": "3.1.0", "info": {"title": "megaroll", "version": __version__}, "paths": paths}
+        )
+
+    more = APIRouter()
+    more.add_api_route("/openapi.json", describe)
+    for route in _routes(others):
+        more.add_api_route(route.path, refuse, methods=route.methods)
+    return [*served, more]
+
+
+def _routes(some: list[APIRouter]) -> list[Any]:
+    return [route for router in some for route in router.routes]

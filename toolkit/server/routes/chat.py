@@ -12,17 +12,21 @@ from megaroll.controllers.chat.replies import ReplyReader, as_tool_call
 from megaroll.engines.frontend.outputs import Delta
 from megaroll.server import conversations
 from megaroll.server.fields import MAX_LOGPROBS, Fields
-from megaroll.server.routes.openai import Exchange, likeliest, positions
+from megaroll.server.routes import chat_dialects
+from megaroll.server.routes.openai import Exchange
 from megaroll.server.service import Service
+from megaroll.server.spelling import likeliest, positions
 from megaroll.server.tools import Tools
 
 router = APIRouter()
 
 
 @router.post("/v1/chat/completions")
+@router.post("/chat/completions")  # where Megatron RL posts
 async def chat(request: Request) -> Response:
     service = Service.of(request)
     fields = await Fields.of(request)
+    chat_dialects.translate_functions(fields)
     messages = await conversations.read(service, fields)
     return (await asyncio.to_thread(_Chat, service, fields, messages)).response
 
@@ -44,7 +48,8 @@ class _Chat(Exchange):
         self._parser = tools.parser(self.model.controller, self.sampling, separates)
         fields.only(echo=False, modalities=["text"])
         settings = conversations.template_settings(fields, tools.definitions)
-        generation = self.generation_request([messages], self._top_logprobs, settings=settings)
+        top_logprobs = self._top_logprobs if self._logprobs else None
+        generation = chat_dialects.generation_request(self, fields, messages, top_logprobs, settings)
         kind = "chat.completion.chunk" if self.streamed else "chat.completion"
         self.response = self.answer(
             generation, "chatcmpl-", kind, self._choices, ("prompt_token_ids", "prompt_logprobs")

@@ -9,8 +9,9 @@ from fastapi import APIRouter, Request, Response
 from megaroll.base.errors import InvalidInputError
 from megaroll.engines.frontend.outputs import Delta, PromptOutput
 from megaroll.server.fields import MAX_LOGPROBS, Fields, prompts_of
-from megaroll.server.routes.openai import Exchange, likeliest, positions
+from megaroll.server.routes.openai import Exchange
 from megaroll.server.service import Service
+from megaroll.server.spelling import likeliest, positions
 
 router = APIRouter()
 
@@ -26,7 +27,7 @@ class _Completion(Exchange):
         # vLLM runs to the context's end for a max_tokens of null, and OpenAI's default is 16.
         max_tokens = fields.integer("max_tokens", 0, default=None if fields.is_null("max_tokens") else 16)
         super().__init__(service, fields)
-        self._prompts = prompts_of("prompt", fields.need("prompt"))
+        self._prompts = prompts_of(service, "prompt", fields.need("prompt"))
         self._echo = fields.take("echo", bool, False)
         self._logprobs = fields.integer("logprobs", 0, MAX_LOGPROBS)
         self._offsets: Counter[int] = Counter()

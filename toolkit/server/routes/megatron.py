@@ -23,15 +23,16 @@ async def generate(request: Request) -> Response:
 
 def _answer(service: Service, fields: Fields) -> Response:
     model = service.base
-    prompts = prompts_of("prompts", fields.need("prompts", list))
+    prompts = prompts_of(service, "prompts", fields.need("prompts", list))
     count = fields.integer("tokens_to_generate", 0, default=64)
     seed = fields.integer("random_seed", -1, default=-1)
     scores = fields.take("logprobs", bool, False)
     sampling = fields.some("temperature", "top_k", "top_p")
     if sampling.get("top_p") == 0:
         del sampling["top_p"]
-    fields.ignore("no_log")
-    fields.only(add_BOS=False, stop_on_eol=False, stop_on_double_eol=False, prevent_newline_after_colon=False)
+    add_bos = fields.take("add_BOS", bool)
+    fields.ignore("no_log", "stop_token", "length_penalty")  # Megatron's server checks the last two, and uses neither
+    fields.only(stop_on_eol=False, stop_on_double_eol=False, prevent_newline_after_colon=False)
     fields.only(top_p_decay=0, top_p_bound=0)
     fields.done()
     params = sampling_params(
@@ -54,5 +55,12 @@ def _answer(service: Service, fields: Fields) -> Response:
             reply["logprobs"].append(list(map(finite, result.prompt.log_probs + result.log_probs)))
         return reply | ({} if scores else {"logprobs": None})
 
-    generation = GenerationRequest(prompts=prompts, params=params, generates=count > 0)
+    inputs = prompts if add_bos is None else [_with_bos(service, prompt, add_bos) for prompt in prompts]
+    generation = GenerationRequest(prompts=inputs, params=params, generates=count > 0)
     return answers.whole(service.dispatcher, generation, render)
+
+
+def _with_bos(service: Service, prompt: str | list[int], add_bos: bool) -> list[int]:
+    controller = service.base.controller
+    tokens = controller.tokenize_text(prompt, max_length=service.engine.max_length) if prompt else []
+    return controller.with_bos(tokens, add_bos)

@@ -6,15 +6,18 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from megaroll.base import checks
 from megaroll.base.errors import InvalidInputError
 from megaroll.controllers import structures
+from megaroll.controllers.details import DetailOptions
 from megaroll.controllers.image_prompts import MultimodalPrompt
 from megaroll.engines.frontend.outputs import Delta
 from megaroll.server import answers, images
-from megaroll.server.fields import MAX_LOGPROBS, Fields, prompts_of, sampling_params
+from megaroll.server.fields import MAX_LOGPROBS, Fields, has_filter, logprobs_modes, prompts_of, sampling_params
 from megaroll.server.messages import GenerationRequest
 from megaroll.server.output_stream import OutputStream
-from megaroll.server.routes.openai import likeliest, positions
+from megaroll.server.routes import neutral
+from megaroll.server.routes.meta_info import MetaInfo, routes_start, text_at_stop
 from megaroll.server.service import Service
 
 router = APIRouter()
@@ -23,6 +26,13 @@ _SAME_NAMES = (
     *("temperature", "top_p", "top_k", "min_p", "n", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
 )
+# In a batch, each of these may be a list with an entry for each prompt. The number is how deep one entry's lists go.
+_PER_PROMPT = {
+    **dict.fromkeys(("sampling_params", "rid", "lora_path", "cache_salt", "extra_key"), 0),
+    **dict.fromkeys(("return_logprob", "logprob_start_len", "top_logprobs_num"), 0),
+    "token_ids_logprob": 1,
+    "token_ids_logprob_positions": 2,
+}
 
 
 @router.post("/generate")
@@ -32,7 +42,7 @@ async def generate(request: Request) -> Response:
     if len(given := fields.some("text", "input_ids")) != 1:
         raise InvalidInputError("Give one of text and input_ids.")
     ((name, value),) = given.items()
-    prompts = await asyncio.to_thread(prompts_of, name, value)
+    prompts = await asyncio.to_thread(prompts_of, service, name, value)
     is_batch = prompts[0] is not value
     if pictures := fields.take("image_data"):
         each = pictures if is_batch else [pictures]
@@ -42,28 +52,75 @@ async def generate(request: Request) -> Response:
         for index, entry in enumerate(each):
             sources = entry if isinstance(entry, list) else [] if entry is None else [entry]
             prompts[index] = MultimodalPrompt(prompts[index], [await loader.load(source) for source in sources])
-    return (await asyncio.to_thread(_Generation, service, fields, prompts, is_batch)).response
+    return await asyncio.to_thread(_answer, service, fields, prompts, is_batch)
+
+
+def _answer(service: Service, fields: Fields, prompts: list[Any], is_batch: bool) -> Response:
+    names = [name for name, depth in _PER_PROMPT.items() if is_batch and _depth(fields.peek(name)) > depth]
+    if not names:
+        return _Generation(service, fields, prompts, is_batch).response
+    lists = fields.some(*names)
+    for name, entries in lists.items():
+        if len(entries) != len(prompts):
+            raise InvalidInputError(f"{name} has {len(entries):,} entries for {len(prompts):,} prompts; give one each.")
+    if fields.num_bytes() * len(prompts) > service.settings.max_body_bytes:  # each part reads them anew
+        raise InvalidInputError("Repeated for each prompt, the shared fields exceed --max-body-bytes; split the batch.")
+    parts = []
+    first_index = 0
+    for index, prompt in enumerate(prompts):
+        own = fields.with_values({name: entries[index] for name, entries in lists.items()})
+        part = _Generation(service, own, [prompt], True, first_index, len(prompts))
+        first_index += part.num_samples
+        parts.append(part.response)
+    return answers.Joined(parts)
+
+
+def _depth(value: Any) -> int:
+    """How many lists are nested, going by the first entry of each that has any content."""
+    if not isinstance(value, list):
+        return 0
+    return 1 + _depth(next(filter(None, value), value[0] if value else None))
 
 
 class _Generation:
-    def __init__(self, service: Service, fields: Fields, prompts: list[Any], is_batch: bool) -> None:
+    def __init__(
+        self,
+        service: Service,
+        fields: Fields,
+        prompts: list[Any],
+        is_batch: bool,
+        first_index: int = 0,
+        num_parts: int = 1,
+    ) -> None:
         self._model = service.model(fields.take("lora_path", default=fields.take("model")))
-        self._id = fields.name("rid") or uuid.uuid4().hex
-        self._logprobs = fields.take("return_logprob", bool, False)
-        self._start = fields.integer("logprob_start_len", -1, default=-1)
-        self._top = fields.integer("top_logprobs_num", 0, MAX_LOGPROBS, default=0)
-        self._spells = fields.take("return_text_in_logprobs", bool, False)
+        self._first_index = first_index
         self._so_far: dict[int, Delta] = {}
+        self._meta = meta = MetaInfo(
+            model=self._model,
+            id=fields.name("rid") or uuid.uuid4().hex,
+            logprobs=fields.take("return_logprob", bool, False),
+            prompt_start=fields.integer("logprob_start_len", -1, default=-1),
+            num_top=fields.integer("top_logprobs_num", 0, MAX_LOGPROBS, default=0),
+            spells=fields.take("return_text_in_logprobs", bool, False),
+            routes_start=routes_start(fields),
+        )
         inner = fields.inner("sampling_params")
         self._keeps_stop = inner.take("no_stop_trim", bool, False)
+        custom = inner.inner("custom_params")
+        wants_kept_sets = custom.take("return_top_p_token_ids", bool, False)
+        custom.done()
         sampling = _sampling(inner)
         max_tokens = sampling.pop("max_tokens")
-        params = sampling_params(
+        wants_routes = meta.routes_start is not None
+        # slime's trainer normalizes over the kept sets, so the rollout's log-probabilities must be too.
+        mode, scores_raw = logprobs_modes(service, fields, "scaled", "sampled" if wants_kept_sets else None)
+        self._params = params = sampling_params(
             self._model,
             max_tokens=max_tokens or None,
-            top_logprobs=self._top if self._logprobs else 0,
-            prompt_logprobs=self._logprobs and self._start >= 0,
-            logprobs_mode=fields.take("logprobs_mode", str, service.settings.logprobs_mode or "scaled"),
+            top_logprobs=meta.num_top if meta.logprobs else 0,
+            prompt_logprobs=(meta.logprobs and meta.prompt_start >= 0) or (wants_routes and max_tokens == 0),
+            routed_experts=wants_routes,
+            logprobs_mode=mode,
             **fields.some("priority"),
             **sampling,
         )
@@ -71,19 +128,41 @@ class _Generation:
             prompts=prompts,
             params=params,
             streamed=fields.take("stream", bool, False),
-            generates=max_tokens > 0,
-            cache_salt=fields.name("cache_salt"),
-            name=self._id,
+            generates=max_tokens != 0,
+            cache_salt=fields.cache_salt(),
+            name=meta.id,
+            scores_raw=scores_raw,
+            details=self._details(fields, wants_kept_sets and has_filter(params)),
+            num_parts=num_parts,
         )
-        fields.ignore("session_id", "log_metrics")
-        fields.only(return_hidden_states=False, return_routed_experts=False)
-        fields.done()
-        self._params = params
+        neutral.done(fields)
+        self.num_samples = len(prompts) * params.n
         self._is_many = is_batch or params.n > 1
         if generation.streamed:
-            self.response = answers.events(service.dispatcher, generation, self._event, cumulative=self._logprobs)
+            self.response = answers.events(service.dispatcher, generation, self._event, cumulative=meta.logprobs)
         else:
             self.response = answers.whole(service.dispatcher, generation, self._whole)
+
+    def _details(self, fields: Fields, kept_sets: bool) -> DetailOptions | None:
+        tokens = self._token_ids("token_ids_logprob", fields.take("token_ids_logprob", default=[]))
+        name = "token_ids_logprob_positions"
+        by_position = [self._token_ids(name, ids) for ids in fields.take(name, list, [])]
+        if not self._meta.logprobs or not (tokens or by_position):
+            return DetailOptions(kept_sets=True) if kept_sets else None
+        start = self._meta.prompt_start
+        return DetailOptions(
+            kept_sets=kept_sets,
+            prompt_start=start + 1 if start >= 0 else 2**63,
+            tokens=tokens,
+            tokens_by_position=by_position,
+        )
+
+    def _token_ids(self, name: str, ids: Any) -> list[int]:
+        if not isinstance(ids, list) or not {*map(type, ids)} <= {int}:
+            raise InvalidInputError(f"{name} must list token ids, not {ids!r:.60}.")
+        for bound in (min(ids, default=0), max(ids, default=0)):
+            checks.integer(f"A token of {name}", bound, 0, self._model.controller.vocab_size - 1)
+        return ids
 
     def _whole(self, stream: OutputStream, results: list[Delta]) -> Any:
         replies = [self._reply(stream, result) for result in results]
@@ -93,54 +172,19 @@ class _Generation:
         """Each event repeats all of its sample so far."""
         if (sample := self._so_far.setdefault(delta.index, delta)) is not delta:
             sample.merge(delta)
-        return [self._reply(stream, sample) | ({"index": delta.index} if self._is_many else {})]
+        return [self._reply(stream, sample) | ({"index": self._first_index + delta.index} if self._is_many else {})]
 
     def _reply(self, stream: OutputStream, sample: Delta) -> dict[str, Any]:
-        prompt = sample.prompt
-        finish = sample.finish
-        assert prompt is not None
-        meta: dict[str, Any] = {
-            "id": self._id,
-            "finish_reason": finish and {"type": finish.reason},
-            "prompt_tokens": len(prompt.tokens),
-            "completion_tokens": len(sample.tokens),
-            "cached_tokens": prompt.num_cached_tokens,
-            "weight_version": finish and stream.weight_versions[sample.index],
-        }
-        if self._logprobs:
-            scored: list[tuple[int, Any, Any]] = [(prompt.tokens[0], None, {})]
-            scored += positions(prompt.tokens[1:], prompt.log_probs, prompt.top_logprobs)
-            generated = list(positions(sample.tokens, sample.log_probs, sample.top_logprobs))
-            for side, rows in (("input", scored[self._start :] if self._start >= 0 else []), ("output", generated)):
-                meta[f"{side}_token_logprobs"] = [self._row(token, log_prob) for token, log_prob, _ in rows]
-                if self._top:
-                    tops = [[self._row(*pair) for pair in likeliest(top, self._top)] for _, _, top in rows]
-                    meta[f"{side}_top_logprobs"] = [top or None for top in tops]
-        return {"text": self._text(sample), "output_ids": sample.tokens, "meta_info": meta}
-
-    def _text(self, sample: Delta) -> str:
-        """The engine leaves out a stop string, and keeps an end token's text. Here no_stop_trim decides on both."""
-        params = self._params
-        controller = self._model.controller
-        if sample.finish is None or sample.finish.reason != "stop" or controller.tokenizer is None:
-            return sample.text
-        if self._keeps_stop and params.stop:
-            whole = controller.detokenize(sample.tokens, params.skip_special_tokens)
-            start = whole.find(sample.text.lstrip()) + len(sample.text.lstrip())
-            return sample.text + next((stop for stop in params.stop if whole.startswith(stop, start)), "")
-        if self._keeps_stop or sample.tokens[-1] not in {*(params.stop_token_ids or ()), *controller._end_tokens}:
-            return sample.text
-        return sample.text.removesuffix(self._model.speller.text(sample.tokens[-1]))
-
-    def _row(self, token: int, log_prob: float | None) -> list[Any]:
-        return [log_prob, token, self._model.speller.text(token) if self._spells else None]
+        text = text_at_stop(self._model, self._params, sample, self._keeps_stop)
+        return {"text": text, "output_ids": sample.tokens, "meta_info": self._meta.of(stream, sample)}
 
 
 def _sampling(fields: Fields) -> dict[str, Any]:
     sampling = fields.some(*_SAME_NAMES, seed="sampling_seed", min_tokens="min_new_tokens")
-    sampling["max_tokens"] = fields.integer("max_new_tokens", 0, default=128)
+    default = None if fields.is_null("max_new_tokens") else 128
+    sampling["max_tokens"] = fields.integer("max_new_tokens", 0, default=default)
     if structure := fields.some("json_schema", "regex", grammar="ebnf"):
         sampling["structured_output"] = structures.from_fields(structure)
     fields.ignore("spaces_between_special_tokens")
-    fields.done()
+    neutral.done(fields)
     return sampling

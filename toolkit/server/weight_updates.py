@@ -1,0 +1,140 @@
+"""Makes one transaction of the buckets that a trainer broadcasts. SGLang's API need not say where an update ends."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from megaroll.server.dispatcher import Dispatcher
+from megaroll.web.bodies import HttpError
+
+logger = logging.getLogger(__name__)
+
+
+class WeightUpdates:
+    """An update that `begin` opened ends at `end`. Any other starts with its first bucket, and ends with the pause
+    that it began in, or else with its last tensor.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, seconds: float, in_place: bool, on_commit: Callable[[], None]) -> None:
+        self._dispatcher = dispatcher
+        self._seconds = seconds
+        self._in_place = in_place
+        self._on_commit = on_commit
+        self._lock = asyncio.Lock()
+        self._was_begun = False  # by `begin`
+        self._label: str | None = None
+        self._failure: str | None = None  # why the last update was dropped, until a call that would commit it is told
+        self._expiry: asyncio.Task[None] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._dispatcher.state.update_is_open
+
+    async def join_group(self, **group: Any) -> None:
+        async with self._step():
+            await self._call("join_group", **group, timeout_seconds=self._seconds)
+
+    async def leave_group(self, name: str) -> None:
+        async with self._step():
+            await self._call("leave_group", name=name)
+
+    async def begin(self) -> None:
+        async with self._step():
+            await self._begin()
+            self._was_begun = True
+
+    async def receive(self, label: str | None, **bucket: Any) -> None:
+        async with self._step():
+            # Another version's buckets are the rest of nothing: its trainer gave up, and they must not be mixed in.
+            if not self.is_open or (label and self._label and label != self._label):
+                await self._begin()
+            self._label = label or self._label
+            await self._call("receive_bucket", **bucket)
+            if self._dispatcher.state.update_is_complete and not (self._was_begun or self._dispatcher.paused):
+                await self._commit()
+
+    async def set_version(self, label: str) -> None:
+        """Of the open update, or else of the weights that are being served."""
+        async with self._step():
+            if self.is_open:
+                self._label = label
+                return
+            self._raise_if_dropped()
+            await self._dispatcher.command("set_version", label=label)
+            self._on_commit()
+
+    async def end(self) -> None:
+        async with self._step():
+            self._raise_if_dropped()
+            if not self.is_open:
+                raise HttpError(400, "No weight update is open; POST /begin_weight_update first.")
+            await self._commit()
+
+    async def end_with_pause(self) -> None:
+        async with self._step():
+            self._raise_if_dropped()
+            if self.is_open and not self._was_begun:
+                await self._commit()
+
+    async def discard(self, even_if_begun: bool) -> None:
+        """Before a new round of updating."""
+        async with self._step():
+            if self.is_open and (even_if_begun or not self._was_begun):
+                await self._call("abort")
+        self._failure = None
+
+    @contextlib.asynccontextmanager
+    async def _step(self) -> AsyncIterator[None]:
+        async with self._lock:
+            if self._expiry is not None:
+                self._expiry.cancel()
+            try:
+                yield
+            finally:
+                self._expiry = asyncio.create_task(self._expire()) if self.is_open else None
+
+    async def _expire(self) -> None:
+        """A trainer that dies between two buckets closes no connection that anyone reads."""
+        await asyncio.sleep(self._seconds)
+        async with self._lock:
+            if self.is_open:
+                with contextlib.suppress(HttpError):  # the server is shutting down
+                    await self._call("abort")
+                    await self._dropped(f"no bucket came for {self._seconds:g} s (--transfer-seconds)")
+
+    async def _begin(self) -> None:
+        await self._call("begin", in_place=self._in_place)
+        self._was_begun = False
+        self._label = self._failure = None
+
+    async def _commit(self) -> None:
+        try:
+            await self._command("commit_update", label=self._label)
+        finally:
+            self._failure = None  # the caller is told now
+        self._on_commit()
+
+    async def _call(self, method: str, **arguments: Any) -> None:
+        await self._command("transfer", method=method, arguments=arguments)
+
+    async def _command(self, name: str, **arguments: Any) -> None:
+        was_open = self.is_open
+        try:
+            await self._dispatcher.command(name, **arguments)
+        except HttpError as error:
+            if was_open and not self.is_open:
+                await self._dropped(str(error))
+            raise
+
+    async def _dropped(self, cause: str) -> None:
+        logger.warning("A weight update was dropped: %s", cause)
+        self._failure = cause
+        if self._in_place and not self._dispatcher.state.ready:  # they would wait for weights that may never come
+            await self._dispatcher.abort()
+
+    def _raise_if_dropped(self) -> None:
+        if (cause := self._failure) is not None:
+            self._failure = None
+            raise HttpError(400, f"The weight update was dropped, so send it again: {cause}")
