@@ -25,6 +25,9 @@ ROUTER_HEADER = "x-megaroll-router"
 _SETTLING_SECONDS = 5.0
 _DOWN_SECONDS = 600.0  # for which a worker that is down, and so may be draining, keeps its requests
 _RESURVEY_SECONDS = 2.0
+# A worker that has just gone stale is probably finishing the same update, so it is checked often for a while.
+_EAGER_SECONDS = 30.0
+_EAGER_INTERVAL = 0.05
 _EXPIRIES_AT_ONCE = 500
 _LOAD_SERIES = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 
@@ -132,6 +135,7 @@ class Fleet:
     async def _checks(self, worker: Worker) -> AsyncIterator[bool]:
         """Yields the result of each check, and ends the calls of a worker that stays down."""
         up_time = time.monotonic()
+        eager_until = 0.0
         while True:
             is_fit = await self._check(worker)
             if worker.state != "down":
@@ -141,7 +145,14 @@ class Fleet:
             worker.checked.set()
             await self._started.wait()
             yield is_fit
-            await asyncio.sleep(self._options.health_interval)
+            interval = self._options.health_interval
+            if worker.state in ("stale", "catching-up") and time.monotonic() < eager_until:
+                interval = min(interval, _EAGER_INTERVAL)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(interval):
+                    await worker.went_stale.wait()
+                worker.went_stale.clear()
+                eager_until = time.monotonic() + _EAGER_SECONDS
 
     async def _replay(self, worker: Worker) -> None:
         worker.become("catching-up")

@@ -92,6 +92,7 @@ class Worker(Load):
     num_requests: int = 0
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # once its first check and replay are over
     checked: asyncio.Event = field(default_factory=asyncio.Event)  # once its first check is over
+    went_stale: asyncio.Event = field(default_factory=asyncio.Event)  # until its checks have taken note
     _waits: dict[asyncio.Timeout, bool] = field(default_factory=dict)  # of the open calls; True for the router's own
 
     @property
@@ -123,6 +124,8 @@ class Worker(Load):
             self.breaker.close()
             self.applied = dict.fromkeys(self.applied)
             self.forget_prefixes()
+        if (self.state, state) == ("ready", "stale"):
+            self.went_stale.set()
         if state != "catching-up":
             self.settled.set()
             self.reason = reason

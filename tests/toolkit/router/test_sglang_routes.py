@@ -70,6 +70,17 @@ def test_workers_that_a_trainer_updates_together_are_never_stale(pair, route, ca
     assert "stale" not in caplog.text and router.workers("state") == ["ready", "ready"]
 
 
+def test_a_worker_that_finishes_an_update_later_need_not_wait_for_its_next_check(pair, route):
+    for worker, version in zip(pair, "01", strict=True):
+        worker.routes["/v1/models"] = reply(200, {"data": [{"id": "a", "owned_by": "megaroll"}]})
+        worker.routes["/server_info"] = reply(200, {"weight_version": version})
+    router = route(pair[:1], health_interval=3600)
+    router.post("/add_worker", params={"url": pair[1].url})
+    router.wait_for("stale", "ready")
+    pair[0].routes["/server_info"] = pair[1].routes["/server_info"]
+    router.wait_for("ready", "ready")
+
+
 def test_a_late_worker_sleeps_until_the_cache_is_woken(pair, route):
     for worker in pair:
         worker.routes |= dict.fromkeys(("/release_memory_occupation", "/resume_memory_occupation"), OK)
