@@ -73,6 +73,8 @@ class WeightUpdates:
             await self._commit()
 
     async def end_with_pause(self) -> None:
+        if not self._dispatcher.paused:
+            return
         async with self._step():
             self._raise_if_dropped()
             if self.is_open and not self._was_begun:

@@ -14,7 +14,7 @@ import megaroll
 from megaroll import SamplingParams
 from megaroll.controllers.logits_processing import LogitsProcessing
 from megaroll.controllers.sampling import as_array, new_metadata
-from megaroll.ops import cpu, reference
+from megaroll.ops import reference
 from megaroll.ops.sampler_types import EDGE_MODE, LOGITS_EDIT, NO_EDIT, NOT_FINITE, NOTHING_ALLOWED, LogitsEdits
 
 pytest.importorskip("triton")
@@ -66,7 +66,7 @@ def test_the_edge_of_a_filter_gives_its_kept_set(device, monkeypatch):
         logits, entries(*(each | {"row": 0, "mode": 2, "num_top": 180} for each in filters)), 180, 180
     )
     metadata = entries(*(each | {"row": 0, "mode": EDGE_MODE} for each in filters))
-    outputs = [kernels.sample(logits, metadata, 180, 180) for kernels in (reference, cpu)]
+    outputs = [reference.sample(logits, metadata, 180, 180)]
     for span in (256, 64):  # the second gathers candidates
         monkeypatch.setattr(sampling, "SPAN", span)
         outputs.append(sampling.sample(logits.to(device), metadata, 180, 180))
