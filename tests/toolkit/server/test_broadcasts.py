@@ -159,8 +159,8 @@ def test_an_update_in_place_and_the_time_limit(root, bits):
 
 @pytest.mark.heavy
 def test_a_round_of_slime_on_servers_of_several_ranks_behind_the_router(tiny):
-    """The model's first layer is dense."""
-    old, new = (tiny("qwen3_moe", mlp_only_layers=(0,), num_hidden_layers=3, seed=seed) for seed in (0, 1))
+    """Every other layer of the model is dense."""
+    old, new = (tiny("qwen3_moe", decoder_sparse_step=2, num_hidden_layers=4, seed=seed) for seed in (0, 1))
     sampling = {"temperature": 0.8, "top_p": 0.7, "ignore_eos": True}
     with (
         serving(old, *CONTROL, "--tp", 2, launcher=(MEGAROLL,)) as sharded,
@@ -188,8 +188,8 @@ def test_a_round_of_slime_on_servers_of_several_ranks_behind_the_router(tiny):
             reply = router.post("/generate", body | {"routed_experts_start_len": start}).json()
             assert scores_of(reply) == (expected.generated_tokens, expected.generated_log_probs)
             assert kept_sets_of(reply) == [sorted(top) for top in expected.generated_top_logprobs]
-            routes = unpacked(reply["meta_info"]["routed_experts"]).reshape(len(PROMPT) + 4 - start, 3, 3)
-            assert routes[:, 1:].tolist() == expected.routed_experts[start:] and not routes[:, 0].any()
+            routes = unpacked(reply["meta_info"]["routed_experts"]).reshape(len(PROMPT) + 4 - start, 4, 3)
+            assert routes[:, 1::2].tolist() == expected.routed_experts[start:] and not routes[:, ::2].any()
         assert router.workers("requests") == [2, 2]
 
         chat = {"messages": [{"role": "user", "content": "a"}], "input_ids": PROMPT, "return_meta_info": True}
@@ -197,7 +197,8 @@ def test_a_round_of_slime_on_servers_of_several_ranks_behind_the_router(tiny):
             "choices"
         ]
         assert (
-            unpacked(choice["meta_info"]["routed_experts"]).reshape(-1, 3, 3)[:, 1:].tolist() == expected.routed_experts
+            unpacked(choice["meta_info"]["routed_experts"]).reshape(-1, 4, 3)[:, 1::2].tolist()
+            == expected.routed_experts
         )
 
         single.post("/pause_generation", {})
