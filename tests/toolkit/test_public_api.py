@@ -81,7 +81,7 @@ def flags():
 
 def http_routes():
     for route in (route for each in routes.routers(speaks=False) for route in each.routes):
-        yield f"serve {','.join(sorted(route.methods))} {route.path}"
+        yield f"serve {','.join(sorted(route.methods))} {route.path.replace('{name:path}', 'NAME')}"
     for path in (*router.FORWARDED_ROUTES, *router.CONTROL_ROUTES, *router.STATE_ROUTES, *router.WORKER_ROUTES):
         yield f"route {path}"
 
