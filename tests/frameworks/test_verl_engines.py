@@ -149,18 +149,19 @@ def test_images_reach_the_engine_and_the_training_pass(one_rank, tmp_path):
     results = queue.SimpleQueue()
     adapter.connect(SimpleNamespace(deliver=SimpleNamespace(remote=results.put)))
     rows, outputs, inputs = [], [], []
-    for images in ([picture(0), picture(1)], []):
+    # In the last sample the response holds the image, as when a tool returns one.
+    for images, start in (([picture(0), picture(1)], None), ([], None), ([picture(2)], None), ([picture(2)], 1)):
         parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": "The sky is"}]
         prompt, pixels = reference.inputs([{"role": "user", "content": parts}], **options)
         params = {"temperature": verl_ranks.TEMPERATURE, "logprobs": True}
         assert adapter.submit([Generate(0, prompt, params, images or None, options)]) == []
         ((_, output),) = results.get(timeout=TIMEOUT)
-        response = torch.tensor(output.token_ids)
-        rows.append({"prompts": torch.tensor(prompt), "responses": response, "response_mask": response >= 0})
+        head, response = torch.tensor(prompt + output.token_ids).tensor_split([start or len(prompt)])
+        rows.append({"prompts": head, "responses": response, "response_mask": response >= 0})
         outputs.append(output)
         inputs.append(pixels)
     adapter.sleep()
     data = verl_ranks.batch(rows, compute_loss=False)
     tu.assign_non_tensor_stack(data, "multi_modal_inputs", inputs)
-    for scores, row, output in zip(worker.infer_batch(data)["log_probs"].unbind(), rows, outputs, strict=True):
-        assert scores[len(row["prompts"]) - 1 : -1].tolist() == output.log_probs
+    for scores, output in zip(worker.infer_batch(data)["log_probs"].unbind(), outputs, strict=True):
+        assert scores[-len(output.token_ids) - 1 : -1].tolist() == output.log_probs

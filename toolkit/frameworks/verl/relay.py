@@ -53,7 +53,6 @@ class Relay:
         self._keys = itertools.count()
         self._admitting = asyncio.Condition()
         self._is_paused = self._rejects = False
-        self._global_steps = 0  # of the last output
 
     async def generate(
         self,
@@ -71,18 +70,16 @@ class Relay:
         async with self._admitting:
             await self._admitting.wait_for(lambda: self._rejects or not self._is_paused)
         if self._is_paused:  # verl's client takes it to another replica
-            return TokenOutput(token_ids=[], stop_reason="aborted", extra_fields={"global_steps": self._global_steps})
+            return TokenOutput(token_ids=[], stop_reason="aborted")
         leader = min(self._leaders, key=lambda each: len(each.open))
         key = next(self._keys)
         output = leader.open[key] = asyncio.get_running_loop().create_future()
         leader.send(Generate(key, prompt_ids, sampling_params, image_data, mm_processor_kwargs))
         try:
-            result = await asyncio.shield(output)
+            return await asyncio.shield(output)
         except asyncio.CancelledError:
             leader.send(Abort(key))
             raise
-        self._global_steps = result.extra_fields["global_steps"]
-        return result
 
     async def deliver(self, results: list[Result]) -> None:
         for leader in self._leaders:

@@ -23,6 +23,7 @@ class StandaloneWorker(CheckpointEngineWorker):
 
 
 class Replica(RolloutReplica):
+    workers: list[Any]
     _job: list[Any] | None = None  # all the trainer's workers, if the engine lives among them
 
     async def init_hybrid(self, worker_group: Any) -> None:
