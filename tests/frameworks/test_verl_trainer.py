@@ -91,6 +91,7 @@ def test_ep_2_with_routing_replay(cluster, tiny, tmp_path):
     assert_exact(train(cluster, tmp_path, tiny("qwen3_moe"), TWO_NODES | settings))
 
 
+@pytest.mark.slow
 def test_pp_2_with_an_adapter(cluster, tiny, tmp_path):
     settings = {
         f"{MEGATRON}.pipeline_model_parallel_size": 2,
@@ -103,6 +104,7 @@ def test_pp_2_with_an_adapter(cluster, tiny, tmp_path):
     assert steps[1]["actor/kl_loss"] == 0 < steps[2]["actor/kl_loss"]
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_weights_in_another_layout(cluster, tiny, tmp_path):
     settings = {f"+{ROLLOUT}.engine_kwargs.megaroll.attach": False, f"{ROLLOUT}.tensor_model_parallel_size": 2}
     assert_exact(train(cluster, tmp_path, tiny(), TWO_NODES | settings))
@@ -113,6 +115,7 @@ def test_verls_megatron_engine_at_dp_2(cluster, tiny, tmp_path):
     assert_exact(train(cluster, tmp_path, tiny(), TWO_NODES | settings))
 
 
+@pytest.mark.slow
 def test_the_colocated_async_trainer(cluster, tiny, tmp_path):
     settings = {"trainer.v1.trainer_mode": "colocate_async", "trainer.total_training_steps": 3}
     steps = train(cluster, tmp_path, tiny(), settings)

@@ -1,12 +1,14 @@
 """A Ray cluster of two nodes on this machine, with room for one rank on each. Start it only with loopback alone."""
 
+import inspect
 import os
 import shlex
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -68,15 +70,33 @@ def fork_server(folder):
 def two_nodes(python):
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, ENVIRONMENT, RAY_TMPDIR=folder):
         from ray import cluster_utils
+        from ray._private import services
         from ray._private.node import Node
 
         node = {"num_cpus": 16, "num_gpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
         nodes = cluster_utils.Cluster(enable_token_auth=False)  # which would leave a token in the home folder
         try:
-            # It is this process that asks for the cloud's metadata, and no test needs it.
-            with mock.patch.object(Node, "start_api_server"):
+            with (
+                mock.patch.object(Node, "start_api_server"),  # the process that asks for the cloud's metadata
+                mock.patch.object(services, "start_raylet", _with_agent_ports(services.start_raylet)),
+            ):
                 nodes.add_node(include_dashboard=False, **node)
-            nodes.add_node(**node)
+                nodes.add_node(**node)
             yield Cluster(nodes.address, python)
         finally:
             nodes.shutdown()
+
+
+def _with_agent_ports(start_raylet):
+    """A raylet dies unless its agents report their ports within 15 s, which is too soon on a busy machine."""
+
+    def start(*given, **named):
+        arguments = inspect.signature(start_raylet).bind(*given, **named).arguments
+        with ExitStack() as stack:
+            for agent in ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent"):
+                port = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+                arguments[f"{agent}_port"] = port
+                Path(arguments["session_dir"], f"{agent}_port_{arguments['node_id']}").write_text(str(port))
+        return start_raylet(**arguments)
+
+    return start
