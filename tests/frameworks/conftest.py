@@ -5,18 +5,17 @@ import os
 import socket
 
 import pytest
+from support import ray_cluster
 
 if importlib.util.find_spec("verl") is None:
     collect_ignore_glob = ["*"]
 else:
-    os.environ["VERL_PLATFORM"] = "cpu"  # which verl reads as it is imported
+    os.environ.update(ray_cluster.ENVIRONMENT)  # verl and Ray read it as they are imported
 
 
 @pytest.fixture(scope="session")
 def forks(tmp_path_factory):
-    from support.ray_cluster import fork_server
-
-    with fork_server(tmp_path_factory.mktemp("forks")) as server:
+    with ray_cluster.fork_server(tmp_path_factory.mktemp("forks")) as server:
         yield server
 
 
@@ -31,7 +30,5 @@ def loopback_alone():
 
 @pytest.fixture(scope="session")
 def cluster(loopback_alone, forks):
-    from support.ray_cluster import two_nodes
-
-    with two_nodes(forks) as running:
+    with ray_cluster.two_nodes(forks) as running:
         yield running

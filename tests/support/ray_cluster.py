@@ -22,6 +22,7 @@ ENVIRONMENT = {
     "PYTHONPATH": str(ROOT / "tests"),
     "GLOO_SOCKET_IFNAME": "lo",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "disabled",  # the fork server reads it as it imports Ray
     "RAY_DEDUP_LOGS": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: the address is loopback, and Ray looks for no other
     "RAY_enable_worker_prestart": "0",
