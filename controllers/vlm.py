@@ -91,10 +91,16 @@ class VLMTextGenerationController(TextGenerationController):
         self, prompt: Any, last_token: int, messages: Any, chat_settings: Mapping[str, Any]
     ) -> tuple[list[int], list[Any]]:
         """`tokenize_next_turn`, and the images of `messages`."""
-        prompt = self.with_images(prompt, None, chat_settings)[0]
-        messages, images = self.with_images(messages, None, chat_settings)
+
+        def render_chat(chat: Any, **settings: Any) -> str:
+            return self._text.render_chat(self.with_images(chat, None, settings)[0], **settings)
+
+        def encode(piece: str, **_: Any) -> list[int]:
+            return self.tokenize_text(piece or [], add_special_tokens=False)
+
+        images = image_prompts.named_in(messages)
         text = copy.copy(self._text)
-        vars(text)["encode"] = lambda piece, **_: self.tokenize_text(piece or [], add_special_tokens=False)
+        vars(text).update(render_chat=render_chat, encode=encode)
         tokens = tokens_after_turn(text, prompt, last_token, messages, self._end_tokens, chat_settings)
         return self.tiles.expand(tokens, images, from_text=True)[0], images
 
