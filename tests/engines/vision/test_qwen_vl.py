@@ -32,7 +32,9 @@ def assert_matches(engine, reference, messages, **options):
     prompt, pixels = reference.inputs(messages, **options)
     assert result.prompt_tokens == prompt, result.error
     expected = reference.log_probs(prompt, result.generated_tokens, pixels).tolist()
-    assert result.generated_log_probs == pytest.approx(expected, abs=1e-4)
+    # transformers computes the delta net in chunks, which rounds otherwise.
+    tolerance = 5e-4 if "qwen3_5" in reference.model.config.model_type else 1e-4
+    assert result.generated_log_probs == pytest.approx(expected, abs=tolerance)
     return result, pixels
 
 
