@@ -88,7 +88,7 @@ def _by_module(saved: SavedAdapter, architecture: Architecture, num_added: int) 
             expected = _table_shape(pair, architecture, num_added)
         elif (shape := shapes.get(f"{pair.module}.weight")) is not None:
             parts = output_parts(architecture, pair.module, shape[0])
-            if pair.part == 1 and not parts.any():  # an MLP with no gate has only its up projection
+            if pair.part == 1 and pair.module.endswith("linear_fc1") and not parts.any():  # it has no gate
                 pair = pair._replace(part=0)
             expected = shape[0] if pair.part is None else len(_rows_of(pair, architecture, parts)), shape[1]
         else:
