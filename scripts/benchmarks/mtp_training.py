@@ -19,12 +19,13 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import AutoModelForCausalLM
 
 from benchmarks import models, mtp_data
 from benchmarks.mtp_data import Conversations
 
-BATCH = 4  # conversations
+BATCH = 12  # conversations
 NUM_TARGETS = 2048  # a step's softmax is over the tokens of its own text and the commonest others
 HELD_OUT = 32
 
@@ -73,11 +74,9 @@ def train(model: Any, data: Conversations, epochs: int) -> Mtp:
     spread = data.hidden[:HELD_OUT].float().flatten(0, 1).std(0)
     matrices = [each for each in mtp.parameters() if each.ndim == 2]
     gains = [each for each in mtp.parameters() if each.ndim == 1]
-    optimizer = torch.optim.AdamW(
-        [{"params": matrices, "weight_decay": 0.1}, {"params": gains, "weight_decay": 0}], 2e-3, (0.9, 0.95), fused=True
-    )
+    optimizers = [torch.optim.Muon(matrices, 0.015, weight_decay=0.1, momentum=0.9), torch.optim.Adam(gains, 5e-3)]
     batches = torch.cat([HELD_OUT + torch.randperm(len(data.tokens) - HELD_OUT) for _ in range(epochs)]).split(BATCH)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 30, 1 - step / len(batches)))
+    schedules = [LambdaLR(each, lambda step: 1 - step / len(batches)) for each in optimizers]
     for step, rows in enumerate(batches, 1):
         predicted, wanted = predictions(mtp, model, data, rows)
         targets = head[counts.index_fill(0, data.tokens[rows].flatten(), counts.max()).topk(NUM_TARGETS).indices]
@@ -85,9 +84,10 @@ def train(model: Any, data: Conversations, epochs: int) -> Mtp:
         loss = F.cross_entropy((predicted.bfloat16() @ targets.T).float(), teacher)
         (loss + F.smooth_l1_loss(predicted / spread, wanted / spread)).backward()
         nn.utils.clip_grad_norm_(mtp.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
         if step % math.ceil(len(batches) / epochs) == 0 or step == len(batches):
             print(
                 f"step {step}: agrees with the model on {agreement(mtp, model, data):.1%} of held-out tokens",
