@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import combinations, families, forked, rl_loop
 from support.lora import save_peft
+from support.mtp import save_with_mtp
 from support.tiny_qwen_vl import save_tiny_qwen_vl
 from support.tiny_vlm import IMAGE_TOKEN, save_tiny_vlm
 
@@ -37,6 +38,9 @@ PRECISIONS = {"bfloat16": (("compute_dtype", "bfloat16"),), "int8": (("quantizat
 ALL += [(2, "dense-int8", 1, 2, 1), (2, "vision-bfloat16", 2, 1, 1), (4, "experts-bfloat16-int8", 2, 1, 2)]
 ALL += [(1, "mrope", 1, 1, 1), (4, "mrope", 1, 2, 2)]
 TRAINED = [case for case in ALL if "int8" not in case[1]]  # a training pass never quantizes
+PRECISIONS["mtp"] = (("speculation", "mtp"),)
+ALL += [(1, "windows-mtp", 1, 1, 1), (2, "windows-mtp", 1, 2, 1)]
+FEATURES += ["drafted with an MTP layer", "gave back a block"]
 
 
 def seeds_of(case):
@@ -85,6 +89,11 @@ def models(tiny, tmp_path_factory):
         )
         for name, pair in folders.items()
     }
+    windows = [
+        tiny("qwen2", seed=seed, use_sliding_window=True, sliding_window=9, max_window_layers=1) for seed in (0, 1)
+    ]
+    with_mtp = [save_with_mtp(folder, tmp_path_factory.mktemp("mtp")) for folder in windows]
+    models["windows"] = models["dense"]._replace(folders=with_mtp)
     for name in (case[1] for case in ALL):
         base, *precisions = name.split("-")
         models[name] = models[base]._replace(precision=sum((PRECISIONS[each] for each in precisions), ()))
@@ -113,7 +122,7 @@ def solo(models):
     with ExitStack() as stack:
         yield {
             name: [
-                stack.enter_context(megaroll.load(folder, **PLAIN, **dict(model.precision))) for folder in model.folders
+                stack.enter_context(megaroll.load(folder, **dict(model.precision) | PLAIN)) for folder in model.folders
             ]
             for name, model in models.items()
         }

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from support import threads
+from support.pool_audit import audit
 from support.tiny_hf import VOCAB_SIZE, tiny_tokenizer
 from support.tiny_vlm import IMAGE_TOKEN, picture
 
@@ -119,7 +120,7 @@ class _Game:
             "max_batch_tokens": rng.choice([9, 24, 256]),
             "policy": rng.choice(["fcfs", "priority", "lpm"]),
             "prefix_caching": rng.random() < 0.8,
-            "speculation": rng.random() < 0.7,
+            "speculation": rng.random() < 0.7 and dict(model.precision).get("speculation", True),
             "max_loras": (slots := rng.randint(1, 3)),
             "max_cached_loras": slots,
         }
@@ -127,7 +128,8 @@ class _Game:
         self.fired[options["policy"]] += 1
         self.shared, self.own, self.added, self.ids, self.aborted = [], [], {}, [], set()
         update_from_output = self.engine.scheduler.update_from_output
-        self.engine.scheduler.update_from_output = lambda step: (self.count(step), update_from_output(step))
+        scheduler = self.engine.scheduler
+        scheduler.update_from_output = lambda step: (self.count(step), update_from_output(step), audit(scheduler))
 
     def words(self, low, high):
         return [self.rng.randrange(VOCAB_SIZE) for _ in range(self.rng.randint(low, high))]
@@ -250,6 +252,8 @@ class _Game:
     def count(self, step):
         fired = self.fired
         fired["preempted for blocks"] += step.preempted
+        fired["drafted with an MTP layer"] += any(step.draft_depths or ())
+        fired["gave back a block"] += any(chunk.sequence.num_passed for chunk in step.chunks)
         fired["copied a shared block"] += bool(step.block_copies)
         fired["mixed adapters in a step"] += len({p.sequence.request.sampling_params.lora for p in step.chunks}) > 1
         for sequence, _, end, draft in step.chunks:

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.pool_audit import audit
 from support.results import bits, mixed_requests
+from transformers import AutoModelForCausalLM
 
 import megaroll
 from megaroll import SamplingParams, rl
@@ -26,13 +27,13 @@ def save_with_mtp(source, folder, good=True):
     shutil.copytree(source, folder, dirs_exist_ok=True)
     config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     count, size = config["num_hidden_layers"], config["hidden_size"]
-    is_qwen = config["model_type"].startswith(("qwen3_next", "qwen3_5"))
+    root, layer = _prefixes(config)
+    is_qwen = root == "mtp."
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape):
         return 0.15 * torch.randn(shape, generator=generator)
 
-    root, layer = ("mtp.", "mtp.layers.0.") if is_qwen else (f"model.layers.{count}.",) * 2
     for name, tensor in list(tensors.items()):
         if found := re.search(rf"\.layers\.{count - 1}\.(.*)", name):
             tensors[layer + found[1]] = tensor + noise(*tensor.shape) / 2
@@ -53,6 +54,43 @@ def save_with_mtp(source, folder, good=True):
     key = "mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers"
     (folder / "config.json").write_text(json.dumps(config | {key: 1}))
     return folder
+
+
+@torch.no_grad()
+def reference_logits(folder, scratch, tokens):
+    """Of the MTP layer, by transformers' own modules: it takes the place of the model's last layer and final norm."""
+    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    count = config["num_hidden_layers"]
+    root, layer = _prefixes(config)
+    enorm, hnorm, projection, final = (
+        tensors.pop(f"{root}{name}.weight") for name in (_QWEN if root == "mtp." else _DEEPSEEK)
+    )
+    own = {name.removeprefix(layer): tensors.pop(name) for name in list(tensors) if name.startswith(layer)}
+
+    def load(name, tensors):
+        shutil.copytree(folder, scratch / name)
+        save_file(tensors, scratch / name / "model.safetensors", {"format": "pt"})
+        return AutoModelForCausalLM.from_pretrained(scratch / name, dtype=torch.float32, attn_implementation="eager")
+
+    def normalize(x, gain):
+        model.model.norm.weight.copy_(gain)
+        return model.model.norm(x)
+
+    ids = torch.tensor([tokens])
+    hidden = load("main", tensors).model(ids[:, :-1], use_cache=False).last_hidden_state
+    last = re.compile(rf".*\.layers\.{count - 1}\.")
+    model = load("mtp", {name: own[last.sub("", name)] if last.match(name) else each for name, each in tensors.items()})
+    x = torch.cat([normalize(model.model.embed_tokens(ids[:, 1:]), enorm), normalize(hidden, hnorm)], -1) @ projection.T
+    model.model.norm.weight.copy_(final)
+    model.model.layers[-1].register_forward_pre_hook(lambda _, args: (x, *args[1:]))
+    return model(ids[:, :-1], use_cache=False).logits[0]
+
+
+def _prefixes(config):
+    """Of the MTP layer's own tensors, and of those of its decoder layer."""
+    if config["model_type"].startswith(("qwen3_next", "qwen3_5")):
+        return "mtp.", "mtp.layers.0."
+    return (f"model.layers.{config['num_hidden_layers']}.",) * 2
 
 
 class Watch:

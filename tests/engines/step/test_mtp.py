@@ -1,12 +1,14 @@
 """Drafting with a model's MTP layer: it computes what Megatron's and transformers' do, and changes no output."""
 
 import json
+import re
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import forked, mtp
 from support import stock_megatron as stock
+from support.families import ROWS
 from support.mtp import Watch, drafts_of, save_with_mtp
 from support.results import bits, mixed_requests
 from support.running_ahead import AheadStage
@@ -91,6 +93,24 @@ def test_megatrons_layers_draft_from_its_files_and_from_memory_and_go_back(args,
             copy = stock.build(args, seed=1)
             assert stock.load_dist(copy, folder)["args"].mtp_num_layers == 2
             torch.testing.assert_close(stock.weights(copy), stock.weights(trainer), rtol=0, atol=0)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("family", [name for name in ROWS if re.match("deepseek_v3|glm4_moe|qwen3_next|qwen3_5", name)])
+def test_a_familys_layer_matches_transformers_and_converts_both_ways(saved, family, tmp_path):
+    folder = saved(family, good=False)
+    tokens, drafts = drafts_from(folder, max_batch_tokens=8)
+    assert_drafts_are(drafts, mtp.reference_logits(folder, tmp_path, tokens))
+    back = convert(convert(folder, tmp_path / "megatron", to="megatron"), tmp_path / "back", to="hf")
+    assert drafts_from(back) == (tokens, drafts)
+    own = re.compile(r"mtp\.(?!layers)|.*\.(enorm|hnorm|eh_proj|shared_head.norm)\.")
+    ours, theirs = (set(filter(own.match, load_file(each / "model.safetensors"))) for each in (back, folder))
+    assert ours == theirs and len(ours) == 4
+    prompts, params = mixed_requests(3, max_tokens=20)
+    with megaroll.load(saved(family), **MTP) as engine, megaroll.load(saved(family), speculation=False) as plain:
+        watch = Watch(engine)
+        found, expected = (bits(each.generate(prompts, sampling_params=params)) for each in (engine, plain))
+    assert found == expected and watch.counts["accepted"]
 
 
 @pytest.mark.parametrize(
