@@ -68,3 +68,26 @@ def test_the_same_memory_holds_a_longer_sequence(new_engine, model, monkeypatch)
     assert cache_bytes(engine) < budget * 0.6
     (shorter,) = engine.generate([[5] * 80], sampling_params=SamplingParams(max_tokens=9, ignore_eos=True))
     assert len(shorter.generated_tokens) == 9
+
+
+def test_recurrent_state_shares_the_budget_and_serves_every_kind_of_request(tiny, monkeypatch):
+    def results(engine):
+        first = engine.generate([list(range(5, 40))], sampling_params=SamplingParams(n=3, seed=0, max_tokens=20))
+        again = first[1].prompt_tokens + first[1].generated_tokens + [7]
+        turn = engine.generate([again], sampling_params=SamplingParams.greedy(max_tokens=12, logit_bias={7: 9.0}))
+        return first + turn + engine.score([again] * 3, [[1, 2, 3], [1, 2, 4, 5], [6, 7]])
+
+    with megaroll.load(tiny("qwen3_5_text"), prefix_caching=False, speculation=False, max_batch_size=1) as plain:
+        expected = bits(results(plain))
+        budget = 24 * plain.model.state_bytes_per_slot
+        give_memory(monkeypatch, 2 * budget)
+        monkeypatch.setattr(runner, "new_stage", AheadStage)
+        with megaroll.TextEngine(plain.text_generation_controller, block_size=4) as engine:
+            watch = Watch(engine)
+            assert engine.scheduler.limits.num_state_slots == 12 and 0.4 * budget < cache_bytes(engine) <= budget / 2
+            found = results(engine)
+            assert bits(found) == expected and found[3].num_cached_tokens >= 48 and watch.counts["accepted"]
+            engine.sleep()
+            give_memory(monkeypatch, budget * 9 // 10)
+            engine.wake()
+            assert engine.scheduler.limits.num_state_slots == 5 and bits(results(engine)) == expected
