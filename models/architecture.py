@@ -202,6 +202,8 @@ class Architecture:
 
     def of_mtp_layer(self) -> "Architecture":
         """The decoder layer in an MTP layer, as a model of its own: the last attention and MLP, with no window."""
+        if self.is_hybrid:
+            raise UnsupportedError("The MTP layers of a HybridModel, such as Nemotron 3's, are not supported.")
         mixers, mlps = zip(*map(self.blocks_of, reversed(range(self.num_layers))), strict=True)
         mixer = next((name for name in mixers if name and "attention" in name), "attention")
         mlp = next(filter(None, mlps), None)

@@ -7,8 +7,7 @@ from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.megatron import names
 
 _IN_MTP = re.compile(r"(?:module\.|model\.|language_model\.)*mtp\.layers\.(\d+)\.(.+)")
-# Newer releases have the second name, and a HybridModel holds the mixer and the MLP as a stack of two layers.
-_DECODER_LAYER = re.compile(r"^(transformer_layer|mtp_model_layer)\.(layers\.\d+\.)?")
+_DECODER_LAYER = re.compile(r"^(transformer_layer|mtp_model_layer)\.")  # newer releases have the second name
 _AS_DECODER = re.compile(r"^decoder\.layers\.(\d+)\.")
 
 

@@ -223,6 +223,8 @@ def test_layers_that_are_absent_or_damaged_stop_only_drafting(saved, tiny, tmp_p
         megaroll.load(tiny(), **MTP)
     with pytest.raises(MegarollError, match=r"speculation.*ngram"):
         megaroll.load(tiny(), speculation="eagle")
+    with pytest.raises(MegarollError, match="MTP layers of a HybridModel"):
+        open_checkpoint(tiny("nemotron_h")).architecture.of_mtp_layer()
     folder = save_with_mtp(tiny(), tmp_path / "damaged")
     tensors = load_file(folder / "model.safetensors")
     del tensors["model.layers.2.self_attn.k_proj.weight"]
