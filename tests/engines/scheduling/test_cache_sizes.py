@@ -84,7 +84,8 @@ def test_recurrent_state_shares_the_budget_and_serves_every_kind_of_request(tiny
         monkeypatch.setattr(runner, "new_stage", AheadStage)
         with megaroll.TextEngine(plain.text_generation_controller, block_size=4) as engine:
             watch = Watch(engine)
-            assert engine.scheduler.limits.num_state_slots == 12 and 0.4 * budget < cache_bytes(engine) <= budget / 2
+            assert engine.scheduler.limits.num_state_slots == 12
+            assert cache_bytes(engine) == pytest.approx(budget / 2, rel=0.05)  # in whole pages
             found = results(engine)
             assert bits(found) == expected and found[3].num_cached_tokens >= 48 and watch.counts["accepted"]
             engine.sleep()
