@@ -18,6 +18,7 @@ _ROW_COST = 0.08
 _ROW_COST_WITH_EXPERTS = 0.4  # a row then reads weights of its own
 _MAX_MTP_DEPTH = 3
 _MIN_MTP_ACCEPTANCE = 0.15  # below it, the MTP layer takes more time than it saves
+_MIN_ACCEPTANCE_TO_GO_DEEPER = 0.35
 
 Candidate = tuple[float, int, int]  # the chance that a draft token is accepted, its chunk's index, and the token
 
@@ -122,22 +123,25 @@ class MtpDrafter(Drafter):
             sequence.num_draft_hits += sequence.tokens[draft.length : draft.length + 1] == draft.tokens[:1]
 
     def depths(self, chunks: list[ScheduledChunk]) -> list[int] | None:
-        pays = [_mtp_pays_for(chunk.sequence) for chunk in chunks]
-        self.is_active = any(pays)
+        depths = [_depth_that_pays(chunk.sequence) for chunk in chunks]
+        self.is_active = any(depths)
         if not (self.is_active or self._in_lockstep):
             return None
         if not 0 < len(chunks) < self.spare_rows:
             return [0] * len(chunks)
-        most = 1 if self._in_lockstep else min(_MAX_MTP_DEPTH, cdiv(self.spare_rows, len(chunks)) - 1)
+        most = 1 if self._in_lockstep else cdiv(self.spare_rows, len(chunks)) - 1
         return [
-            min(most, max(1, _room(sequence) - len(draft) - 1)) if does and _samples_alone(sequence, end) else 0
-            for does, (sequence, _, end, draft) in zip(pays, chunks, strict=True)
+            min(depth, most, max(1, _room(sequence) - len(draft) - 1)) if _samples_alone(sequence, end) else 0
+            for depth, (sequence, _, end, draft) in zip(depths, chunks, strict=True)
         ]
 
 
-def _mtp_pays_for(sequence: Sequence) -> bool:
-    """Its acceptance so far counts as if it had begun with two hits in four."""
-    return sequence.generates and sequence.num_draft_hits + 2 >= _MIN_MTP_ACCEPTANCE * (sequence.num_drafts + 4)
+def _depth_that_pays(sequence: Sequence) -> int:
+    """By its acceptance so far, which counts as if it had begun with two hits in four."""
+    acceptance = (sequence.num_draft_hits + 2) / (sequence.num_drafts + 4)
+    if not sequence.generates or acceptance < _MIN_MTP_ACCEPTANCE:
+        return 0
+    return _MAX_MTP_DEPTH if acceptance > _MIN_ACCEPTANCE_TO_GO_DEEPER else 1
 
 
 def _samples_alone(sequence: Sequence, end: int) -> bool:
