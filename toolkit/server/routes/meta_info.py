@@ -119,7 +119,7 @@ def text_at_stop(model: Model, params: SamplingParams, delta: Delta, keeps_stop:
 def _finish_reason(sample: Delta) -> dict[str, Any] | None:
     if (finish := sample.finish) is None:
         return None
-    more = {"stop": {"matched": finish.matched}, "length": {"length": finish.num_tokens}}
+    more: dict[str, Any] = {"stop": {"matched": finish.matched}, "length": {"length": finish.num_tokens}}
     return {"type": finish.reason, **more.get(finish.reason, {})}
 
 
