@@ -20,10 +20,12 @@ from megaroll.checkpoints.pickles import load_archive
 from megaroll.checkpoints.safetensors_files import open_safetensors
 from megaroll.checkpoints.versions import unchanged
 from megaroll.models.lora.slots import EMBEDDING, HEAD
+from megaroll.models.lora.trained import TARGETS
 
 QKV, FC1 = "self_attention.linear_qkv", "mlp.linear_fc1"
 PROJ, FC2 = "self_attention.linear_proj", "mlp.linear_fc2"
-_MODULES = QKV, PROJ, FC1, FC2, "self_attention.in_proj", "self_attention.out_proj"
+LATENT_QUERY = "self_attention.linear_q_proj"  # PEFT calls it what it calls the first part of QKV
+_MODULES = [f"{block}.{target}" for target, block in TARGETS.items()]
 _TARGETS = "train adapters on the attention, a recurrent block, the dense MLP, the embeddings or the output layer"
 
 # PEFT's module: Megatron's, and which of its parts. None is all the parts of a family that fuses them itself.
@@ -31,7 +33,7 @@ _PEFT_LAYER: dict[str, tuple[str, int | None]] = {
     name: (module, None if module in (QKV, FC1) and len(names) == 1 else part)
     for family in FAMILIES.values()
     for module, names in family.layer_modules.items()
-    if module in _MODULES
+    if module in _MODULES and module != LATENT_QUERY
     for part, name in enumerate(names)
 }
 _PEFT_TABLES = {family.end_modules[EMBEDDING]: EMBEDDING for family in FAMILIES.values()} | {"lm_head": HEAD}

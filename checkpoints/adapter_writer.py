@@ -61,6 +61,8 @@ def _family_of(architecture: Architecture) -> Family:
     try:
         return FAMILIES[matching_config(architecture).model_type]
     except UnsupportedError:  # transformers cannot run this model, and we read any family's names
+        if architecture.latent is not None:
+            return FAMILIES["deepseek_v3"]
         return FAMILIES[
             "nemotron_h" if architecture.is_hybrid else "qwen3_5_text" if architecture.delta_net else "llama"
         ]

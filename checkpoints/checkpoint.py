@@ -175,6 +175,21 @@ def check_architecture(architecture: Architecture) -> None:
                 raise UnsupportedError("moe_latent_size is not supported with biases or a gated shared expert.")
         if experts.group_topk:
             checks.integer("moe_router_num_groups", experts.num_groups, experts.group_topk, experts.num_experts)
+            size, rest = divmod(experts.num_experts, experts.num_groups or 1)
+            if rest or not 0 < (experts.group_best or experts.topk // experts.group_topk) <= size:
+                raise CheckpointError(
+                    f"{experts.num_experts} experts do not make {experts.num_groups} groups, of which "
+                    f"{experts.group_topk} give a top-{experts.topk}; correct the model's settings."
+                )
+    if latent := architecture.latent:
+        if latent.q_lora_rank is not None:
+            checks.integer("q_lora_rank", latent.q_lora_rank, 1, 2**31 - 1)
+        checks.integer("kv_lora_rank", latent.kv_lora_rank, 1, 2**31 - 1)
+        checks.integer("v_head_dim", latent.v_head_dim, 1, 2**31 - 1)
+        if checks.integer("RoPE's channels", latent.qk_pos_emb_head_dim, 2, architecture.kv_channels - 1) % 2:
+            raise CheckpointError("RoPE has an odd number of channels; correct the model's settings.")
+        if architecture.qk_layernorm:
+            checks.number("attention_latent_norm_epsilon", architecture.attention_latent_norm_epsilon, 0)
     _check_recurrent_blocks(architecture)
     if isinstance(architecture.vision, NativeVision):
         _check_native_vision(architecture.vision, architecture)

@@ -63,6 +63,7 @@ class Experts:
     scaling_factor: float | None = None
     num_groups: int | None = None
     group_topk: int | None = None
+    group_best: int | None = None  # the scores whose sum ranks a group, if not Megatron's `topk // group_topk`
     shared_ffn_hidden_size: int | None = None
     shared_gate: bool = False
     latent_size: int | None = None  # the width of the routed experts' inputs and outputs, if not the hidden size
@@ -105,6 +106,22 @@ class Mamba:
     num_groups: int
     conv_kernel_dim: int = 4
     norm_epsilon: float = 1e-5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Latent:
+    """Multi-latent attention. A head's query and key have `kv_channels`, of which RoPE turns only the last."""
+
+    q_lora_rank: int | None  # None has no down projection
+    kv_lora_rank: int
+    qk_pos_emb_head_dim: int  # RoPE's channels, of which all heads share the key's
+    v_head_dim: int
+
+
+def latent_softmax_scale(kv_channels: int, factor: float, mscale_all_dim: float) -> float | None:
+    """DeepSeek's YaRN also scales the channels that RoPE does not turn. None is the plain scale."""
+    mscale = 1 + 0.1 * mscale_all_dim * math.log(max(factor, 1.0))
+    return None if mscale == 1 else mscale * mscale / math.sqrt(kv_channels)
 
 
 class LayerBlocks(NamedTuple):
@@ -153,6 +170,8 @@ class Architecture:
     window_rope: Rope | None = None  # if those layers have another than `rope`
     attn_logit_softcapping: float | None = None  # a score x becomes cap * tanh(x / cap)
     final_logit_softcapping: float | None = None  # and so does a logit
+    latent: Latent | None = None  # then `qk_layernorm` stands for the norms of the two latents
+    attention_latent_norm_epsilon: float | None = None  # theirs
 
     # Granite's, under transformers' names. Megatron has the first and the last only as a part of muP.
     embedding_multiplier: float = 1.0  # of the first layer's input
@@ -192,7 +211,9 @@ class Architecture:
         if self.blocks:
             return self.blocks[layer]
         has_experts = self.experts is not None and layer in self.experts.layers
-        mixer = "wide_norm_attention" if self.qk_norm_across_heads else "attention"
+        mixer = (
+            "wide_norm_attention" if self.qk_norm_across_heads else "latent_attention" if self.latent else "attention"
+        )
         return LayerBlocks(mixer, "experts" if has_experts else "mlp")
 
     def rope_of(self, layer: int) -> Rope | None:
@@ -236,6 +257,16 @@ class Architecture:
                 f"This is a speech model, which {user} does not take; use `megaroll speak`, `megaroll serve` "
                 "or the engine of `megaroll.load`."
             )
+
+
+def yarn_mscales(model: Architecture, factor: float) -> tuple[float, float]:
+    """The `mscale` and `mscale_all_dim` that give a latent model its scales, with that scaling factor."""
+    if (growth := 0.1 * math.log(max(factor, 1.0))) == 0:
+        return 1.0, 0.0
+    of_all = math.sqrt(model.softmax_scale * math.sqrt(model.kv_channels)) if model.softmax_scale else 1.0
+    scaling = model.rope.scaling if model.rope else None
+    of_rope = of_all * (scaling.attention_factor if isinstance(scaling, YarnScaling) else 1.0)
+    return round((of_rope - 1) / growth, 12), round((of_all - 1) / growth, 12)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,12 @@ class PagedKV:
     value_size: int
     window: int | None = None  # positions that a token sees, its own included
     dtype: torch.dtype | None = None  # if not that of the activations
+    values_in_keys: bool = False  # a latent cache: a key's first channels are its value
+
+    @property
+    def latent_size(self) -> int:
+        """As `Kernels.kv_cache` takes it."""
+        return self.value_size if self.values_in_keys else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,9 +101,9 @@ class StageCache:
         states = list(states)
         apart = windowed(states) if num_window_blocks else []
         for some, blocks in ([each for each in states if each not in apart], num_blocks), (apart, num_window_blocks):
-            for (num_groups, head_size, kv_dtype), alike in _by_shape(some, dtype).items():
+            for (num_groups, head_size, kv_dtype, latent_size), alike in _by_shape(some, dtype).items():
                 num_layers = 1 if scratch else len(alike)
-                cache = kernels.kv_cache(num_layers, num_groups, head_size, blocks, block_size, kv_dtype)
+                cache = kernels.kv_cache(num_layers, num_groups, head_size, blocks, block_size, kv_dtype, latent_size)
                 self.caches.append(cache)
                 for index, state in enumerate(alike):
                     self._layers[state] = CacheLayer(cache, 0 if scratch else index)
@@ -137,16 +143,16 @@ def bytes_per_token(states: Iterable[State], kernels: Kernels, dtype: torch.dtyp
     return sum(kernels.kv_bytes_per_token(len(alike), *shape) for shape, alike in shapes)
 
 
-def _by_shape(states: Iterable[State], dtype: torch.dtype) -> dict[tuple[int, int, torch.dtype], list[State]]:
-    """By number of groups, head size and precision."""
-    shapes: dict[tuple[int, int, torch.dtype], list[State]] = {}
+def _by_shape(states: Iterable[State], dtype: torch.dtype) -> dict[tuple[int, int, torch.dtype, int], list[State]]:
+    """By number of groups, head size, precision and latent size."""
+    shapes: dict[tuple[int, int, torch.dtype, int], list[State]] = {}
     for state in states:
         if not isinstance(state, PagedKV):
             continue
-        if state.key_size != state.value_size:
+        if state.key_size != state.value_size and not state.values_in_keys:
             raise UnsupportedError(
                 f"A layer has keys of size {state.key_size} and values of size {state.value_size}, "
                 "but the attention kernels need one size for both."
             )
-        shapes.setdefault((state.num_groups, state.key_size, state.dtype or dtype), []).append(state)
+        shapes.setdefault((state.num_groups, state.key_size, state.dtype or dtype, state.latent_size), []).append(state)
     return shapes

@@ -26,7 +26,9 @@ Matrix = _struct("Matrix", (_pointer, "data"), (_int, "outputs inputs precision 
 Norm = _struct("Norm", (_pointer, "weight bias"), (_int, "enabled centered"), (_real, "epsilon weight_offset"))
 Activation = _struct("Activation", (_int, "function gated"), (_real, "clamp linear_offset"))
 Heads = _struct("Heads", (_pointer, "data"), (_int, "token_stride group_stride"))
-Cache = _struct("Cache", (_pointer, "data"), (_int, "page_stride groups head_size block_size precision dot"))
+Cache = _struct(
+    "Cache", (_pointer, "data"), (_int, "page_stride groups head_size block_size precision dot latent_size")
+)
 Tokens = _struct("Tokens", (_pointer, "positions table_starts tables"))
 
 _rows = (_pointer, "rows")
@@ -41,7 +43,9 @@ Linear = _struct(
     (_int, "leaves"),
     (Activation, "activation"),
     _out,
+    (_int, "x_stride out_stride"),
 )
+HeadLinear = _struct("HeadLinear", (_pointer, "rows matrices x"), (_int, "heads head_size"), _out)
 Normalize = _struct("Normalize", _rows, (Norm, "norm"), (_pointer, "x"), (_int, "width"), _out)
 Activate = _struct("Activate", _rows, (Activation, "activation"), (_pointer, "x"), (_int, "width"), _out)
 Gather = _struct("Gather", _rows, (_pointer, "x select"), (_int, "width"), _out)
@@ -86,6 +90,7 @@ Route = _struct(
     (_int, "num_experts topk scoring num_groups group_topk"),
     (_real, "scaling_factor"),
     (_pointer, "experts weights"),
+    (_int, "group_best"),
 )
 GroupByExpert = _struct(
     "GroupByExpert",
@@ -171,7 +176,8 @@ _softmax = (_int, "width vocab_size"), (_real, "scale"), _out
 SoftmaxStatistics = _struct("SoftmaxStatistics", (_pointer, "rows logits"), *_softmax)
 SoftmaxGradient = _struct("SoftmaxGradient", (_pointer, "rows logits terms"), *_softmax)
 
-_IN_ORDER = [Pack, Embed, Linear, Normalize, Activate, Gather, Store, Attend, Sample, Shrink, Expand, Add, Scale]
+_IN_ORDER = [Pack, Embed, Linear, HeadLinear, Normalize, Activate, Gather, Store, Attend]
+_IN_ORDER += [Sample, Shrink, Expand, Add, Scale]
 _IN_ORDER += [Route, GroupByExpert, ExpertLinear, CombineExperts]
 _IN_ORDER += [MatrixProducts, AttentionGradient, NormGradient, SwigluGradient, SoftmaxStatistics, SoftmaxGradient]
 _IN_ORDER += [AllReduce, AllGather, AllToAll, PlanDispatch, AddExpertBiases]

@@ -55,6 +55,7 @@ class Bank:
         self.tiles = _upload(self._tiles, torch.empty(len(tiles), 3, dtype=torch.int32, device=device))
         self.table = torch.zeros(num_slots, FACTORS_WORDS, dtype=torch.int64, device=device)
         self.stored: dict[int, LowRank] = {}  # a [rank tile, input, rank]; b [output tile, rank, output], scaled
+        self.followers: dict[object, Bank] = {}  # banks that hold the same adapters in another form
 
     def num_floats(self, factors: LowRank) -> int:
         return round_up(len(factors.a), RANK_TILE) * self.inputs + self._members.size * factors.b.shape[1]
@@ -79,10 +80,18 @@ class Bank:
         ranks = [part.first_rank for part in parts] + [part.rank for part in parts]
         _upload(np.array([a.data_ptr(), b.data_ptr(), rank_tiles, depth, *ranks], np.int64), self.table[slot])
         self.stored[slot] = LowRank(a, b, parts)
+        for follower in self.followers.values():
+            follower.follow(self, slot)
 
     def clear(self, slot: int) -> None:
         if self.stored.pop(slot, None) is not None:
             self.table[slot].zero_()
+            for follower in self.followers.values():
+                follower.follow(self, slot)
+
+    def follow(self, bank: "Bank", slot: int) -> None:
+        """Take up a change in that slot of a bank whose follower this is."""
+        raise NotImplementedError
 
 
 class Groups:
@@ -94,6 +103,8 @@ class Groups:
         self._padded = padded
         self.table = torch.empty(self._most(max_rows), 2 + GROUP_ROWS, dtype=torch.int32, device=device)
         self.count = ctypes.c_int64()
+        self._on_host = np.zeros((0, 2 + GROUP_ROWS), np.int32)
+        self._by_heads: dict[int, Groups] = {}
 
     def assign(self, slots: np.ndarray) -> None:
         """`slots` has each row's slot, or NO_SLOT."""
@@ -106,12 +117,33 @@ class Groups:
                 table[count, :2] = (slot, len(some))
                 table[count, 2 : 2 + len(some)] = some
                 count += 1
-        self.count.value = len(table) if self._padded else count
+        self._set(table if self._padded else table[:count])
+
+    def by_head(self, heads: int) -> "Groups":
+        """Groups that follow these, for a `HeadBank`: row r of slot s becomes a row for each head."""
+        if heads not in self._by_heads:
+            with torch.inference_mode(False):  # later steps write it
+                self._by_heads[heads] = groups = Groups(1, 0, self.table.device)
+                groups.table = self.table.new_empty(len(self.table) * heads, 2 + GROUP_ROWS)
+            groups._set(_by_head(self._on_host, heads))
+        return self._by_heads[heads]
+
+    def _set(self, table: np.ndarray) -> None:
+        self._on_host = table
+        self.count.value = len(table)
         _upload(table, self.table[: len(table)])
+        for heads, groups in self._by_heads.items():
+            groups._set(_by_head(table, heads))
 
     def _most(self, rows: int) -> int:
         rows = power_of_two(rows)
         return min(rows, rows // GROUP_ROWS + self._num_slots)
+
+
+def _by_head(table: np.ndarray, heads: int) -> np.ndarray:
+    lines = table[:, None] * heads + np.arange(heads, dtype=np.int32)[:, None]
+    lines[:, :, 1] = table[:, 1:2]
+    return lines.reshape(-1, 2 + GROUP_ROWS)
 
 
 def _upload(values: np.ndarray, out: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megaroll.ops import abi
 from megaroll.ops.adapters import RANK_TILE, Bank, Groups
-from megaroll.ops.interface import UNROUNDED, Activation, AttentionMetadata, CosSin, Norm, Operands, Softmax
+from megaroll.ops.interface import UNROUNDED, Activation, AttentionMetadata, CosSin, HeadRows, Norm, Operands, Softmax
 from megaroll.ops.program import Program, Rows
 from megaroll.ops.recurrence import Recurrence, RecurrentShape, ScanInputs, StateMetadata, StateSlots
 from megaroll.ops.recurrent_program import record_gated_norm, record_scan
@@ -30,12 +30,14 @@ def wrap_matrix(weight: Tensor, gated: bool = False) -> None:
     return None
 
 
-def kv_cache(layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype) -> PagedCache:
-    return PagedCache(layers, groups, head_size, blocks, block_size, dtype)
+def kv_cache(
+    layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype, latent_size: int = 0
+) -> PagedCache:
+    return PagedCache(layers, groups, head_size, blocks, block_size, dtype, latent_size)
 
 
-def kv_bytes_per_token(layers: int, groups: int, head_size: int, dtype: torch.dtype) -> int:
-    return PagedCache.page_elements(layers, groups, head_size) * dtype.itemsize // abi.PAGE
+def kv_bytes_per_token(layers: int, groups: int, head_size: int, dtype: torch.dtype, latent_size: int = 0) -> int:
+    return PagedCache.page_elements(layers, groups, head_size, latent_size) * dtype.itemsize // abi.PAGE
 
 
 def embed(table: PackedMatrix, ids: Tensor, first_id: int = 0) -> Tensor:
@@ -46,6 +48,15 @@ def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None, leaves: 
     program = Program(matrix.instruction_set)
     out = x.new_empty(*x.shape[:-1], matrix.outputs)
     program.linear(_rows(x), x.contiguous(), matrix, out, bias=bias, leaves=leaves)
+    program.run()
+    return out
+
+
+def head_linear(x: Tensor, matrix: PackedMatrix, part: HeadRows) -> Tensor:
+    program = Program(matrix.instruction_set)
+    matrices = matrix.heads(part)
+    out = x.new_empty(len(x), part.heads, matrices[0].outputs + part.passed)
+    program.head_linear(Rows(len(x)), x.contiguous(), matrices, out)
     program.run()
     return out
 
@@ -90,12 +101,16 @@ def attend(
     metadata: AttentionMetadata,
     softmax: Softmax,
 ) -> Tensor:
-    qkv = torch.cat([queries.unflatten(1, (cache.groups, -1)), keys[:, :, None], values[:, :, None]], dim=2)
     program = Program()
     rows = Rows(len(queries))
-    out = queries.new_empty(queries.shape)
-    program.store(rows, qkv, cos_sin, cache, layer, metadata)
-    program.attend(rows, qkv, cache, layer, metadata, softmax, out.flatten(1))
+    out = queries.new_empty(*queries.shape[:2], cache.latent_size or cache.head_size)
+    if cache.latent_size:  # the kernel rotates in place
+        heads, keys = (each.clone(memory_format=torch.contiguous_format) for each in (queries[:, None], keys[:, None]))
+        program.store_latent(rows, heads, keys, cos_sin, cache, layer, metadata)
+    else:
+        heads = torch.cat([queries.unflatten(1, (cache.groups, -1)), keys[:, :, None], values[:, :, None]], dim=2)
+        program.store(rows, heads, cos_sin, cache, layer, metadata)
+    program.attend(rows, heads, cache, layer, metadata, softmax, out.flatten(1))
     program.run()
     return out
 

@@ -22,6 +22,12 @@ class RouterSettings(NamedTuple):
     num_groups: int = 0
     group_topk: int = 0  # 0 chooses among all groups
     scaling_factor: float = 1.0
+    group_best: int | None = None  # see `judges`
+
+    @property
+    def judges(self) -> int:
+        """How many of a group's best scores are added up to rank it. Megatron's rule is the default."""
+        return self.group_best or self.topk // max(1, self.group_topk)
 
 
 class SortedRows(NamedTuple):
@@ -98,7 +104,7 @@ class Routing:
         sizes = settings.num_experts, settings.topk
         if settings.group_topk:
             group_size = settings.num_experts // settings.num_groups
-            assert settings.group_topk <= settings.num_groups and 0 < settings.topk // settings.group_topk <= group_size
+            assert settings.group_topk <= settings.num_groups and 0 < settings.judges <= group_size
         assert 0 < settings.topk <= settings.num_experts
         choices = program.ints(self.experts), program.floats(self._weights, settings.topk)
         program.append(
@@ -112,6 +118,7 @@ class Routing:
             settings.group_topk,
             settings.scaling_factor,
             *choices,
+            settings.judges,
         )
         indexes = map(program.ints, (self.sorted_rows.starts, self.sorted_rows.tokens, self._places))
         row_weights = program.floats(self.sorted_rows.weights, 1)

@@ -69,6 +69,20 @@ class Operands(NamedTuple):
 UNROUNDED = Operands()
 
 
+class HeadRows(NamedTuple):
+    """Some rows of each head of a weight [heads * rows, inputs]: a matrix for each head, or its transpose."""
+
+    heads: int
+    rows: range
+    transposed: bool = False
+    passed: int = 0  # channels of a head that follow the matrix's inputs, and then follow its outputs unchanged
+
+    def of(self, weight: Tensor) -> Tensor:
+        """A view [heads, outputs, inputs]."""
+        matrices = weight.unflatten(0, (self.heads, -1))[:, self.rows.start : self.rows.stop]
+        return matrices.mT if self.transposed else matrices
+
+
 class Matrix(Protocol):
     """A weight [outputs, inputs] in the form that its back end multiplies fastest."""
 
@@ -107,10 +121,20 @@ class Kernels(Protocol):
         """A matrix that reads `weight` in place, or None if this back end needs a packed copy."""
 
     def kv_cache(
-        self, layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype
-    ) -> KVCache: ...
+        self,
+        layers: int,
+        groups: int,
+        head_size: int,
+        blocks: int,
+        block_size: int,
+        dtype: torch.dtype,
+        latent_size: int = 0,
+    ) -> KVCache:
+        """With a `latent_size` it holds only keys: so many of their channels are the value, and RoPE turns the rest."""
 
-    def kv_bytes_per_token(self, layers: int, groups: int, head_size: int, dtype: torch.dtype) -> int: ...
+    def kv_bytes_per_token(
+        self, layers: int, groups: int, head_size: int, dtype: torch.dtype, latent_size: int = 0
+    ) -> int: ...
 
     def embed(self, table: Any, ids: Tensor, first_id: int = 0) -> Tensor:
         """Rows `ids - first_id` of a matrix; zeros where that is out of range."""
@@ -120,6 +144,9 @@ class Kernels(Protocol):
 
         The result is rounded to the precision of `x`, unless `wide` keeps it in float32.
         """
+
+    def head_linear(self, x: Tensor, matrix: Any, part: HeadRows) -> Tensor:
+        """Each head of `x` [tokens, heads, size] times its own matrix."""
 
     def shrink(self, x: Tensor, bank: Bank, groups: Groups, leaves: int = 1) -> Tensor:
         """Each row of `x` times its adapter's first factor, summed as in `linear`: float32 [rows, bank.width]."""
@@ -144,7 +171,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Rotate, write keys and values [tokens, groups, size] to the cache, and attend over it.
 
-        `queries` are [tokens, heads, size], and so is the result.
+        `queries` are [tokens, heads, size], and so is the result. A latent cache ignores `values`, and the result
+        has the latent's size.
         """
 
     def state_slots(self, layers: int, shape: RecurrentShape, slots: int) -> StateSlots: ...

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,15 @@ class Program:
             self.floats(out, width),
         )
 
+    def head_linear(self, rows: Rows, x: Tensor, matrices: Sequence[PackedMatrix], out: Tensor) -> None:
+        """`Kernels.head_linear`. `x` and `out` are [rows, heads, size]."""
+        _, heads, size = x.shape
+        assert heads == len(matrices) == out.shape[1] and size >= matrices[0].inputs
+        table = (abi.Matrix * heads)(*map(self.matrix, matrices))
+        self.keep(table)
+        target = self.floats(out, size - matrices[0].inputs + matrices[0].outputs)
+        self.append(abi.HeadLinear, rows, ctypes.addressof(table), self.floats(x, size), heads, size, target)
+
     def shrink(self, x: Tensor, bank: Bank, groups: Groups, out: Tensor, leaves: int = 1) -> None:
         """Rows in no group, and ranks that their adapter lacks, stay as they are in `out`."""
         assert leaves in (1, 2, 4, 8) and bank.inputs % leaves == 0
@@ -130,13 +139,26 @@ class Program:
         size = cache.head_size
         heads = qkv.shape[2] - 2
         parts = [self._heads(qkv, cache, first) for first in (0, heads, heads + 1)]
-        rope: tuple[int | None, int, bool] = (None, 0, False)
-        if cos_sin is not None:
-            pairs = cos_sin.rows.shape[-1]
-            assert 2 * pairs <= size
-            rope = self.floats(cos_sin.rows, pairs), pairs, cos_sin.interleaved
+        rope = self._rope(cos_sin, size)
         norms = self._norm(query_norm, size), self._norm(key_norm, size)
         self.append(abi.Store, rows, *parts, heads, *norms, *rope, *self._cache(cache, layer, metadata))
+
+    def store_latent(
+        self,
+        rows: Rows,
+        queries: Tensor,
+        keys: Tensor,
+        cos_sin: CosSin | None,
+        cache: PagedCache,
+        layer: int,
+        metadata: AttentionMetadata,
+        norm: Norm | None = None,
+    ) -> None:
+        """`store` for a latent cache. Both are [tokens, 1, heads, size], and `norm` is that of the keys' latent."""
+        parts = self._heads(queries, cache, 0), self._heads(keys, cache, 0), abi.Heads()
+        rope = self._rope(cos_sin, cache.head_size - cache.latent_size)
+        norms = abi.Norm(), self._norm(norm, cache.latent_size)
+        self.append(abi.Store, rows, *parts, queries.shape[2], *norms, *rope, *self._cache(cache, layer, metadata))
 
     def attend(
         self,
@@ -151,7 +173,7 @@ class Program:
         select: Tensor | None = None,
     ) -> None:
         """Attend with the queries of `qkv`, after `store`. With `select`, row i of `out` is token `select[i]`."""
-        heads_per_group = qkv.shape[2] - 2
+        heads_per_group = qkv.shape[2] - (0 if cache.latent_size else 2)
         heads = heads_per_group * cache.groups
         if softmax.length is not None:  # every token sees what the last one does
             metadata = metadata._replace(positions=torch.full_like(metadata.positions, -1) + softmax.length)
@@ -163,7 +185,7 @@ class Program:
             softmax.window or 0,
             softmax.scale,
             self.weight(softmax.sinks, heads),
-            self.floats(out, heads * cache.head_size),
+            self.floats(out, heads * (cache.latent_size or cache.head_size)),
             self._address(cache.scores, torch.float32),
             len(cache.scores),
         )
@@ -238,6 +260,13 @@ class Program:
             return abi.Norm()
         weights = self.weight(norm.weight, width), self.weight(norm.bias, width)
         return abi.Norm(*weights, True, norm.centered, norm.epsilon, norm.weight_offset)
+
+    def _rope(self, cos_sin: CosSin | None, size: int) -> tuple[int | None, int, bool]:
+        if cos_sin is None:
+            return None, 0, False
+        pairs = cos_sin.rows.shape[-1]
+        assert 2 * pairs <= size
+        return self.floats(cos_sin.rows, pairs), pairs, cos_sin.interleaved
 
     def _heads(self, qkv: Tensor, cache: PagedCache, first: int) -> Any:
         _, groups, heads, size = qkv.shape

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megaroll.ops.adapters import Bank, Groups, LowRank
-from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, Norm, Softmax
+from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, HeadRows, Norm, Softmax
 from megaroll.ops.sampler_types import LOGPROBS_MODES, NONE, NOT_FINITE, NOTHING_ALLOWED, SamplerOutput
 
 ADAPTER_TILE = 8
@@ -41,7 +41,8 @@ class PlainMatrix:
 
 
 class PlainCache:
-    def __init__(self, blocks: Tensor) -> None:
+    def __init__(self, blocks: Tensor, latent_size: int) -> None:
+        self.latent_size = latent_size
         self.blocks = blocks  # [layer, (keys, values), block, slot, group, size]
 
     def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
@@ -61,12 +62,15 @@ def wrap_matrix(weight: Tensor, gated: bool = False) -> PlainMatrix:
     return PlainMatrix(weight)
 
 
-def kv_cache(layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype) -> PlainCache:
-    return PlainCache(torch.zeros(layers, 2, blocks, block_size, groups, head_size, dtype=dtype))
+def kv_cache(
+    layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype, latent_size: int = 0
+) -> PlainCache:
+    shape = layers, 1 if latent_size else 2, blocks, block_size, groups, head_size
+    return PlainCache(torch.zeros(shape, dtype=dtype), latent_size)
 
 
-def kv_bytes_per_token(layers: int, groups: int, head_size: int, dtype: torch.dtype) -> int:
-    return layers * 2 * groups * head_size * dtype.itemsize
+def kv_bytes_per_token(layers: int, groups: int, head_size: int, dtype: torch.dtype, latent_size: int = 0) -> int:
+    return layers * (1 if latent_size else 2) * groups * head_size * dtype.itemsize
 
 
 def embed(table: PlainMatrix, ids: Tensor, first_id: int = 0) -> Tensor:
@@ -78,6 +82,12 @@ def embed(table: PlainMatrix, ids: Tensor, first_id: int = 0) -> Tensor:
 def linear(x: Tensor, matrix: PlainMatrix, bias: Tensor | None = None, leaves: int = 1, wide: bool = False) -> Tensor:
     x = x.float() if wide else x
     return F.linear(x, matrix.weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def head_linear(x: Tensor, matrix: PlainMatrix, part: HeadRows) -> Tensor:
+    matrices = part.of(matrix.weight).to(x.dtype)
+    inputs = matrices.shape[2]
+    return torch.cat([torch.einsum("thi,hoi->tho", x[..., :inputs], matrices), x[..., inputs:]], dim=-1)
 
 
 def shrink(x: Tensor, bank: Bank, groups: Groups, leaves: int = 1) -> Tensor:
@@ -149,15 +159,17 @@ def attend(
     def slots_of(starts: Tensor, positions: Tensor) -> Tensor:
         return metadata.tables[starts + positions // block_size].long() * block_size + positions % block_size
 
-    queries = rotate(queries, cos_sin)
-    keys = rotate(keys, cos_sin)
-    slots[:, slots_of(metadata.table_starts, metadata.positions)] = torch.stack([keys, values]).to(slots.dtype)
-    out = torch.empty_like(queries)
+    latent = cache.latent_size
+    queries, keys = (torch.cat([x[..., :latent], rotate(x[..., latent:], cos_sin)], dim=-1) for x in (queries, keys))
+    written = keys[None] if latent else torch.stack([keys, values])
+    slots[:, slots_of(metadata.table_starts, metadata.positions)] = written.to(slots.dtype)
+    out = torch.empty_like(queries[..., : latent or None])
     ends = metadata.positions + 1 if softmax.length is None else torch.zeros_like(metadata.positions) + softmax.length
     for token, end in enumerate(ends.tolist()):
         visible = torch.arange(max(0, end - (softmax.window or end)), end)
         seen = slots[:, slots_of(metadata.table_starts[token], visible)].to(queries.dtype)
-        seen_keys, seen_values = seen.repeat_interleave(queries.shape[1] // keys.shape[1], dim=2)
+        seen = seen.repeat_interleave(queries.shape[1] // keys.shape[1], dim=2)
+        seen_keys, seen_values = seen[0], seen[-1, ..., : latent or None]
         scores = torch.einsum("hd,phd->hp", queries[token], seen_keys) * softmax.scale
         if softmax.softcap:
             scores = softmax.softcap * torch.tanh(scores / softmax.softcap)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megaroll.base.rounding import cdiv, round_up
 from megaroll.ops import abi, memory, native
-from megaroll.ops.interface import UNROUNDED, Operands
+from megaroll.ops.interface import UNROUNDED, HeadRows, Operands
 
 _MAX_GROUP, _MAX_BLOCK = 256, 64  # of csrc/quantize.h
 _MAX_SHARED_SCORES = 1 << 24
@@ -28,6 +28,7 @@ class PackedMatrix:
         self.gated = gated
         self.operands = operands
         self.instruction_set = kernels = native.chosen()
+        self._heads: dict[HeadRows, list[PackedMatrix]] = {}
         leaf = inputs // operands.leaves
         if operands.precision == "bfloat16":
             precision, dot, self._source_dtype = abi.BFLOAT16_PAIRS, kernels.bfloat16_dot, torch.bfloat16
@@ -50,6 +51,7 @@ class PackedMatrix:
     def write(self, first_row: int, rows: Tensor) -> None:
         rows = rows.detach().to("cpu", self.dtype).to(self._source_dtype).contiguous()
         assert rows.shape[1:] == (self.inputs,) and 0 <= first_row <= self.outputs - len(rows)
+        self._heads = {}
         self._run(abi.Pack(None, self.struct, rows.data_ptr(), first_row), len(rows))
 
     def read(self, ids: Tensor, first_id: int = 0) -> Tensor:
@@ -62,6 +64,16 @@ class PackedMatrix:
     def unpack(self) -> Tensor:
         return self.read(torch.arange(self.outputs, device="cpu")).to(self.dtype)
 
+    def heads(self, part: HeadRows) -> list["PackedMatrix"]:
+        """A copy of each head's matrix. It is kept until the next `write`, and does not follow that."""
+        if part not in self._heads:
+            weights = part.of(self.unpack())
+            matrices = [PackedMatrix(*weight.shape, self.dtype) for weight in weights]
+            for matrix, weight in zip(matrices, weights, strict=True):
+                matrix.write(0, weight)
+            self._heads[part] = matrices
+        return self._heads[part]
+
     def _run(self, op: Any, rows: int) -> None:
         count = ctypes.c_int64(rows)
         op.rows = ctypes.addressof(count)
@@ -72,16 +84,25 @@ class PagedCache:
     """Pages of 16 slots, each with all its layers together, so that the pages in use are one run of memory."""
 
     def __init__(
-        self, layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype
+        self,
+        layers: int,
+        groups: int,
+        head_size: int,
+        blocks: int,
+        block_size: int,
+        dtype: torch.dtype,
+        latent_size: int = 0,
     ) -> None:
         assert dtype in (torch.float32, torch.bfloat16)
         self.dtype = dtype
         self.layers = layers
         self.groups = groups
         self.head_size = head_size
+        self.latent_size = latent_size
         self.block_size = block_size
-        self._shape = cdiv(blocks * block_size, abi.PAGE), self.page_elements(layers, groups, head_size)
+        self._shape = cdiv(blocks * block_size, abi.PAGE), self.page_elements(layers, groups, head_size, latent_size)
         self._padded = _padded(head_size)
+        self._halves = 1 if latent_size else 2  # keys, and values
         self.release()
         self.allocate()
 
@@ -95,16 +116,18 @@ class PagedCache:
             self.scores = memory.zeros(_MAX_SHARED_SCORES, torch.float32)  # for threads that share a long sequence
 
     @staticmethod
-    def page_elements(layers: int, groups: int, head_size: int) -> int:
+    def page_elements(layers: int, groups: int, head_size: int, latent_size: int) -> int:
         # An odd number of heads a page spreads one head's pages over all the sets of the processor's caches.
-        return (layers * groups | 1) * 2 * abi.PAGE * _padded(head_size)
+        return (layers * groups | 1) * (1 if latent_size else 2) * abi.PAGE * _padded(head_size)
 
     def struct(self, layer: int, kernels: native.InstructionSet) -> Any:
         assert 0 <= layer < self.layers and len(self.pages)
-        start = self.pages.data_ptr() + layer * self.groups * 2 * abi.PAGE * self._padded * self.dtype.itemsize
+        head_bytes = self._halves * abi.PAGE * self._padded * self.dtype.itemsize
+        start = self.pages.data_ptr() + layer * self.groups * head_bytes
         words = self.pages.stride(0) * self.dtype.itemsize // 4
         precision = abi.BFLOAT16_PAIRS if self.dtype == torch.bfloat16 else abi.PRECISIONS[self.dtype]
-        return abi.Cache(start, words, self.groups, self.head_size, self.block_size, precision, kernels.bfloat16_dot)
+        sizes = self.groups, self.head_size, self.block_size
+        return abi.Cache(start, words, *sizes, precision, kernels.bfloat16_dot, self.latent_size)
 
     def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
         size = self.block_size
@@ -114,13 +137,13 @@ class PagedCache:
                 blocks[destination].copy_(blocks[source])
             return
         per_word = 4 // self.dtype.itemsize
-        halves = self.pages.view(len(self.pages), -1, 2, abi.PAGE * self._padded)
+        halves = self.pages.view(len(self.pages), -1, self._halves, abi.PAGE * self._padded)
         # Both as [page, word of slots, slot in the word, ...].
         keys = halves[:, :, 0].unflatten(2, (-1, abi.PAGE // per_word, per_word, per_word)).permute(0, 3, 4, 1, 2, 5)
-        values = halves[:, :, 1].unflatten(2, (-1, self._padded, per_word)).permute(0, 2, 4, 1, 3)
+        values = halves[:, :, -1].unflatten(2, (-1, self._padded, per_word)).permute(0, 2, 4, 1, 3)
         read, written = (torch.tensor(pairs).T[:, :, None] * size + torch.arange(size)).flatten(1)
         read_at, written_at = ((x // abi.PAGE, x % abi.PAGE // per_word, x % per_word) for x in (read, written))
-        for part in (keys, values):
+        for part in (keys, values)[: self._halves]:
             part[written_at] = part[read_at]
 
 

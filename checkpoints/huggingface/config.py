@@ -38,6 +38,7 @@ def parse_config(settings: Mapping[str, Any], overrides: Mapping[str, Any] | Non
     family = FAMILIES[model_type]
     has_rope = family.has_rope
     names = {*settings, *new_config(model_type, {}).to_dict(), *(_OLDER_NAMES if has_rope else ())}
+    names.update(family.own_overrides)
     checks.known_names("config override", overrides, sorted({*names, *family.rope_layer_types.values()}))
     try:
         merged = _overridden(settings, overrides, has_rope and not family.rope_layer_types)
@@ -67,7 +68,7 @@ def new_config(model_type: str, settings: Mapping[str, Any]) -> Any:
         if isinstance(part, Mapping) and isinstance(part.get("num_hidden_layers"), int):
             checks.integer("num_hidden_layers", part["num_hidden_layers"], high=MAX_LAYERS)
     try:
-        kind = CONFIG_MAPPING[model_type]
+        kind = CONFIG_MAPPING[getattr(FAMILIES.get(model_type), "config_type", None) or model_type]
         # transformers saves infinity as a dict, and turns that back only when it reads the file itself.
         return kind(**getattr(kind, "_decode_special_floats", dict)(dict(settings)))
     except Exception as error:  # transformers validates with errors of several kinds

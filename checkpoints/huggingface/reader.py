@@ -18,6 +18,7 @@ from megaroll.checkpoints.huggingface import keys as hf_keys
 from megaroll.checkpoints.huggingface import mtp as hf_mtp
 from megaroll.checkpoints.huggingface import names as hf_names
 from megaroll.checkpoints.huggingface import native_vision as hf_native
+from megaroll.checkpoints.huggingface import quantized
 from megaroll.checkpoints.huggingface import speech as hf_speech
 from megaroll.checkpoints.huggingface import vision as hf_vision
 from megaroll.checkpoints.lazy import LazyTensor, looks_equal, zeros
@@ -45,7 +46,8 @@ def open_huggingface(folder: Path, overrides: Mapping[str, Any] | None = None) -
     if architecture.speech is not None:
         return _open_speech(folder, architecture, unknown)
     vision = architecture.vision
-    stored, mtp_layers = hf_mtp.split(open_weights(folder), architecture.num_layers)
+    plain = quantized.expanded(open_weights(folder), read_json(folder / "config.json"), config.dtype)
+    stored, mtp_layers = hf_mtp.split(plain, architecture.num_layers)
     stored = hf_names.normalize(stored, config.model_type, architecture)
     if architecture.tied_embeddings and "lm_head.weight" in stored:
         architecture = replace(architecture, tied_embeddings=_head_is_copy(stored, config.model_type, architecture))
@@ -89,6 +91,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Des
             config = SimpleNamespace(dtype=getattr(torch, str(merged.get("dtype")), None))
             architecture = hf_speech.to_architecture(merged)
         else:
+            settings = quantized.without_quantization(settings)
             vision: Vision | NativeVision | None
             if settings.get("model_type") in hf_config.NATIVE_FAMILIES:
                 config, vision = hf_native.parse(settings, overrides)

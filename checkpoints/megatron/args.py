@@ -6,7 +6,7 @@ from typing import Any
 
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.megatron import config as megatron_config
-from megaroll.checkpoints.megatron import hybrids
+from megaroll.checkpoints.megatron import hybrids, latent
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.models.architecture import Architecture, Experts, Llama3Scaling, Rope, YarnScaling, yarn_attention_factor
 
@@ -117,7 +117,10 @@ def from_architecture(model: Architecture) -> tuple[dict[str, Any], dict[str, An
         args["attn_logit_softcapping"] = model.attn_logit_softcapping
     if model.experts:
         args |= _expert_args(model.experts, model.num_layers)
-    if model.rope:
+    if model.latent:
+        of_latent, fields = latent.to_args(model)
+        args |= of_latent
+    elif model.rope:
         args |= _rope_args(model.rope, model.num_layers)
         if isinstance(scaling := model.rope.scaling, Llama3Scaling) and not args["use_rope_scaling"]:
             fields = _llama3_fields(scaling)
@@ -126,7 +129,7 @@ def from_architecture(model: Architecture) -> tuple[dict[str, Any], dict[str, An
     said = megatron_config.to_architecture(to_config(args), model.padded_vocab_size, model.vocab_size)
     if (said.activation, said.gated_linear_unit) != (activation, gated):
         fields |= {"activation_func": activation, "gated_linear_unit": gated, "bias_activation_fusion": False}
-    if model.softmax_scale is not None:
+    if model.softmax_scale is not None and not model.latent:
         fields["softmax_scale"] = model.softmax_scale
     return args, fields
 

@@ -229,6 +229,9 @@ def _differences(architecture: Architecture, megatron_fields: Mapping[str, Any])
     described = megatron_args.to_config(arguments) | extra_fields
     sizes = (architecture.padded_vocab_size, architecture.vocab_size)
     before = megatron_config.to_architecture(described, *sizes)
-    after = megatron_config.to_architecture(described | dict(megatron_fields), *sizes)
+    # Unless it says otherwise, Megatron gives the latents' norms the model's epsilon, which transformers does not.
+    after = megatron_config.to_architecture(
+        described | {"attention_latent_norm_epsilon": None, **megatron_fields}, *sizes
+    )
     names = [each.name for each in fields(after) if getattr(after, each.name) != getattr(before, each.name)]
     return {name: getattr(after, name) for name in names}

@@ -12,6 +12,7 @@ from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.checkpoint import MAX_EXPERTS, MAX_LAYERS
 from megaroll.checkpoints.megatron import hybrids
+from megaroll.checkpoints.megatron.latent import with_latent_attention
 from megaroll.checkpoints.megatron.settings import override_flags, refuse_unsupported, with_defaults
 from megaroll.models.architecture import Architecture, Experts, Llama3Scaling, Rope, YarnScaling, yarn_attention_factor
 
@@ -69,7 +70,8 @@ def to_architecture(settings: Mapping[str, Any], rows: int, vocab_size: int) -> 
         experts=_experts(config, num_layers, ffn_hidden_size) if config["num_moe_experts"] else None,
         attention_output_gate=bool(config["attention_output_gate"]),
     )
-    return hybrids.with_blocks(model, config)
+    model = hybrids.with_blocks(model, config)
+    return with_latent_attention(model, config) if config["multi_latent_attention"] else model
 
 
 def _post_norms(config: Mapping[str, Any]) -> bool:
@@ -189,11 +191,14 @@ def _routing(config: Mapping[str, Any]) -> dict[str, Any]:
     num_groups, group_topk = config["moe_router_num_groups"], config["moe_router_group_topk"]
     if not group_topk and config["moe_router_topk_limited_devices"]:
         num_groups, group_topk = config["expert_model_parallel_size"], config["moe_router_topk_limited_devices"]
+    if group_topk == num_groups:  # all groups are open
+        group_topk = None
+    scaling_factor = config["moe_router_topk_scaling_factor"] or 1
     score_function = _choice(config, "moe_router_score_function", ("softmax", "sigmoid"))
     return {
         "score_function": score_function,
         "pre_softmax": bool(config["moe_router_pre_softmax"]) and score_function == "softmax",
-        "scaling_factor": _optional_float(config["moe_router_topk_scaling_factor"] or None),
+        "scaling_factor": None if scaling_factor == 1 else float(scaling_factor),
         "num_groups": num_groups if group_topk else None,
         "group_topk": group_topk or None,
     }

@@ -46,6 +46,11 @@ class _Ranks:
         num_experts = config.get("num_moe_experts") or 0
         self._expert_tp = (num_experts and config.get("expert_tensor_parallel_size")) or self._tp
         self._local_experts = num_experts // self._ep
+        sizes = megatron_settings.with_defaults(config)
+        self._whole_rows = {  # some specs split latent attention's down projections, and others do not
+            "linear_q_down_proj.weight": sizes["q_lora_rank"],
+            "linear_kv_down_proj.weight": sizes["kv_lora_rank"] + sizes["qk_pos_emb_head_dim"],
+        }
         if self._expert_tp > self._tp:
             raise UnsupportedError("Legacy files cannot hold an expert_tensor_parallel_size above TP; use torch_dist.")
 
@@ -99,6 +104,8 @@ class _Ranks:
             raise CheckpointError(f"Only some ranks of {self._folder} hold {name}; copy the checkpoint again.")
         parts = [shard[name] for shard in shards]
         axis = tp_axis(name)
+        if (rows := self._whole_rows.get(name.rpartition("self_attention.")[2])) and parts[0].shape[0] != rows:
+            axis = 0
         if axis is None:
             return parts[0]
         if axis == 1:

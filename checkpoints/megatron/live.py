@@ -392,7 +392,10 @@ def _path(name: str, first_layer: int) -> str | None:
 def _check_layer(theirs: torch.nn.Module, ours: torch.nn.Module, path: str) -> None:
     """Looks into the layer and its blocks. What lies inside a linear layer or a norm differs between specs."""
     for name, child in theirs.named_children():
-        if is_identity(child) or name == "cudagraph_manager":
+        if is_identity(child) or name in (
+            "cudagraph_manager",
+            "rotary_pos_emb",
+        ):  # `live_architecture` checks the second
             continue
         if isinstance(ours, RecurrentMixer) and name in ("act", "split_conv1d_scan"):  # Mamba's SiLU, and its kernel
             continue

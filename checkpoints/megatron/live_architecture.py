@@ -27,6 +27,17 @@ from megaroll.models.layers.recurrent import RecurrentMixer
 _MIXER_ARGUMENTS = {"use_qk_l2norm": True, "norm_before_gate": False}
 _COPIED_SETTINGS = frozenset({"eps", "topk", "scale", "softmax_scale", "activation_func", *_MIXER_ARGUMENTS})
 _MAMBA_LAYER = {"mixer": "self_attention", "norm": "input_layernorm"}
+_YARN_SETTINGS = [
+    "rotary_base",
+    "original_max_position_embeddings",
+    "beta_fast",
+    "beta_slow",
+    "mscale",
+    "mscale_all_dim",
+]
+_OTHER_FREQUENCIES = (
+    "The model's RoPE frequencies are not those that its settings give; describe them in config_overrides."
+)
 
 
 def settings_of(config: Any) -> dict[str, Any]:
@@ -58,6 +69,8 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any], warns: bo
     is_native = native_vision.model_type_of(model.config) is not None
     if is_native:
         settings = native_vision.language_settings(settings)
+    if settings.get("multi_latent_attention"):  # its layers have their own RoPE, from the config alone
+        settings |= {name: getattr(model.config, name) for name in ("rotary_base", "rotary_percent")}
     checks.known_names("config override", overrides, sorted({*settings, *megatron_settings.DEFAULTS}))
     settings |= overrides
     model_classes.refuse_stray_yarn(settings)
@@ -66,15 +79,34 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any], warns: bo
     architecture = megatron_config.to_architecture(settings, model.vocab_size, model.vocab_size)
     if warns:
         unknown_settings.warn(known_settings.find_unknown(settings))
+    if architecture.latent is not None:
+        for layer in (layer for chunk in chunks for layer in chunk.decoder.layers):
+            _check_latent_attention(layer.self_attention, architecture, settings, layer.layer_number)
+        return architecture
     if model.position_embedding_type != "rope" and not is_native:
         return architecture
     theirs = model.rotary_pos_emb.inv_freq.cpu().double()
     for candidate in _scalings(architecture, theirs):
         if torch.allclose(_frequencies(candidate), theirs, rtol=1e-5, atol=0):
             return candidate
-    raise UnsupportedError(
-        "The model's RoPE frequencies are not those that its settings give; describe them in config_overrides."
-    )
+    raise UnsupportedError(_OTHER_FREQUENCIES)
+
+
+def _check_latent_attention(theirs: Any, architecture: Architecture, settings: Mapping[str, Any], number: int) -> None:
+    """Refuse a scale or a RoPE that was changed after Megatron's module had taken them from the config."""
+    if (rotary := getattr(theirs, "rotary_pos_emb", None)) is None:
+        return
+    path = f"decoder.layers.{number - 1}.self_attention"
+    scale = architecture.softmax_scale or architecture.kv_channels**-0.5
+    _check_equal(f"{path}.softmax_scale", theirs.softmax_scale, scale)
+    kind = "yarn" if hasattr(rotary, "mscale") else "rope"
+    _check_equal(f"{path}.rotary_pos_emb", kind, settings["rope_type"])
+    if kind == "yarn":
+        for name in _YARN_SETTINGS:
+            _check_equal(f"{path}.rotary_pos_emb.{name}", getattr(rotary, name), settings[name])
+        _check_equal(f"{path}.rotary_pos_emb.scaling_factor", rotary.scaling_factor, settings["rotary_scaling_factor"])
+    elif number == 1 and not torch.allclose(_frequencies(architecture), rotary.inv_freq.cpu().double(), 1e-5, 0):
+        raise UnsupportedError(_OTHER_FREQUENCIES)
 
 
 def _gpt_settings(model: Any) -> dict[str, Any]:
@@ -226,5 +258,6 @@ def _scalings(architecture: Architecture, theirs: Tensor) -> Iterator[Architectu
 def _frequencies(architecture: Architecture) -> Tensor:
     assert architecture.rope is not None
     settings = replace(architecture.rope, interpolation_factor=None)
-    cosines, sines = rope.RotaryEmbedding(settings, architecture.kv_channels).table(2, torch.device("cpu"))[1].double()
+    size = architecture.latent.qk_pos_emb_head_dim if architecture.latent else architecture.kv_channels
+    cosines, sines = rope.RotaryEmbedding(settings, size).table(2, torch.device("cpu"))[1].double()
     return torch.atan2(sines, cosines)

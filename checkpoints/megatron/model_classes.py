@@ -13,17 +13,18 @@ _STACK_SPECS = ("hybrid_stack_spec", "mamba_stack_spec")
 NAMES = {"_target_", "_builder_", "transformer", "transformer_layer_spec", "dataset_seq_length", *_STACK_SPECS}
 
 # A config's class can change the model in code, as Gemma's does (custom_layers.py). These do not.
-_BASE_CLASSES = re.compile(r"(Bridge)?(GPT|Hybrid|Mamba)(Model)?(Config|Provider)")
+_BASE_CLASSES = re.compile(r"(Bridge)?(GPT|Hybrid|Mamba|MLA)(Model)?(Config|Provider)")
 _FAMILY_CLASSES = re.compile(
     r"(GPT|GPTOSS|Llama[23]?|Llama3[123]|CodeLlama|Llama31Nemotron(Nano8B|70B)|Mistral|MistralNeMo|MistralSmall3"
     r"|Mixtral|Nemotron[34]?|Phi3|Qwen2|Qwen25|Qwen3|Qwen3MoE|Starcoder2?|GLMMoE|GLM45(Air)?|ChatGLM[23]?|Baichuan2"
     r"|Qwen3Next|NemotronH|NemotronNano(9|12)Bv2|Nemotron3(Nano|Super)"
-    r"|SarvamMoE|OlMoE)(Model)?(Config|Provider)(\d\w*|Mini)?"
+    r"|SarvamMoE|OlMoE|DeepSeek(V2|V2Lite|V3)?|KimiK2|Moonlight)(Model)?(Config|Provider)(\d\w*|Mini)?"
 )
 _PLAIN_SPECS = (
     "default_layer_spec",
     "local_layer_spec",
     "transformer_engine_layer_spec",
+    "get_deepseek_decoder_block_spec",
     "get_gpt_decoder_block_spec",
     "get_gpt_layer_local_spec",
     "get_gpt_layer_with_transformer_engine_spec",
@@ -120,6 +121,9 @@ def _refuse_class_defaults(config: Mapping[str, Any]) -> None:
         needed += ["rotary_base", "rotary_percent"]
     if re.match(r"Llama3[123]", kind) and not config.get("rope_scaling"):
         needed.append("scale_factor")
+    if config.get("multi_latent_attention"):
+        needed += ["rotary_scaling_factor", "mscale", "mscale_all_dim", "moe_router_topk", "moe_router_score_function"]
+        needed += ["moe_router_topk_scaling_factor", "moe_router_group_topk"]
     if lacking := [name for name in needed if name not in config]:
         raise CheckpointError(
             f"The saved config leaves {', '.join(lacking)} to the defaults of its class {kind}; "

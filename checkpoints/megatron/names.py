@@ -17,6 +17,11 @@ FUSED_NORMS = {
     "encoder.linear_fc1.layer_norm_": "encoder.linear_fc1.layer_norm.",  # a vision projector's
     "encoder.layer_norm_": "encoder.layer_norm.",
 }
+# Those of latent attention. The local spec saves these under its own names.
+LATENT_NORMS = {
+    "self_attention.linear_q_up_proj.layer_norm_": "self_attention.q_layernorm.",
+    "self_attention.linear_kv_up_proj.layer_norm_": "self_attention.kv_layernorm.",
+}
 # What Megatron-Bridge calls sandwich norms, and slime the QK norms across heads.
 _OTHER_NORMS = {
     "self_attention.linear_proj.post_layernorm.": "post_self_attn_layernorm.",
@@ -64,7 +69,7 @@ def normalize(tensors: Mapping[str, LazyTensor], num_experts: int = 0) -> dict[s
     for name, tensor in _single_experts(_single_layers(named), num_experts):
         for pattern, ours in _OTHER_SPELLINGS:
             name = pattern.sub(ours, name)
-        for theirs, local in (*FUSED_NORMS.items(), *_OTHER_NORMS.items()):
+        for theirs, local in (*FUSED_NORMS.items(), *LATENT_NORMS.items(), *_OTHER_NORMS.items()):
             name = name.replace(theirs, local)
         result[name] = tensor
     # A checkpoint with singleton shards keeps a gated layer's gate in weight_w, and its up rows in weight_v.

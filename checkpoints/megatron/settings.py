@@ -12,7 +12,6 @@ from megaroll.base.errors import UnsupportedError
 
 # Settings that change a model's outputs in ways that we do not implement, whenever they are set.
 REFUSED = (
-    "multi_latent_attention",
     "final_logit_softcapping",
     "experimental_attention_variant",
     "use_legacy_models",
@@ -135,6 +134,20 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(REFUSED) | {
     "attn_logit_softcapping": None,
     "window_size": None,
     "window_attn_skip_freq": None,
+    "multi_latent_attention": False,  # this and the next are MLATransformerConfig's; see latent.py
+    "q_lora_rank": None,
+    "kv_lora_rank": 512,
+    "qk_head_dim": 128,
+    "qk_pos_emb_head_dim": 64,
+    "v_head_dim": 128,
+    "attention_latent_norm_epsilon": None,
+    "rope_type": "yarn",
+    "rotary_scaling_factor": 40.0,
+    "original_max_position_embeddings": 4096,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.0,
     "num_moe_experts": None,
     "moe_ffn_hidden_size": None,
     "moe_layer_freq": 1,

@@ -27,7 +27,7 @@ from megaroll.checkpoints.lazy import Index, row_blocks
 from megaroll.checkpoints.megatron import args as megatron_args
 from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron import runs, vision_settings
-from megaroll.checkpoints.megatron.names import FUSED_NORMS
+from megaroll.checkpoints.megatron.names import FUSED_NORMS, LATENT_NORMS
 from megaroll.checkpoints.megatron.reader import NOTES_VERSION
 from megaroll.checkpoints.staging import staged
 from megaroll.checkpoints.tokenizers import NullTokenizer
@@ -52,7 +52,7 @@ _IN_MTP = re.compile(r"mtp\.layers\.\d+\.transformer_layer\.")
 _EXPERT = re.compile(r"local_experts\.(\d+)\.")
 # Modules that have an `_extra_state`, with either spec or only with Transformer Engine's. Loading asks for each.
 _STATEFUL = re.compile(
-    r"(.*\.(linear_(qkv|proj|fc1|fc2)|(q|k|final|pre_mlp|post_\w+)_layernorm|encoder|eh_proj|[eh]norm"
+    r"(.*\.(linear_(qkv|\w*proj|fc1|fc2)|(q|k|kv|input|final|pre_mlp|post_\w+)_layernorm|encoder|eh_proj|[eh]norm"
     r"|(in|out|fc[12]_latent)_proj|(out|final)_norm))\.weight"
 )
 
@@ -203,6 +203,7 @@ def _stored_as(name: str, architecture: Architecture) -> tuple[list[str], Index,
         key = key.replace(".final_layernorm.", ".final_norm.")
     # The two specs disagree about the norm before experts, so both keys point at its bytes.
     twice = layer and experts and int(layer[1]) in experts.layers and "pre_mlp_layernorm" in name
+    twice = twice or (architecture.latent and key != name)  # and about all fused norms beside latent attention
     return [key, name] if twice else [key], position, stack
 
 
@@ -220,7 +221,7 @@ def _fused_norms(architecture: Architecture, blocks: LayerBlocks) -> dict[str, s
     shapes = layer_shapes(architecture, blocks)
     return {
         fused: local
-        for fused, local in FUSED_NORMS.items()
+        for fused, local in (FUSED_NORMS | LATENT_NORMS).items()
         if not fused.startswith("self_attention.") or fused.replace("layer_norm_", "weight") in shapes
     }
 

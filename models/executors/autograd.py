@@ -12,7 +12,7 @@ from megaroll.models.layers.recurrent_core import RecurrentCore
 from megaroll.models.lora import active
 from megaroll.models.parallel import mappings
 from megaroll.models.parallel.collectives import Group
-from megaroll.models.training import autograd
+from megaroll.models.training import autograd, latent
 from megaroll.models.training.routing import Routing
 from megaroll.ops.interface import Activation
 
@@ -66,6 +66,11 @@ class AutogradExecutor:
         out = self._backend.recur(projected.flatten(0, -2), core.state, recurrence)
         return out.unflatten(0, projected.shape[:-1])
 
+    def latent_attention(
+        self, queries: Tensor, keys: Tensor, core: CoreAttention, norm: Norm | None, up: ColumnLinear
+    ) -> Tensor:
+        return latent.attend(self._backend, queries, keys, core, norm, up)
+
     def experts(self, x: Tensor, layer: torch.nn.Module) -> Tensor:
         return layer(x, routing=self._routing)[0]
 
@@ -93,7 +98,12 @@ class SequenceParallelExecutor(AutogradExecutor):
         return norm.normalize(x, settings._replace(weight=weight, bias=bias))
 
     def column_linear(self, x: Tensor, linear: ColumnLinear, activation: Activation | None = None) -> Tensor:
-        x = mappings.gather_tokens_to_region(x, self._group, self._length)
+        if linear.is_whole:
+            x = mappings.gather_tokens(x, self._group, self._length)
+        elif len(x) == self._length:  # the outputs of a whole layer
+            x = mappings.copy_to_region(x, self._group)
+        else:
+            x = mappings.gather_tokens_to_region(x, self._group, self._length)
         early_bias, late_bias = linear.biases
         return _activated(_with_bias(active.adapt(linear, x, linear.multiply(x, early_bias)), late_bias), activation)
 

@@ -25,7 +25,7 @@ from megaroll.models.parallel import collectives
 from megaroll.models.parallel.host import SharedMemory
 from megaroll.models.state import State
 from megaroll.ops.experts import Dispatch, Routing, SortedRows
-from megaroll.ops.interface import Activation
+from megaroll.ops.interface import Activation, HeadRows
 from megaroll.ops.program import Program, Rows
 from megaroll.ops.recurrence import ScanInputs
 from megaroll.ops.recurrent_program import record_gated_norm, record_scan
@@ -203,16 +203,25 @@ class CpuExecutor:
         heads = qkv.tensor.unflatten(1, (core.state.num_groups, -1, core.state.key_size))
         norms = (None if norm is None else norm.settings for norm in (query_norm, key_norm))
         self.program.store(qkv.rows, heads, batch.cos_sin_for(core.rope), cache, layer, metadata, *norms)
+        return self._record_attend(heads, core)
 
-        rows = qkv.rows
-        select = None
-        if self._outputs is not None and core.state is self._outputs.last_state:
-            rows = self._outputs.rows
-            select = self._outputs.tokens
-        out = self._buffers.new(rows, core.num_heads * core.state.value_size)
-        softmax = core.softmax(heads.device)
-        self.program.attend(rows, heads, cache, layer, metadata, softmax, out.tensor, select=select)
-        return out
+    def latent_attention(
+        self, queries: CpuValue, keys: CpuValue, core: CoreAttention, norm: Norm | None, up: ColumnLinear
+    ) -> Buffer:
+        keys = self._ready(keys).consume()
+        assert keys.rows is self.num_tokens, "attention needs all tokens; the block's `state` should name this layer"
+        batch = self._batch
+        cache = cast(PagedCache, batch.cache[core.state].cache)
+        layer = batch.cache[core.state].layer
+        of_keys, of_values = up.head_parts
+        absorbed = self._record_heads(self._ready(queries), up, of_keys)
+        heads, key = (each.tensor.unflatten(1, (1, -1, core.state.key_size)) for each in (absorbed, keys))
+        cos_sin = batch.cos_sin_for(core.rope)
+        settings = None if norm is None else norm.settings
+        self.program.store_latent(
+            keys.rows, heads, key, cos_sin, cache, layer, batch.metadata_for(core.state), settings
+        )
+        return self._record_heads(self._record_attend(heads, core), up, of_values)
 
     def split_gates(self, qkv: CpuValue, core: CoreAttention) -> tuple[Buffer, Buffer]:
         qkv = self._ready(qkv)
@@ -315,6 +324,37 @@ class CpuExecutor:
     def _record_whole_product(self, x: Buffer, linear: WholeLinear, added: Tensor | None = None) -> Buffer:
         out = self._buffers.new(x.rows, linear.matrix.outputs)
         self.program.linear(x.rows, x.tensor, linear.matrix, out.tensor, residual=added)
+        return out
+
+    def _record_attend(self, heads: Tensor, core: CoreAttention) -> Buffer:
+        batch = self._batch
+        cache = cast(PagedCache, batch.cache[core.state].cache)
+        layer = batch.cache[core.state].layer
+        rows = self.num_tokens
+        select = None
+        if self._outputs is not None and core.state is self._outputs.last_state:
+            rows = self._outputs.rows
+            select = self._outputs.tokens
+        out = self._buffers.new(rows, core.num_heads * core.state.value_size)
+        softmax = core.softmax(heads.device)
+        self.program.attend(
+            rows, heads, cache, layer, batch.metadata_for(core.state), softmax, out.tensor, select=select
+        )
+        return out
+
+    def _record_heads(self, x: Buffer, linear: ColumnLinear, part: HeadRows) -> Buffer:
+        """`active.head_linear`."""
+        matrices = linear.matrix.heads(part)
+        out = self._buffers.new(x.rows, part.heads * (matrices[0].outputs + part.passed))
+        source, target = (each.tensor.unflatten(1, (part.heads, -1)) for each in (x, out))
+        self.program.head_linear(x.rows, source, matrices, target)
+        if linear in self._adapters:
+            adapted = self._adapters[linear].by_head(part)
+            groups = adapted.tokens if x.rows is self.num_tokens else adapted.outputs
+            shrunk = self._low_rank_buffers.new(x.rows, part.heads * adapted.bank.width)
+            ranks = shrunk.tensor.view(-1, adapted.bank.width)
+            self.program.shrink(source.flatten(0, 1), adapted.bank, groups, ranks)
+            self.program.expand(ranks, adapted.bank, groups, target.flatten(0, 1))
         return out
 
     def _record_routing(self, x: Buffer, layer: ExpertLayer) -> Routing:

@@ -21,7 +21,7 @@ from megaroll.models.layers.recurrent_core import RecurrentCore
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives
 from megaroll.models.parallel.cuda_collectives import OwnRows, Share, exchange_parts
-from megaroll.ops.cuda import attention, cache, products, rowwise
+from megaroll.ops.cuda import attention, cache, latent, products, rowwise
 from megaroll.ops.cuda.experts import Shared
 from megaroll.ops.cuda.work_lists import Shape, WorkLists
 from megaroll.ops.interface import Activation
@@ -143,6 +143,21 @@ class CudaExecutor:
     def recur(self, projected: CudaValue, core: RecurrentCore) -> Tensor:
         return self._batch.recur(finished(projected), core.state, core.recurrence)
 
+    def latent_attention(
+        self, queries: CudaValue, keys: CudaValue, core: CoreAttention, norm: Norm | None, up: ColumnLinear
+    ) -> Tensor:
+        batch = self._batch
+        stored = cast(cache.PagedCache, batch.cache[core.state].cache)
+        layer = batch.cache[core.state].layer
+        of_keys, of_values = up.head_parts
+        absorbed = active.head_linear(up, up.matrix, finished(queries).unflatten(1, (core.num_heads, -1)), of_keys)
+        settings = None if norm is None else norm.settings
+        metadata = batch.metadata_for(core.state)
+        latent.store(absorbed, finished(keys), batch.cos_sin_for(core.rope), stored, layer, metadata, settings)
+        softmax = core.softmax(absorbed.device)
+        attended = attention.attend_stored(absorbed[:, None], stored, layer, metadata, softmax, self._work)
+        return active.head_linear(up, up.matrix, attended[:, 0], of_values).flatten(1)
+
     def experts(self, x: CudaValue, layer: torch.nn.Module) -> CudaValue:
         assert isinstance(layer, ExpertLayer)
         x = finished(x)
@@ -167,7 +182,8 @@ def attention_shapes(cores: Iterable[CoreAttention], dtype: torch.dtype) -> set[
     """Each needs a work list of its own."""
     states = ((core.num_heads, core.state) for core in cores)
     return {
-        Shape(each.num_groups, heads // each.num_groups, each.key_size, each.window, dtype) for heads, each in states
+        Shape(kv.num_groups, heads // kv.num_groups, kv.value_size, kv.window, dtype, kv.key_size - kv.value_size)
+        for heads, kv in states
     }
 
 

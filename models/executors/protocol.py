@@ -54,6 +54,15 @@ class Executor(Protocol[Value]):
     def recur(self, projected: Value, core: RecurrentCore) -> Value:
         """A recurrent block's convolution, recurrence and gated norm, from and into its state."""
 
+    def latent_attention(
+        self, queries: Value, keys: Value, core: CoreAttention, norm: Norm | None, up: ColumnLinear
+    ) -> Value:
+        """Attention over a latent cache. Consumes `keys`, whose row is a latent and then RoPE's channels.
+
+        `norm` is the latent's. `up` would make each head's key and value of it, and is applied to the queries and the
+        outputs instead. A head of `queries` has that key's channels, and then RoPE's.
+        """
+
     def experts(self, x: Value, layer: torch.nn.Module) -> Value:
         """The output of an `ExpertLayer`."""
 

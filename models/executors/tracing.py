@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from megaroll.base.errors import UnsupportedError
-from megaroll.models import compat
+from megaroll.models import compat, foreign_code
 from megaroll.models.layers.core_attention import CoreAttention
 from megaroll.models.layers.linear import ColumnLinear, RowLinear
 from megaroll.models.layers.norm import Norm
@@ -22,6 +22,7 @@ class ModuleTracer:
         # Unless it calls a module, an executor reads its weights and does what this class's `forward` would.
         self._calls_modules = calls_modules
         self._run_as: dict[Module, type[Module]] = {}
+        self._never_called: set[Module] = set()  # every executor only reads their weights
 
     def check(self, module: Module, path: str) -> None:
         """Raise UnsupportedError unless the operations so far have covered every submodule of `module`."""
@@ -29,6 +30,8 @@ class ModuleTracer:
             kind = self._run_as.get(child)
             if is_identity(child) and kind is None:
                 continue
+            if child in self._never_called:
+                foreign_code.check_tree(child, f"{path}.{name}")
             if kind is None and any(each in self._run_as for each in child.modules()):
                 self.check(child, f"{path}.{name}")
             elif kind is None or not (self._calls_modules or type(child).forward is kind.forward):
@@ -65,6 +68,13 @@ class ModuleTracer:
 
     def recur(self, projected: None, core: RecurrentCore) -> None:
         self._run_as |= {holder: type(holder) for holder in core.weight_holders}
+
+    def latent_attention(
+        self, queries: None, keys: None, core: CoreAttention, norm: Norm | None, up: ColumnLinear
+    ) -> None:
+        self.attention(None, core, None, norm)
+        self.column_linear(None, up)
+        self._never_called.add(up)
 
     def experts(self, x: None, layer: Module) -> None:
         for part in (layer.router, layer.experts, layer.shared_experts, layer.fc1_latent_proj, layer.fc2_latent_proj):

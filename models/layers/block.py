@@ -21,6 +21,7 @@ class Block:
     tp_axes: ClassVar[dict[str, int]] = {}
     # Of a mixer: prefixes in its layer that Megatron's checkpoints spell otherwise than in a layer of attention.
     stored_names: ClassVar[dict[str, str]] = {}
+    lora_targets: ClassVar[tuple[str, ...]] = ()  # of a mixer: its own kinds of linear layer that take adapters
 
     @classmethod
     def tensor_shapes(cls, architecture: Architecture) -> Shapes:

@@ -41,6 +41,7 @@ class ExactRouter(HasMatrix, Router):
     """Megatron's top-k routing in float32. Of equal scores, the lower expert wins."""
 
     expert_bias: Any
+    group_best: int | None = None  # see `Experts`
     layer_number: int
     local_tokens_per_expert: Tensor
 
@@ -65,6 +66,7 @@ class ExactRouter(HasMatrix, Router):
             num_groups=config.moe_router_num_groups or 0,
             group_topk=config.moe_router_group_topk or 0,
             scaling_factor=config.moe_router_topk_scaling_factor or 1.0,
+            group_best=self.group_best,
         )
 
     def forward(self, x: Tensor, routing: Routing | None = None) -> tuple[Tensor, Tensor]:
@@ -106,7 +108,7 @@ class ExactRouter(HasMatrix, Router):
         group_topk = self.config.moe_router_group_topk
         if group_topk:
             grouped = scores.unflatten(1, (self.config.moe_router_num_groups, -1))
-            strengths = _row_sums(grouped.topk(topk // group_topk).values)[..., 0]
+            strengths = _row_sums(grouped.topk(self.settings.judges).values)[..., 0]
             shut = torch.ones_like(strengths, dtype=torch.bool).scatter(1, _best(strengths, group_topk), False)
             scores = grouped.masked_fill(shut[..., None], -torch.inf).flatten(1)
         return _best(scores, topk).sort().values
@@ -179,6 +181,7 @@ class ExpertLayer(MoELayer, Block):
         self.copies = collectives.size_of(self.tp_group) // shards
         self.router = ExactRouter(config, pg_collection)
         self.router.layer_number = layer_number
+        self.router.group_best = architecture.experts.group_best if architecture.experts else None
         self.experts = SequentialMLP(self.num_local_experts, config, LINEARS, pg_collection=pg_collection)
         self.fc1_latent_proj: WholeLinear | None = None
         self.fc2_latent_proj: WholeLinear | None = None

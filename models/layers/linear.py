@@ -11,7 +11,7 @@ from megaroll.models.lora import active
 from megaroll.models.parallel import collectives, mappings
 from megaroll.models.training import autograd, live_matrices
 from megaroll.ops.backends import kernels_for
-from megaroll.ops.interface import UNROUNDED, Operands
+from megaroll.ops.interface import UNROUNDED, HeadRows, Operands
 
 
 class HasMatrix(torch.nn.Module):
@@ -67,6 +67,8 @@ class HasMatrix(torch.nn.Module):
 class ColumnLinear(HasMatrix, ColumnParallelLinear):
     tp_parts: tuple[int, ...] | None = None  # see `Block.stored_parts`
     wide = False  # whether the result stays float32 beside narrower activations
+    is_whole = False  # whether every TP rank has all of it, and so computes all of its gradient
+    head_parts: tuple[HeadRows, ...] = ()  # those that `Kernels.head_linear` multiplies by
 
     def __init__(self, *args: Any, stride: int = 1, **kwargs: Any) -> None:
         ColumnParallelLinear.__init__(self, *args, stride=stride, **kwargs)

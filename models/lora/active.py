@@ -11,6 +11,8 @@ from torch import Tensor
 from megaroll.models.parallel import collectives
 from megaroll.ops.adapters import Bank, Groups
 from megaroll.ops.backends import kernels_for
+from megaroll.ops.head_adapters import HeadBank
+from megaroll.ops.interface import HeadRows
 
 TRAINED = "trained_factors"  # the attribute of a linear layer whose adapter is being trained; see trained.py
 
@@ -34,6 +36,11 @@ class Adapted(NamedTuple):
         total = collectives.add_across(partial, self.group)
         kernels.expand(total, self.bank, self.tokens, out.view(-1, out.shape[-1]))
         return total
+
+    def by_head(self, part: HeadRows) -> "Adapted":
+        """What they add to a `Kernels.head_linear`, whose rows are then the tokens' heads."""
+        tokens, outputs = (each.by_head(part.heads) for each in (self.tokens, self.outputs))
+        return Adapted(HeadBank.of(self.bank, part), tokens, outputs, 1)
 
 
 class InUse(NamedTuple):
@@ -73,4 +80,14 @@ def adapt(linear: torch.nn.Module, x: Tensor, out: Tensor) -> Tensor:
         return factors(linear, x, out)
     if (adapted := in_use().layers.get(linear)) is not None:
         adapted.add(x, out)
+    return out
+
+
+def head_linear(linear: torch.nn.Module, matrix: object, x: Tensor, part: HeadRows) -> Tensor:
+    """`Kernels.head_linear` with the `matrix` of `linear`, and what the adapters in use add. It has no gradient."""
+    out = kernels_for(x.device).head_linear(x, matrix, part)
+    factors = vars(linear).get(TRAINED)
+    adapted = in_use().layers.get(linear) if factors is None else factors.adapted(linear, len(x))
+    if adapted is not None:
+        adapted.by_head(part).add(x, out)
     return out

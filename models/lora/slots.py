@@ -206,6 +206,8 @@ class AdapterSlots:
             self._layers[module] = Adapted(bank, *self._groups, module.leaves, module.tp_group)
         elif name not in (EMBEDDING, HEAD):
             self._layers[module] = Adapted(bank, *self._groups, collectives.local_leaves(bank.inputs, None))
+            for head_part in getattr(module, "head_parts", ()):  # now, and not while a graph is captured
+                self._layers[module].by_head(head_part)
         return bank
 
     def _write(self, slot: int, sharded: dict[str, LowRank], old: Tensor | None = None) -> Tensor:

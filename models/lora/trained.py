@@ -19,15 +19,17 @@ from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.models import weights
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.layers.linear import RowLinear
+from megaroll.models.layers.registry import BLOCKS
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives
-from megaroll.models.shapes import Shapes, tensor_shapes
+from megaroll.models.shapes import Shapes, tensor_shapes, tp_axis
 from megaroll.ops.adapters import MAX_PARTS, Bank, Groups, LowRank, Part
 from megaroll.ops.backends import kernels_for
 
 # Megatron's name for each layer that can be adapted, and its block. Experts have longer paths, and are left out.
 TARGETS = {"linear_qkv": "self_attention", "linear_proj": "self_attention", "linear_fc1": "mlp", "linear_fc2": "mlp"}
 TARGETS |= {"in_proj": "self_attention", "out_proj": "self_attention"}
+TARGETS |= {name: "self_attention" for block in BLOCKS.values() for name in block.lora_targets}
 _FOLLOWED = "followed_adapter"
 
 
@@ -47,7 +49,7 @@ class Factors(torch.nn.Module):
         self.is_row_parallel = isinstance(base.module, RowLinear)
         # Megatron's optimizers count each Parameter once by this mark.
         vars(self.a)["tensor_model_parallel"] = self.is_row_parallel
-        vars(self.b)["tensor_model_parallel"] = not self.is_row_parallel
+        vars(self.b)["tensor_model_parallel"] = tp_axis(base.name) == 0
         self._bank: tuple[Bank, Tensor] | None = None  # with its memory
 
     @property
@@ -61,6 +63,16 @@ class Factors(torch.nn.Module):
         if torch.is_grad_enabled():  # as when a backward pass recomputes what ran with the adapter on
             raise InvalidInputError("The adapter is off; compute gradients, and call backward(), outside disabled().")
         return out
+
+    def adapted(self, linear: Any, num_rows: int) -> active.Adapted | None:
+        """What it adds to all of so many rows, if it is on."""
+        if not self.enabled:
+            return None
+        bank = self.bank()
+        groups = _all_rows(num_rows, self.a.device)
+        if self.is_row_parallel:
+            return active.Adapted(bank, groups, groups, linear.leaves, linear.tp_group)
+        return active.Adapted(bank, groups, groups, collectives.local_leaves(bank.inputs, None))
 
     @torch.inference_mode(False)  # its memory is written again by later calls
     def bank(self) -> Bank:
@@ -160,12 +172,8 @@ class _AddProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, out: Tensor, a: Tensor, b: Tensor, factors: Factors, linear: Any) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
-        bank = factors.bank()
-        groups = _all_rows(len(rows), x.device)
-        if factors.is_row_parallel:
-            adapted = active.Adapted(bank, groups, groups, linear.leaves, linear.tp_group)
-        else:
-            adapted = active.Adapted(bank, groups, groups, collectives.local_leaves(bank.inputs, None))
+        adapted = factors.adapted(linear, len(rows))
+        assert adapted is not None
         out = out.clone(memory_format=torch.contiguous_format)
         shrunk = adapted.add(rows, out)
         ctx.save_for_backward(x, shrunk[:, : len(a)], a, b)

@@ -90,7 +90,7 @@ class WholeSequences:
         self._position_ids = fields[0][firsts] if position_ids is None else position_ids
         self._cos_sin: dict[RotaryEmbedding, CosSin] = {}
         # By shape. One layer's worth serves all, as the backward pass does not read it.
-        self._caches: dict[tuple[int, int], KVCache] = {}
+        self._caches: dict[tuple[int, int, int], KVCache] = {}
 
     @classmethod
     def of_megatron(
@@ -144,6 +144,13 @@ class WholeSequences:
     def _tree(self) -> ChunkTree:
         return ChunkTree(self._sequences, self._shared, self._device)
 
+    def with_grads(
+        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, rope: RotaryEmbedding | None, softmax: Softmax
+    ) -> Tensor:
+        """`out`, which the caller knows to be what `attend` makes of the others, with that call's gradients."""
+        cos_sin = None if rope is None else self._cos_sin_for(rope)
+        return _Attend.apply(queries, keys, values, softmax.sinks, lambda *_: out, cos_sin, softmax, self._plan)
+
     @functools.cached_property
     def _plan(self) -> Any:
         return training_kernels_for(self._device).attention_plan(self._sequences, self._shared, self._device)
@@ -164,9 +171,10 @@ class WholeSequences:
         values: Tensor,
     ) -> Tensor:
         kernels = kernels_for(queries.device)
-        shape = state.num_groups, state.key_size
+        shape = state.num_groups, state.key_size, state.latent_size
         if shape not in self._caches:
-            self._caches[shape] = kernels.kv_cache(1, *shape, self._num_blocks, _BLOCK_SIZE, state.dtype or keys.dtype)
+            sizes = 1, state.num_groups, state.key_size, self._num_blocks, _BLOCK_SIZE
+            self._caches[shape] = kernels.kv_cache(*sizes, state.dtype or keys.dtype, state.latent_size)
         if self._reordering is not None:
             sources = self._reordering.sources
             queries, keys, values = (x.index_select(0, sources) for x in (queries, keys, values))

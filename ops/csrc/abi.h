@@ -13,7 +13,7 @@ enum Scoring : i64 { kSoftmaxAfterTopK, kSoftmaxBeforeTopK, kSigmoidScores };
 enum LogProbsMode : int32_t { kRaw, kScaled, kSampled, kEdge };
 enum SamplingFailure : int32_t { kNotFinite = -1, kNothingAllowed = -2 };
 enum Kind : i64 {
-  kPack, kEmbed, kLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample, kShrink, kExpand, kAdd, kScale,
+  kPack, kEmbed, kLinear, kHeadLinear, kNormalize, kActivate, kGather, kStore, kAttend, kSample, kShrink, kExpand, kAdd, kScale,
   kRoute, kGroupByExpert, kExpertLinear, kCombineExperts,
   kMatrixProducts, kAttentionGradient, kNormGradient, kSwigluGradient, kSoftmaxStatistics, kSoftmaxGradient,
   kAllReduce, kAllGather, kAllToAll, kPlanDispatch, kAddExpertBiases,
@@ -49,6 +49,7 @@ struct Cache {  // one layer: for each page and group, keys [padded size][kPage]
   float* data;
   i64 page_stride, groups, head_size, block_size;
   i64 precision, dot;  // kFloat32, or kBFloat16Pairs: a word then holds two channels of a key, or two slots of a value
+  i64 latent_size;  // unless it is 0, a page has only keys: their first channels are the value, and RoPE turns the rest
 };
 
 struct Tokens {  // for each token: its position, and where its sequence's block table starts in `tables`
@@ -76,6 +77,15 @@ struct Linear {  // out = residual + activation(x W^T + bias)
   const float *x, *bias, *residual;
   i64 leaves;
   Activation activation;
+  float* out;
+  i64 x_stride, out_stride;  // of the rows, or 0 if they follow each other
+};
+
+struct HeadLinear {  // each head of each row times that head's matrix; channels past its inputs follow the outputs
+  const i64* rows;
+  const Matrix* matrices;
+  const float* x;
+  i64 heads, head_size;
   float* out;
 };
 
@@ -207,6 +217,7 @@ struct Route {
   double scaling_factor;
   int32_t* experts;  // [token][topk], ascending
   float* weights;
+  i64 group_best;  // the keys whose sum ranks a group
 };
 
 struct GroupByExpert {

@@ -1,4 +1,4 @@
-// Paged grouped-query attention, for prefill and decode alike.
+// Paged grouped-query attention, for prefill and decode alike. Latent attention is one group whose keys hold its values.
 //
 // A score is one chain over the head's channels. The softmax is carried across spans of absolute positions,
 // and an output is one chain over the visible positions in order. No masked position is ever multiplied in,
@@ -16,18 +16,21 @@ class Attention {
  public:
   // `threads` is how many the tasks should keep busy.
   Attention(const Attend& op, i64 threads, AttentionPlan& plan, Lookahead& ahead)
-      : op_(op), plan_(plan), ahead_(ahead), size_(op.cache.head_size), padded_(padded_size(op.cache)), channels_{0, padded_} {
+      : op_(op), plan_(plan), ahead_(ahead), size_(op.cache.head_size), padded_(padded_size(op.cache)),
+        value_size_(op.cache.latent_size ? op.cache.latent_size : size_), channels_{0, round_up(value_size_, kPage)} {
     const i64 queries = *op.rows * op.cache.groups;
     head_parts_ = std::max(ceil_div(op.heads_per_group, kTaskRows), std::min(op.heads_per_group, threads / queries));
     const i64 fitting = kTaskRows / ceil_div(op.heads_per_group, head_parts_);
     plan.make(op, std::min(fitting, ceil_div(queries, threads == 1 ? 1 : 2 * threads)));
     tasks_ = op.cache.groups * plan.bundles.size() * head_parts_;
-    queries_ = Worker::scratch(kTaskRows * (2 * padded_ + kScoreStride + kSumLanes) + 2 * kSpan * padded_);
+    const i64 turned_words = op.cache.latent_size ? (kValueChunk + kPage) * kTileWidth : 0;
+    queries_ = Worker::scratch(kTaskRows * (2 * padded_ + kScoreStride + kSumLanes) + turned_words + 2 * kSpan * padded_);
     outputs_ = queries_ + kTaskRows * padded_;
     scores_ = outputs_ + kTaskRows * padded_;
     totals_ = scores_ + kTaskRows * kScoreStride;
-    copied_pages_ = totals_ + kTaskRows * kSumLanes;
-    ahead.restart(2 * key_words(op.cache) * sizeof(float));
+    turned_ = totals_ + kTaskRows * kSumLanes;
+    copied_pages_ = turned_ + turned_words;
+    ahead.restart(page_words(op.cache) * sizeof(float));
   }
 
   void run(Worker& worker) {
@@ -66,10 +69,10 @@ class Attention {
   }
 
   void add_by_channel(Worker& worker) {
-    const i64 parts = std::min(padded_ / kPage, worker.count / std::gcd<i64>(tasks_, worker.count));
+    const i64 runs = ceil_div(value_size_, kPage), parts = std::min(runs, worker.count / std::gcd<i64>(tasks_, worker.count));
     Task task;
     for (Range taken; !(taken = worker.take(tasks_ * parts, 1)).empty();) {
-      const Range part = part_of(padded_ / kPage, parts, taken.begin % parts);
+      const Range part = part_of(runs, parts, taken.begin % parts);
       channels_ = {part.begin * kPage, part.end * kPage};
       describe(taken.begin / parts, task);
       begin(task);
@@ -142,7 +145,12 @@ class Attention {
     if (op_.cache.block_size % kPage) return;
     each_part(task, span, [&](const int32_t* table, Range, Range positions) {
       for (i64 at = positions.begin / kPage * kPage; at < positions.end; at += kPage) {
-        const float* values = page_of(op_.cache, slot_of(op_.cache, table, span + at), task.group) + key_words(op_.cache);
+        const float* page = page_of(op_.cache, slot_of(op_.cache, table, span + at), task.group);
+        if (op_.cache.latent_size) {
+          for (i64 c = channels_.begin; c < channels_.end; c += kPerWord) prefetch_to_l2(page + c / kPerWord * kPage);
+          continue;
+        }
+        const float* values = page + key_words(op_.cache);
         for (int word = 0; word < kPage / kPerWord; ++word, values += padded_)
           for (i64 c = channels_.begin; c < channels_.end; c += kLine / 4) prefetch_to_l2(values + c);
       }
@@ -172,6 +180,7 @@ class Attention {
       float* to = copied_pages_ + at / kPage * 2 * kPage * padded_;
       pages_[at / kPage] = to;
       for (i64 c = 0; c * kPerWord < size_; ++c) std::memcpy(to + c * kPage + at % kPage, from + c * kPage + slot % kPage, 4);
+      if (cache.latent_size) continue;
       constexpr int bytes = 4 / kPerWord;
       const auto offset = [&](i64 place) { return (kPage + place) / kPerWord * padded_ * 4 + place % kPerWord * bytes; };
       const char* value = reinterpret_cast<const char*>(from) + offset(slot % kPage);
@@ -198,7 +207,7 @@ class Attention {
           for (i64 c = 0; c < size_; c += kLanes)
             Operands::store(queries_ + row * padded_ + c / 2, load_some(query + c, size_ - c) * scale);
         }
-        for (i64 c = 0; c < size_; c += kLine / 4) prefetch_to_l2(op_.out + output_of(task, q, head) * size_ + c);
+        for (i64 c = 0; c < value_size_; c += kLine / 4) prefetch_to_l2(op_.out + output_of(task, q, head) * value_size_ + c);
         peaks_[row] = op_.sinks ? op_.sinks[task.group * op_.heads_per_group + head] : -kInfinity;
         totals_[row * kSumLanes] = op_.sinks ? 1 : 0;
       }
@@ -283,11 +292,25 @@ class Attention {
     find_pages(table, group, span, positions);
     for (i64 first = positions.begin / kPerWord * kPerWord; first < positions.end; first += kValueChunk * kPerWord) {
       const Range chunk = overlap(positions, {first, first + kValueChunk * kPerWord});
-      for (i64 channel = channels_.begin; channel < channels_.end; channel += kTileVecs * kLanes)
-        for (i64 row = rows.begin; row < rows.end; row += kAttentionRows)
-          run_tile(ValueTile<Operands>{scores_ + row * kScoreStride, pages_, chunk, padded_, channel, outputs_ + row * padded_},
-                   rows.end - row, (channels_.end - channel) / kLanes, ahead_);
+      for (i64 channel = channels_.begin; channel < channels_.end; channel += kTileWidth) {
+        ValueTile<Operands> tile{nullptr, pages_, chunk, kPage / kPerWord * padded_ + channel, padded_, nullptr, padded_};
+        if (op_.cache.latent_size) tile.pages = turn_keys(chunk, channel), tile.start = 0, tile.stride = kTileWidth;
+        for (i64 row = rows.begin; row < rows.end; row += kAttentionRows) {
+          tile.weights = scores_ + row * kScoreStride, tile.outputs = outputs_ + row * padded_ + channel;
+          run_tile(tile, rows.end - row, (channels_.end - channel) / kLanes, ahead_);
+        }
+      }
     }
+  }
+
+  // Pages with one tile of channels of a chunk's values. They stay in L1 for all the rows.
+  const float* const* turn_keys(Range chunk, i64 channel) {
+    float* values = turned_;
+    for (i64 page = chunk.begin / kPage; page * kPage < chunk.end; ++page, values += kPage / kPerWord * kTileWidth) {
+      keys_as_values<kPerWord>(pages_[page] + channel / kPerWord * kPage, std::min<i64>(kTileWidth, channels_.end - channel), values);
+      turned_pages_[page] = values;
+    }
+    return turned_pages_;
   }
 
   void finish(const Task& task) {
@@ -295,8 +318,8 @@ class Attention {
       for (i64 head = task.heads.begin; head < task.heads.end; ++head, ++row) {
         const i64 index = output_of(task, q, head);
         const float sum = total(totals_ + row * kSumLanes);
-        const i64 first = channels_.begin, count = std::min(size_, channels_.end) - first;
-        scale_row(outputs_ + row * padded_ + first, splat(1 / sum), count, op_.out + index * size_ + first);
+        const i64 first = channels_.begin, count = std::min(value_size_, channels_.end) - first;
+        scale_row(outputs_ + row * padded_ + first, splat(1 / sum), count, op_.out + index * value_size_ + first);
       }
     }
   }
@@ -304,11 +327,11 @@ class Attention {
   const Attend& op_;
   const AttentionPlan& plan_;
   Lookahead& ahead_;
-  const i64 size_, padded_;
+  const i64 size_, padded_, value_size_;
   Range channels_;  // of the outputs that this thread computes
   i64 head_parts_, tasks_;
-  float *queries_, *outputs_, *scores_, *totals_, *copied_pages_, peaks_[kTaskRows];
-  const float* pages_[kSpanPages];
+  float *queries_, *outputs_, *scores_, *totals_, *turned_, *copied_pages_, peaks_[kTaskRows];
+  const float *pages_[kSpanPages], *turned_pages_[kSpanPages];
 };
 
 // The spans up to the last query's, if the threads should share the scores by span, and else 0.

@@ -4,6 +4,7 @@ constexpr int kSpan = 256, kSpanPages = kSpan / kPage;
 constexpr int kTaskRows = 48;  // query heads that one task carries
 constexpr int kScoreStride = kSpan + kPage;
 constexpr int kTileVecs = 4, kStreams = std::max(2, kTileVecs * kLanes * 4 / kLine);
+constexpr int kTileWidth = kTileVecs * kLanes;
 constexpr float kPlaces[kPage] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 constexpr int kValueChunk = 64;  // words of positions whose values stay in L1 across row tiles
 
@@ -90,32 +91,53 @@ struct ValueTile {
   const float* weights;
   const float* const* pages;
   Range positions;  // within the span
-  i64 padded, channel;
+  i64 start, stride;  // of the tile's channels within a page, for each word of positions
   float* outputs;
+  i64 padded;  // between the rows of `outputs`
 
   template <int rows, int vecs, bool fetch>
   __attribute__((noinline)) void run(Lookahead& ahead) const {
     Vec sums[rows][vecs];
     UNROLL for (int r = 0; r < rows; ++r)
-      UNROLL for (int v = 0; v < vecs; ++v) sums[r][v] = load(outputs + r * padded + channel + v * kLanes);
-    constexpr uint64_t per_word = Operands::kPerWord, page_words = kPage / per_word;
+      UNROLL for (int v = 0; v < vecs; ++v) sums[r][v] = load(outputs + r * padded + v * kLanes);
+    constexpr uint64_t per_word = Operands::kPerWord, in_page = kPage / per_word;
     const auto add_words = [&](uint64_t at, i64 count, uint32_t mask) __attribute__((always_inline)) {
       const float* values[vecs];
       UNROLL for (int v = 0; v < vecs; ++v)
-        values[v] = pages[at / page_words] + (page_words + at % page_words) * padded + channel + v * kLanes;
-      accumulate<Operands, rows, vecs, fetch>(sums, weights + at, kScoreStride, values, padded, count, ahead, mask);
+        values[v] = pages[at / in_page] + start + at % in_page * stride + v * kLanes;
+      accumulate<Operands, rows, vecs, fetch>(sums, weights + at, kScoreStride, values, stride, count, ahead, mask);
     };
     const uint64_t first = ceil_div(positions.begin, per_word), last = positions.end / per_word;
     if (positions.begin % per_word) add_words(first - 1, 1, 0xffff0000u);
     for (uint64_t at = first, end; at < last; at = end) {
-      end = std::min(last, (at / page_words + 1) * page_words);
+      end = std::min(last, (at / in_page + 1) * in_page);
       add_words(at, end - at, ~0u);
     }
     if (positions.end % per_word) add_words(last, 1, 0xffffu);
     UNROLL for (int r = 0; r < rows; ++r)
-      UNROLL for (int v = 0; v < vecs; ++v) store(outputs + r * padded + channel + v * kLanes, sums[r][v]);
+      UNROLL for (int v = 0; v < vecs; ++v) store(outputs + r * padded + v * kLanes, sums[r][v]);
   }
 };
+
+// A latent cache has only keys. This lays `count` channels of a page out as values, in rows of kTileWidth.
+template <int per_word>
+inline void keys_as_values(const float* keys, i64 count, float* values) {
+  for (i64 channel = 0; channel < count; channel += kLanes) {
+    for (int place = 0; place < kPage; place += kLanes) {
+      Vec square[kLanes / per_word];
+      UNROLL for (int i = 0; i < kLanes / per_word; ++i) {
+        square[i] = load(keys + (channel / per_word + i) * kPage + place);
+        if constexpr (per_word == 2) {  // from two channels of a position in a word, to two positions of a channel
+          const Bits own = Bits(square[i]), other = swap_lanes<1>(own, std::make_index_sequence<kLanes>());
+          const Vec even = Vec((own & 0xffff) | other << 16), odd = Vec(own >> 16 | (other & 0xffff0000u));
+          square[i] = halves_of<1, false>(even, odd, std::make_index_sequence<kLanes>());
+        }
+      }
+      transpose(square);
+      UNROLL for (int i = 0; i < kLanes / per_word; ++i) store(values + (place / per_word + i) * kTileWidth + channel, square[i]);
+    }
+  }
+}
 
 template <int rows = kAttentionRows, int vecs = kTileVecs, class AnyTile>
 INLINE void run_tile(const AnyTile& tile, i64 tile_rows, i64 tile_vecs, Lookahead& ahead) {

@@ -55,7 +55,7 @@ class Router {
 
   // A group is as strong as the sum of its few best keys.
   void shut_weak_groups() {
-    const i64 size = op_.num_experts / op_.num_groups, few = op_.topk / op_.group_topk;
+    const i64 size = op_.num_experts / op_.num_groups, few = op_.group_best;
     strengths_.resize(op_.num_groups);
     for (i64 group = 0; group < op_.num_groups; ++group) {
       const float* keys = keys_.data() + group * size;

@@ -29,6 +29,7 @@ void execute(const Op& op, Worker& worker) {
     case kPack: return run_as<Pack>(op, worker);
     case kEmbed: return run_as<Embed>(op, worker);
     case kLinear: return run_as<Linear>(op, worker);
+    case kHeadLinear: return run_as<HeadLinear>(op, worker);
     case kNormalize: return run_as<Normalize>(op, worker);
     case kActivate: return run_as<Activate>(op, worker);
     case kGather: return run_as<Gather>(op, worker);

@@ -86,11 +86,15 @@ INLINE void multiply(const Tile& tile, i64 tile_rows, i64 tile_panels) {
   multiply_tile<precision, role, rows, panels>(tile);
 }
 
+INLINE i64 out_stride(const Linear& op) {
+  return op.out_stride ? op.out_stride : op.matrix.outputs / (op.activation.gated ? 2 : 1);
+}
+
 // Add the bias, apply the activation, add the residual and write `rows` of one panel.
 template <bool whole, bool gated, class Apply>
 INLINE void write_outputs(const Linear& op, i64 panel, Range rows, const float* sums, Apply apply) {
   const Range outputs[2] = {outputs_of(op.matrix, panel, 0), outputs_of(op.matrix, panel, 1)};
-  const i64 width = op.matrix.outputs / (gated ? 2 : 1);
+  const i64 width = out_stride(op);
   const i64 lanes[2] = {whole ? kLanes : outputs[0].size(), whole ? kLanes : outputs[1].size()};
   const float* residual = op.residual;
   float* out = op.out;
@@ -127,7 +131,7 @@ inline void write_outputs(const Linear& op, i64 panel, Range rows, const float* 
 
 // Each row's outputs lie far from the next row's, so the hardware would fetch none of them in time.
 INLINE void prefetch_outputs(const Linear& op, i64 panel, Range rows) {
-  const i64 width = op.matrix.outputs / (op.activation.gated ? 2 : 1), first = outputs_of(op.matrix, panel, 0).begin;
+  const i64 width = out_stride(op), first = outputs_of(op.matrix, panel, 0).begin;
   for (i64 row = rows.begin; row < rows.end; ++row)
     UNROLL for (int line = 0; line < kPanel; line += kLine / 4) prefetch(op.out + row * width + first + line);
 }
@@ -210,7 +214,7 @@ class ProductSchedule {
       const i64 height = tile_starts_[t + 1] - tile_starts_[t];
       const float* from[kRows];
       for (i64 r = 0, row = rows_.begin + tile_starts_[t]; r < height; ++r, ++row)
-        from[r] = op_.x + (select_ ? select_[row] : row) * matrix_.inputs;
+        from[r] = op_.x + (select_ ? select_[row] : row) * (op_.x_stride ? op_.x_stride : matrix_.inputs);
       arithmetic().pack_tile(t, from, height);
     }
   }

@@ -78,7 +78,8 @@ bool megaroll_wait_for(Signal* signal, i64 count, i64 spin_nanoseconds) { return
 
 // Lets Python check that its mirror of abi.h is the one that this library was built from.
 i64 megaroll_size_of(i64 kind) {
-  constexpr i64 sizes[] = {sizeof(Pack),   sizeof(Embed), sizeof(Linear), sizeof(Normalize), sizeof(Activate),
+  constexpr i64 sizes[] = {sizeof(Pack),   sizeof(Embed), sizeof(Linear), sizeof(HeadLinear),
+                           sizeof(Normalize), sizeof(Activate),
                            sizeof(Gather), sizeof(Store), sizeof(Attend), sizeof(Sample),    sizeof(Shrink),
                            sizeof(Expand), sizeof(Add), sizeof(Scale), sizeof(Route), sizeof(GroupByExpert),
                            sizeof(ExpertLinear), sizeof(CombineExperts),

@@ -86,8 +86,9 @@ INLINE i64 slot_of(const Cache& cache, const int32_t* table, uint32_t position) 
   return i64(table[position / block_size]) * block_size + position % block_size;
 }
 INLINE i64 key_words(const Cache& cache) { return kPage * padded_size(cache) >> (cache.precision == kBFloat16Pairs); }
+INLINE i64 page_words(const Cache& cache) { return key_words(cache) * (cache.latent_size ? 1 : 2); }  // of one group
 INLINE float* page_of(const Cache& cache, i64 slot, i64 group) {
-  return cache.data + slot / kPage * cache.page_stride + group * 2 * key_words(cache);
+  return cache.data + slot / kPage * cache.page_stride + group * page_words(cache);
 }
 
 inline void store_pairs(const float* key, const float* value, const Cache& cache, float* page, i64 place) {
@@ -96,15 +97,16 @@ inline void store_pairs(const float* key, const float* value, const Cache& cache
   for (i64 c = 0; c < cache.head_size; c += kLanes) {
     char narrow[2][2 * kLanes];
     BFloat16Pairs<false>::store(narrow[0], load_some(key + c, cache.head_size - c));
-    BFloat16Pairs<false>::store(narrow[1], load_some(value + c, cache.head_size - c));
     UNROLL for (int i = 0; i < kLanes; i += 2) std::memcpy(page + (c + i) / 2 * kPage + place, narrow[0] + 2 * i, 4);
+    if (cache.latent_size) continue;
+    BFloat16Pairs<false>::store(narrow[1], load_some(value + c, cache.head_size - c));
     // Half a word at a time: another thread may have the other half.
     UNROLL for (int i = 0; i < kLanes; ++i) std::memcpy(values + 4 * (c + i), narrow[1] + 2 * i, 2);
   }
 }
 
 inline void run(const Store& op, Worker& worker) {
-  const i64 rows = *op.rows, size = op.cache.head_size, padded = padded_size(op.cache);
+  const i64 rows = *op.rows, size = op.cache.head_size, padded = padded_size(op.cache), latent = op.cache.latent_size;
   const auto slot_of_token = [&](i64 token) {
     return slot_of(op.cache, op.tokens.tables + op.tokens.table_starts[token], op.tokens.positions[token]);
   };
@@ -117,8 +119,8 @@ inline void run(const Store& op, Worker& worker) {
     for (i64 c = 0; next_page != page && c < key_words(op.cache); c += kPage) prefetch_to_l2(next_page + c);
 
     const auto prepare = [&](const Norm& norm, float* head) {
-      if (norm.enabled) normalize_row(norm, head, size, head);
-      if (op.cos_sin) rotate(op, op.cos_sin + token * 2 * op.pairs, head);
+      if (norm.enabled) normalize_row(norm, head, latent ? latent : size, head);
+      if (op.cos_sin) rotate(op, op.cos_sin + token * 2 * op.pairs, head + latent);
     };
     for (i64 h = 0; h < op.heads_per_group; ++h) prepare(op.query_norm, head_of(op.queries, token, group) + h * size);
     float* key = head_of(op.keys, token, group);
@@ -128,6 +130,6 @@ inline void run(const Store& op, Worker& worker) {
       continue;
     }
     for (i64 c = 0; c < size; ++c) page[c * kPage + slot % kPage] = key[c];
-    std::copy_n(head_of(op.values, token, group), size, page + (kPage + slot % kPage) * padded);
+    if (!latent) std::copy_n(head_of(op.values, token, group), size, page + (kPage + slot % kPage) * padded);
   }
 }

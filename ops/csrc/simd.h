@@ -138,6 +138,25 @@ void store_bfloat16(void*, Vec);
 template <int stride, class Lanes, size_t... lane>
 INLINE Lanes swap_lanes(Lanes x, std::index_sequence<lane...>) { return Lanes{x[lane ^ stride]...}; }
 
+// Of each run of 2 * stride lanes: the first or `second` half of `a`, and then the same half of `b`.
+template <int stride, bool second, size_t... lane>
+INLINE Vec halves_of(Vec a, Vec b, std::index_sequence<lane...>) {
+  return Vec{(lane & stride ? b[second ? lane : lane ^ stride] : a[second ? lane ^ stride : lane])...};
+}
+
+// A square whose elements are `kLanes / count` lanes wide.
+template <int count, int stride = kLanes / 2>
+INLINE void transpose(Vec (&square)[count]) {
+  constexpr int apart = stride * count / kLanes;
+  UNROLL for (int i = 0; i < count; ++i) {
+    if (i & apart) continue;
+    const Vec a = square[i], b = square[i + apart];
+    square[i] = halves_of<stride, false>(a, b, std::make_index_sequence<kLanes>());
+    square[i + apart] = halves_of<stride, true>(a, b, std::make_index_sequence<kLanes>());
+  }
+  if constexpr (apart > 1) transpose<count, stride / 2>(square);
+}
+
 // Leaves the result in every lane. `combine` must give the same in any order.
 template <int stride = kLanes / 2, class Lanes, class Combine>
 INLINE Lanes across_lanes(Lanes x, Combine combine) {

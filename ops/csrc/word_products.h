@@ -184,3 +184,19 @@ void with_product(const Linear& op, i64 threads, const int32_t* select, Use use)
 inline void run(const Linear& op, Worker& worker) {
   with_product(op, worker.count, nullptr, [&](auto&& product) { product.run(worker); });
 }
+
+// Threads take whole heads, unless those do not go round.
+inline void run(const HeadLinear& op, Worker& worker) {
+  const i64 inputs = op.matrices->inputs, outputs = op.matrices->outputs, passed = op.head_size - inputs;
+  const i64 x_stride = op.heads * op.head_size, stride = op.heads * (outputs + passed), panels = panel_count(*op.matrices);
+  const i64 parts = std::min<i64>(ceil_div(panels, kMaxPanels), worker.count / std::gcd<i64>(op.heads, worker.count));
+  for (Range taken; !(taken = worker.take(op.heads * parts, 1)).empty();) {
+    const i64 head = taken.begin / parts, part = taken.begin % parts;
+    const float* x = op.x + head * op.head_size;
+    float* out = op.out + head * (outputs + passed);
+    const Linear linear{op.rows, op.matrices[head], x, nullptr, nullptr, 1, {kIdentity}, out, x_stride, stride};
+    with_product(linear, 1, nullptr, [&](auto&& product) { product.run_alone(part_of(panels, parts, part)); });
+    for (i64 row = 0; row < *op.rows && part == 0; ++row)
+      std::copy_n(x + row * x_stride + inputs, passed, out + row * stride + outputs);
+  }
+}

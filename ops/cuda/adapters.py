@@ -29,7 +29,7 @@ def shrink(x: Tensor, bank: Bank, groups: Groups, leaves: int = 1) -> Tensor:
 def expand(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
     assert x.dtype == torch.float32 and x.is_contiguous() and out.stride(1) == 1
     tensors = (x, groups.table, bank.table, bank.tiles, out)
-    grid = (len(bank.tiles), groups.count.value)
+    grid = (groups.count.value, len(bank.tiles))  # only the first axis may pass 65,535
     runtime.launch(_expand, grid, *tensors, bank.width, out.stride(0), TILE=bank.tile)
 
 
@@ -71,13 +71,13 @@ def _shrink(
 def _expand(
     x: tensor, groups: tensor, table: tensor, tiles: tensor, out: tensor, width: tensor, stride: tensor, TILE: constexpr
 ) -> None:
-    factors, count, rows, real = _group(groups, table, tl.program_id(1))
-    tile = tiles + 3 * tl.program_id(0)
+    factors, count, rows, real = _group(groups, table, tl.program_id(0))
+    tile = tiles + 3 * tl.program_id(1)
     part = tl.load(tile + 2)
     first_rank, rank = tl.load(factors + 4 + part), tl.load(factors + 4 + _PARTS + part).to(tl.int32)
     if (count == 0) | (rank == 0):
         return
-    b = tl.load(factors + 1).to(tl.pointer_type(tl.float32)) + tl.program_id(0) * tl.load(factors + 3) * TILE
+    b = tl.load(factors + 1).to(tl.pointer_type(tl.float32)) + tl.program_id(1) * tl.load(factors + 3) * TILE
     columns, sums = tl.arange(0, TILE)[None, :], tl.zeros((_ROWS, TILE), tl.float32)
     for first in range(0, rank, _RANKS):
         at = first + tl.arange(0, _RANKS)

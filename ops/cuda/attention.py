@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from megaroll.base.rounding import cdiv, power_of_two
-from megaroll.ops.cuda import runtime, work_lists
+from megaroll.ops.cuda import latent, runtime, work_lists
 from megaroll.ops.cuda.cache import PagedCache, key_offsets, store
 from megaroll.ops.cuda.functions import tanh
 from megaroll.ops.cuda.work_lists import Shape, WorkList, WorkLists
@@ -41,6 +41,10 @@ def attend(
     metadata: AttentionMetadata,
     softmax: Softmax,
 ) -> Tensor:
+    if cache.latent_size:
+        rotated = queries.clone(memory_format=torch.contiguous_format)
+        latent.store(rotated, keys.flatten(1).contiguous(), cos_sin, cache, layer, metadata)
+        return attend_stored(rotated[:, None], cache, layer, metadata, softmax, {}).flatten(1, 2)
     rotated = store(queries.unflatten(1, (cache.groups, -1)), keys, values, cos_sin, cache, layer, metadata)
     return attend_stored(rotated, cache, layer, metadata, softmax, {}).flatten(1, 2)
 
@@ -52,14 +56,16 @@ def attend_stored(
 
     If `lists` has none for this layer, the device makes a plain one.
     """
-    tokens, groups, heads, size = queries.shape
-    shape = Shape(groups, heads, size, softmax.window, queries.dtype)
+    tokens, groups, heads, key_size = queries.shape
+    size = cache.latent_size or key_size
+    shape = Shape(groups, heads, size, softmax.window, queries.dtype, key_size - size)
+    rest_columns = max(16, power_of_two(shape.rest)) if shape.rest else 0
     work = lists.get(shape) or _whole_tiles(shape, tokens, metadata, softmax.length)
     assert softmax.scale > 0 and (softmax.length is None or shape not in lists)
-    out = torch.empty_like(queries)
+    out = queries.new_empty(tokens, groups, heads, size)
     records = queries.new_empty(max(1, work.records) * shape.record_floats, dtype=torch.float32)
-    row_bytes = shape.columns * queries.itemsize
-    positions = 64 if row_bytes <= 256 else 32
+    row_bytes = (shape.columns + rest_columns) * queries.itemsize
+    positions = 64 if row_bytes <= 256 else 32 if row_bytes <= 2048 else 16
     # Keys are found through the block table, so five stages hold three tiles of keys and values, and three hold two.
     tiles_fitting = (runtime.limits(queries.device).shared_bytes // row_bytes - 2 * work.rows) // (2 * positions)
     shared = (out, records, softmax.sinks, work.table)
@@ -78,8 +84,10 @@ def attend_stored(
         ROWS=work.rows,
         POSITIONS=positions,
         COLUMNS=shape.columns,
+        REST=shape.rest,
+        REST_COLUMNS=rest_columns,
         CAUSAL=softmax.length is None,
-        num_warps=max(4, work.rows // 16),
+        num_warps=8 if shape.columns > 256 else max(4, work.rows // 16),
         num_stages=5 if tiles_fitting >= 3 else 3 if tiles_fitting == 2 else 1,
     )
     grid = (work.folds, cdiv(groups * heads, _FOLDED_HEADS.value))
@@ -178,6 +186,7 @@ def _finish(peak: tensor, mass: tensor, total: tensor, sinks: tensor, heads: ten
 @triton.jit
 def _softmax_over(
     query: tensor,
+    query_rest: tensor,
     own: tensor,
     cache: tensor,
     table: tensor,
@@ -191,6 +200,7 @@ def _softmax_over(
     SIZE: constexpr,
     BLOCK_SIZE: constexpr,
     POSITIONS: constexpr,
+    REST: constexpr,
 ) -> tuple[tensor, tensor, tensor]:
     """The peak, mass and weighted values of each row, over the positions from `start` to `end` that it can see."""
     ROWS: constexpr = query.shape[0]
@@ -205,11 +215,16 @@ def _softmax_over(
         # Slots past the end may hold anything, and a weight of zero would not hide a NaN.
         stored = (lanes >= start - at) & (lanes < end - at)
         if POSITIONS % BLOCK_SIZE == 0:  # a lane then keeps its place in the blocks
-            slots = key_offsets(table + at // BLOCK_SIZE, lanes, group, stored, GROUPS, SIZE, BLOCK_SIZE)
+            slots = key_offsets(table + at // BLOCK_SIZE, lanes, group, stored, GROUPS, SIZE, BLOCK_SIZE, REST)
         else:
-            slots = key_offsets(table, at + lanes, group, stored, GROUPS, SIZE, BLOCK_SIZE)
+            slots = key_offsets(table, at + lanes, group, stored, GROUPS, SIZE, BLOCK_SIZE, REST)
         keys, wanted = cache + slots[:, None] + columns, stored[:, None] & (columns < SIZE)
-        scores = tl.dot(query, tl.trans(tl.load(keys, wanted, 0.0)), input_precision="ieee")
+        key = tl.load(keys, wanted, 0.0)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if REST > 0:  # apart, since a tile's width is a power of two
+            rest = tl.arange(0, query_rest.shape[1])[None, :]
+            key_rest = tl.load(cache + slots[:, None] + SIZE + rest, stored[:, None] & (rest < REST), 0.0)
+            scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
         # Here, and not at the end of the loop, where the compiler would have to wait for each tensor-core instruction.
         if at & (tl.where(at < _LONG_FROM, _SHORT_SPLIT, _LONG_SPLIT) - 1) == 0:
             peak, mass, total = _fold(peak, mass, total, split_peak, tl.sum(_halved(split_masses, 2), 1), split_total)
@@ -223,7 +238,7 @@ def _softmax_over(
         weights = tl.exp2(tl.fma(scores, scale, -joint[:, None]))
         kept = tl.where(split_peak == _NO_SCORE, 0.0, tl.exp2(split_peak - joint))[:, None]
         split_peak, split_masses = joint, tl.fma(split_masses, kept, _halved(weights, _MASSES))
-        values = tl.load(keys + BLOCK_SIZE * SIZE, wanted, 0.0)
+        values = key if REST > 0 else tl.load(keys + BLOCK_SIZE * SIZE, wanted, 0.0)
         split_total = tl.dot(weights.to(values.dtype), values, split_total * kept, input_precision="ieee")
     return _fold(peak, mass, total, split_peak, tl.sum(_halved(split_masses, 2), 1), split_total)
 
@@ -271,6 +286,8 @@ def _attend(
     ROWS: constexpr,
     POSITIONS: constexpr,
     COLUMNS: constexpr,
+    REST: constexpr,
+    REST_COLUMNS: constexpr,
     CAUSAL: constexpr,
 ) -> None:
     """A tile's rows are the heads of one group, for each of an item's tokens."""
@@ -291,12 +308,32 @@ def _attend(
         if not CAUSAL:  # every token sees what the last one does
             own = tl.full((ROWS,), -1, tl.int32) + tl.load(item + 3)
         rows = tokens.to(tl.int64) * (GROUPS * HEADS) + heads
-        query = tl.load(queries + rows[:, None] * SIZE + columns, real[:, None] & (columns < SIZE), 0.0)
+        sources = queries + rows[:, None] * (SIZE + REST)
+        query = tl.load(sources + columns, real[:, None] & (columns < SIZE), 0.0)
+        query_rest = query
+        if REST > 0:
+            rest = tl.arange(0, REST_COLUMNS)[None, :]
+            query_rest = tl.load(sources + SIZE + rest, real[:, None] & (rest < REST), 0.0)
         table = tables + tl.load(table_starts + tl.load(first_member))
         start, end = tl.load(item + 2), tl.load(item + 3)
         group = part % GROUPS
         peak, mass, total = _softmax_over(
-            query, own, cache, table, group, start, end, window, scale, tanh_scale, GROUPS, SIZE, BLOCK_SIZE, POSITIONS
+            query,
+            query_rest,
+            own,
+            cache,
+            table,
+            group,
+            start,
+            end,
+            window,
+            scale,
+            tanh_scale,
+            GROUPS,
+            SIZE,
+            BLOCK_SIZE,
+            POSITIONS,
+            REST,
         )
 
         # Found again, for the same reason.

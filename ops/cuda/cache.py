@@ -31,12 +31,14 @@ class PagedCache:
         block_size: int,
         dtype: torch.dtype,
         device: torch.device,
+        latent_size: int = 0,
     ) -> None:
+        self.latent_size = latent_size
         self.groups = groups
         self.head_size = head_size
         self.block_size = block_size
         self.dtype = dtype
-        self._shape = (layers, blocks, groups, 2, block_size, head_size)  # the 2 are keys and values
+        self._shape = (layers, blocks, groups, 1 if latent_size else 2, block_size, head_size)  # keys, and values
         self.addresses = torch.empty(layers, dtype=torch.int64, device=device)
         self.blocks: Tensor | None = None
         self.allocate()
@@ -115,14 +117,19 @@ def key_offsets(
     GROUPS: constexpr,
     SIZE: constexpr,
     BLOCK_SIZE: constexpr,
+    REST: constexpr = 0,
 ) -> tensor:
-    """Where in a layer the keys of `positions` start. Their values start BLOCK_SIZE * SIZE further on."""
+    """Where in a layer the keys of `positions` start. Their values start BLOCK_SIZE * SIZE further on.
+
+    A latent cache has no values, and REST more channels in a key.
+    """
+    HALVES: constexpr = 1 if REST > 0 else 2
     blocks = tl.load(table + positions // BLOCK_SIZE, inside, 0).to(tl.int64)
-    return ((blocks * GROUPS + group) * 2 * BLOCK_SIZE + positions % BLOCK_SIZE) * SIZE
+    return ((blocks * GROUPS + group) * HALVES * BLOCK_SIZE + positions % BLOCK_SIZE) * (SIZE + REST)
 
 
 @triton.jit
-def _rotated(
+def rotated(
     x: tensor, cos_sin: tensor, tokens: tensor, inside: tensor, PAIRS: constexpr, INTERLEAVED: constexpr
 ) -> tensor:
     if cos_sin is not None:
@@ -192,7 +199,7 @@ def _store(
         x = tl.load(heads + columns, inside, 0.0).to(tl.float32)
         if query_epsilon is not None:
             x = rounded(normalized(x, SIZE, query_weight, query_bias, query_epsilon, query_offset, CENTERED), DTYPE)
-        x = _rotated(x, cos_sin, tokens, real, PAIRS, INTERLEAVED)
+        x = rotated(x, cos_sin, tokens, real, PAIRS, INTERLEAVED)
         tl.store(out + rows.to(tl.int64) * SIZE + columns, x, inside)
     else:
         rows = (tl.program_id(0) - query_programs) * ROWS + lanes
@@ -205,6 +212,6 @@ def _store(
         x = tl.load(keys + tokens * key_stride + group * key_group_stride + columns, inside, 0.0).to(tl.float32)
         if key_epsilon is not None:
             x = rounded(normalized(x, SIZE, key_weight, key_bias, key_epsilon, key_offset, CENTERED), DTYPE)
-        tl.store(slots, _rotated(x, cos_sin, tokens, real, PAIRS, INTERLEAVED), inside)
+        tl.store(slots, rotated(x, cos_sin, tokens, real, PAIRS, INTERLEAVED), inside)
         value = tl.load(values + tokens * value_stride + group * value_group_stride + columns, inside, 0.0)
         tl.store(slots + BLOCK_SIZE * SIZE, value, inside)

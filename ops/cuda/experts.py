@@ -63,6 +63,8 @@ def route(
         TOPK=settings.topk,
         GROUPS=groups,
         GROUP_TOPK=settings.group_topk,
+        JUDGES=settings.judges,
+        JUDGE_SLOTS=power_of_two(max(settings.judges, settings.topk)),
         ROWS=rows,
         COLUMNS=columns,
         SLOTS=power_of_two(settings.topk),
@@ -203,6 +205,8 @@ def _route(
     TOPK: constexpr,
     GROUPS: constexpr,
     GROUP_TOPK: constexpr,
+    JUDGES: constexpr,
+    JUDGE_SLOTS: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
     SLOTS: constexpr,
@@ -221,7 +225,7 @@ def _route(
         merits += tl.load(bias + columns, columns < EXPERTS, 0.0).to(tl.float32)
     if GROUP_TOPK > 0:
         is_open = _in_best_groups(
-            merits, EXPERTS // GROUPS, TOPK // GROUP_TOPK, GROUPS, GROUP_TOPK, GROUP_ROWS, GROUP_COLUMNS, SLOTS
+            merits, EXPERTS // GROUPS, JUDGES, GROUPS, GROUP_TOPK, GROUP_ROWS, GROUP_COLUMNS, JUDGE_SLOTS
         )
         merits = tl.where(is_open, merits, float("-inf"))
     is_chosen = _places(merits, EXPERTS, TOPK) < TOPK

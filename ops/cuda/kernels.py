@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from megaroll.ops import reference
-from megaroll.ops.cuda import adapters, attention, products, recurrence, rowwise, runtime, sampling
+from megaroll.ops.cuda import adapters, attention, latent, products, recurrence, rowwise, runtime, sampling
 from megaroll.ops.cuda.cache import PagedCache
 from megaroll.ops.interface import UNROUNDED, Operands
 from megaroll.ops.recurrence import RecurrentShape
@@ -15,6 +15,7 @@ class TritonKernels:
     ADAPTER_TILE = adapters.TILE
     embed = staticmethod(rowwise.embed)
     linear = staticmethod(products.linear)
+    head_linear = staticmethod(latent.head_linear)
     shrink = staticmethod(adapters.shrink)
     expand = staticmethod(adapters.expand)
     normalize = staticmethod(rowwise.normalize)
@@ -45,6 +46,13 @@ class TritonKernels:
         return PlainMatrix(weight)
 
     def kv_cache(
-        self, layers: int, groups: int, head_size: int, blocks: int, block_size: int, dtype: torch.dtype
+        self,
+        layers: int,
+        groups: int,
+        head_size: int,
+        blocks: int,
+        block_size: int,
+        dtype: torch.dtype,
+        latent_size: int = 0,
     ) -> PagedCache:
-        return PagedCache(layers, groups, head_size, blocks, block_size, dtype, self.device)
+        return PagedCache(layers, groups, head_size, blocks, block_size, dtype, self.device, latent_size)

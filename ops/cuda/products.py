@@ -201,7 +201,7 @@ def _expert_rows(
 
 
 @triton.jit
-def _accumulate(weights: tensor, x: tensor, sums: tensor) -> tensor:
+def accumulate(weights: tensor, x: tensor, sums: tensor) -> tensor:
     if weights.dtype == x.dtype and x.dtype != tl.float32:
         sums = tl.dot(weights, x, sums)
     else:
@@ -288,9 +288,9 @@ def _multiply(
             at, within = step // steps * leaf_size + step % steps * INPUTS, step % steps * INPUTS + depths < leaf_size
             x_mask, weight_mask = real_tokens & within[:, None], real_columns & within[None, :]
         values = tl.load(x_tile + at, x_mask, 0.0)
-        sums = _accumulate(tl.load(weight_tile + at, weight_mask, 0.0), values, sums)
+        sums = accumulate(tl.load(weight_tile + at, weight_mask, 0.0), values, sums)
         if GATED:
-            ups = _accumulate(tl.load(weight_tile + up_offset + at, weight_mask, 0.0), values, ups)
+            ups = accumulate(tl.load(weight_tile + up_offset + at, weight_mask, 0.0), values, ups)
         if LEAVES > 1:  # noqa: SIM102 (this one is decided when compiling)
             if (step + 1) % steps == 0:
                 pair += sums

@@ -42,6 +42,7 @@ class Shape(NamedTuple):
     size: int
     window: int | None
     dtype: torch.dtype
+    rest: int = 0  # channels of a key after the `size` that are its value, in a latent cache
 
     @property
     def columns(self) -> int:
@@ -56,6 +57,8 @@ class Shape(NamedTuple):
         """A row is one head of one token. Twice the rows halve the loads, but only one such program is resident."""
         if self.dtype == torch.float32:
             return 16
+        if self.columns > 256:  # two sums of outputs must fit the registers
+            return 32
         return 128 if is_prefill and self.columns <= 128 else 64
 
     def tile_tokens(self, rows: int) -> int:

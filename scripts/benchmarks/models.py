@@ -4,11 +4,38 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from benchmarks.errors import BenchmarkError
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RANDOM_1B = "random-1b"
+# Configs of models with random bfloat16 weights. They borrow DEFAULT's tokenizer, and by default its vocabulary's size.
+RANDOM: dict[str, dict[str, Any]] = {
+    "random-1b": {  # 1.01 billion parameters
+        "model_type": "llama",
+        "num_hidden_layers": 18,
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+    },
+    "random-deepseek-1b": {  # 1.07 billion, with DeepSeek V3's sizes of a head and of the latent
+        "model_type": "deepseek_v3",
+        "num_hidden_layers": 12,
+        "hidden_size": 1536,
+        "intermediate_size": 6144,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "q_lora_rank": 768,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 32,
+        "num_experts_per_tok": 4,
+        "n_group": 4,
+        "topk_group": 2,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 448,
+    },
+}
 
 
 @contextmanager
@@ -22,11 +49,11 @@ def building(folder: Path) -> Iterator[Path]:
 
 
 def find(model: str, cache: Path) -> Path:
-    if model == RANDOM_1B:
-        folder = cache / "models" / RANDOM_1B
+    if model in RANDOM:
+        folder = cache / "models" / model
         if not folder.exists():
             with building(folder) as partial:
-                write_random_1b(partial, tokenizer_folder=download(DEFAULT))
+                write_random(RANDOM[model], partial, tokenizer_folder=download(DEFAULT))
         return folder
     folder = Path(model).resolve() if Path(model).is_dir() else download(model)
     for name in ("config.json", "tokenizer.json"):
@@ -46,21 +73,12 @@ def download(name: str) -> Path:
         ) from error
 
 
-def write_random_1b(folder: Path, tokenizer_folder: Path) -> None:
-    """1.01 billion bfloat16 parameters. No size but the vocabulary is SmolLM2's, whose tokenizer it borrows."""
+def write_random(settings: dict[str, Any], folder: Path, tokenizer_folder: Path) -> None:
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
-    config = LlamaConfig(
-        num_hidden_layers=18,
-        hidden_size=2048,
-        intermediate_size=5632,
-        num_attention_heads=16,
-        num_key_value_heads=4,
-        vocab_size=len(tokenizer),
-        max_position_embeddings=8192,
-    )
+    config = AutoConfig.for_model(**{"vocab_size": len(tokenizer), "max_position_embeddings": 8192} | settings)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -134,7 +134,7 @@ def test_bridge_llama31_scaling(bridge, trained):
         ({"_target_": "megatron.bridge.models.gemma.gemma_provider.GemmaModelProvider"}, {}, "GemmaModelProvider"),
         ({"transformer_layer_spec": {"_target_": "ours.special_spec"}}, {}, "special_spec"),
         ({"activation_func": {"_target_": "ours.xielu"}}, {}, "xielu"),
-        ({"multi_latent_attention": True}, {}, "multi_latent_attention"),
+        ({"multi_latent_attention": True, "rope_type": "spiral"}, {}, "rope_type"),
         ({}, {"peft": {"_target_": "megatron.bridge.peft.lora.LoRA"}}, "only an adapter"),
     ],
 )

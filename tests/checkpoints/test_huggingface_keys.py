@@ -32,7 +32,7 @@ TABLES = {name: keys.BY_MODEL_TYPE[name] for name in (*FAMILIES, *VISION_FAMILIE
 
 
 def keys_of_class(model_type):
-    config = CONFIG_MAPPING[model_type]
+    config = CONFIG_MAPPING[getattr(FAMILIES.get(model_type), "config_type", None) or model_type]
     return {*config().to_dict(), *(field.name for field in dataclasses.fields(config)), *config.attribute_map}
 
 

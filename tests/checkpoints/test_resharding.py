@@ -28,6 +28,7 @@ LAYOUTS = {
     "virtual": (LLAMA, {TP: 2, PP: 2, VIRTUAL: 2}),
     "uneven": (LLAMA, {PP: 2, "decoder_first_pipeline_num_layers": 3}),
     "tied-tp2-pp2": (GPT, {TP: 2, PP: 2}),
+    "latent-tp2-pp2": (stock.LATENT_ARGS, {TP: 2, PP: 2}),
     "tp2-ep2": (MOE, {TP: 2, EP: 2}),
     "pp2-ep2": (MOE, {PP: 2, EP: 2}),
     "tp2-ep4-whole-experts": (MOE, {TP: 2, EP: 4, "expert_tensor_parallel_size": 1}),

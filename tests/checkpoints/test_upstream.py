@@ -9,7 +9,9 @@ from support.paths import SHARED
 
 import megaroll
 from megaroll.base.errors import CheckpointError, UnsupportedError
+from megaroll.checkpoints.architectures import differences
 from megaroll.checkpoints.describe import describe
+from megaroll.checkpoints.huggingface import config as hf_config
 from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron import custom_layers, known_settings, reader, slime_qwen, trainer_args
 from megaroll.checkpoints.source import open_checkpoint
@@ -72,11 +74,20 @@ def test_launch_scripts_open_or_are_refused_by_name(tmp_path):
         except UnsupportedError as error:
             outcomes[re.match(r"The checkpoint's (\w+)=", str(error))[1]] += 1
     assert outcomes == {
-        "opens": 58,
-        "multi_latent_attention": 12,
-        "spec": 1,
+        "opens": 68,
+        "spec": 3,
         "export_moe_apply_probs_on_input": 2,
     }
+
+
+def test_deepseek_v3s_arguments_are_the_model_of_its_config():
+    """transformers' defaults are that model's, apart from YaRN."""
+    yarn = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale": 1, "mscale_all_dim": 1}
+    released = hf_config.to_architecture(hf_config.parse_config({"model_type": "deepseek_v3", "rope_scaling": yarn}))
+    assert differences(architecture_of(launch_args()["slime-deepseek-v3"]), released) == [
+        "vocab_size",
+        "padded_vocab_size",
+    ]
 
 
 def test_modelopt_gpt_oss_has_yarn():

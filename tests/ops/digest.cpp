@@ -91,6 +91,12 @@ void product(i64 precision, i64 rows, i64 outputs, i64 inputs, i64 leaves, bool 
        op(kLinear, Linear{&rows, matrix, x.data(), maybe(bias), maybe(out), leaves, activation, out.data()}),
        op(kEmbed, Embed{&four, matrix, ids.data(), 7, rows_read.data()})});
   absorb(out, rows_read);
+  if (leaves > 1) return;
+  const i64 passed = between(0, 5);
+  const Matrix matrices[] = {matrix, matrix, matrix};
+  Floats heads = randoms(rows * 3 * (inputs + passed)), products(rows * 3 * (outputs + passed));
+  if (!gated) run({op(kHeadLinear, HeadLinear{&rows, matrices, heads.data(), 3, inputs + passed, products.data()})});
+  absorb(products);
 }
 
 void rowwise(i64 rows, i64 width) {
@@ -112,17 +118,18 @@ void rowwise(i64 rows, i64 width) {
 
 // A prefill, and then one step of several sequences that share some of its blocks.
 void attention(i64 precision, i64 length, i64 heads, i64 size, i64 block_size, i64 window) {
-  const i64 groups = between(1, 2), blocks = ceil_div(length, block_size), pairs = between(0, size / 2);
-  const i64 page_stride = groups * 2 * kPage * round_up(size, kPage) >> (precision != kFloat32), group_stride = (heads + 2) * size;
+  const i64 groups = between(1, 2), blocks = ceil_div(length, block_size), latent = between(0, 2) ? 0 : between(1, size);
+  const i64 pairs = between(0, (size - latent) / 2), group_stride = (heads + 2) * size;
+  const i64 page_stride = groups * (latent ? 1 : 2) * kPage * round_up(size, kPage) >> (precision != kFloat32);
   Floats pages = randoms(ceil_div(blocks * block_size, kPage) * page_stride);
   Floats weight = randoms(size), sinks = randoms(groups * heads), scores(among({1, 20000}));
-  const Cache cache{pages.data(), page_stride, groups, size, block_size, precision, dots & 1};
+  const Cache cache{pages.data(), page_stride, groups, size, block_size, precision, dots & 1, latent};
   const Norm norm{weight.data(), nullptr, between(0, 1), 0, 1e-5, 0};
   const Ints table = shuffled(blocks);
 
   const auto step = [&](const Ints positions, const Ints starts, const Ints tables, i64 num_stored) {
     const i64 count = positions.size(), rows = count > 60 ? 60 : between(1, count);
-    Floats qkv = randoms(count * groups * group_stride, 2), out(rows * groups * heads * size);
+    Floats qkv = randoms(count * groups * group_stride, 2), out(rows * groups * heads * (latent ? latent : size));
     Floats cos_sin = randoms(count * 2 * pairs);
     Ints select(rows);
     std::iota(select.begin(), select.end(), count - rows);
@@ -239,7 +246,7 @@ void experts(i64 precision, i64 rows, i64 num_experts, i64 hidden, i64 leaves) {
   Ints chosen(rows * topk), starts(num_experts + 1), tokens(rows * topk), places(rows * topk);
   const Activation identity{kIdentity, 0, INFINITY, 0};
   run({op(kRoute, Route{&rows, logits.data(), maybe(expert_bias), num_experts, topk, between(0, 2), num_groups, group_topk,
-                        2.5, chosen.data(), weights.data()}),
+                        2.5, chosen.data(), weights.data(), topk / std::max<i64>(1, group_topk)}),
        op(kGroupByExpert, GroupByExpert{&rows, chosen.data(), weights.data(), num_experts, topk, starts.data(),
                                         tokens.data(), places.data(), row_weights.data()}),
        op(kExpertLinear, ExpertLinear{&rows, first.data(), starts.data(), num_experts, x.data(), tokens.data(),

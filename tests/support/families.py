@@ -58,6 +58,20 @@ _WINDOW = {"sliding_window": 8, "head_dim": 16}
 _GEMMA = DENSE | _WINDOW | {"query_pre_attn_scalar": 12, "pad_token_id": None}
 _EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 32}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "truncate": False}
+_LATENT = DENSE | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 20,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 16,
+}
+_LATENT_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "mscale_all_dim": 0.7}
+_LATENT_TARGETS = ("kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
 _QWEN_HYBRID = DENSE | {
     "head_dim": 32,
     "layer_types": ["linear_attention", "full_attention"],
@@ -139,6 +153,32 @@ ROWS = {
         stock=False,
         leads=True,
     ),
+    "deepseek_v3": Row(
+        _LATENT | {"n_group": 4, "topk_group": 2, "rope_parameters": _LATENT_YARN | {"mscale": 1.0}},
+        lora_targets=("q_a_proj", "q_b_proj", *_LATENT_TARGETS),
+        leads=True,
+    ),
+    # With Moonlight's plain query projection. transformers opens both as DeepSeek V3.
+    "kimi_k2": Row(
+        _LATENT
+        | {
+            "q_lora_rank": None,
+            "n_group": 1,
+            "topk_group": 1,
+            "rope_parameters": _LATENT_YARN | {"mscale": 1.0, "beta_fast": 1.0},
+        },
+        model_type="deepseek_v3",
+        lora_targets=("q_proj", "kv_b_proj"),
+    ),
+    # Megatron ranks a group of experts otherwise.
+    "deepseek_v2": Row(
+        _LATENT
+        | {"q_lora_rank": None, "n_group": 4, "topk_group": 2, "topk_method": "group_limited_greedy"}
+        | {"routed_scaling_factor": 2.0, "rope_parameters": _LATENT_YARN | {"mscale": 0.7}},
+        stock=False,
+        lora_targets=("q_proj", *_LATENT_TARGETS),
+    ),
+    "glm4_moe_lite": Row(_LATENT | {"v_head_dim": 24, "rms_norm_eps": 1e-4}, lora_targets=_LATENT_TARGETS),
 }
 ROWS |= {
     "qwen3_5_text": Row(

@@ -9,7 +9,7 @@ import torch
 
 from megaroll.ops import abi, sampler_types
 from megaroll.ops.adapters import Bank, Groups, LowRank, Part
-from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, Norm, Softmax
+from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, HeadRows, Norm, Softmax
 
 
 def normals(seed):
@@ -34,6 +34,22 @@ def matrices(kernels, dtype):
     return results
 
 
+def head_matrices(kernels):
+    normal, results = normals(7), []
+    for tokens, heads, inputs, keys, values, dtype in [
+        (1, 3, 70, 5, 33, torch.float32),
+        (40, 2, 20, 66, 8, torch.bfloat16),
+    ]:
+        matrix = kernels.empty_matrix(heads * (keys + values), inputs, dtype)
+        for _ in range(2):  # the second product must see the second write
+            matrix.write(0, (normal(heads * (keys + values), inputs) / 8).to(dtype))
+            results += [
+                kernels.head_linear(normal(tokens, heads, keys + 6), matrix, HeadRows(heads, range(keys), True, 6)),
+                kernels.head_linear(normal(tokens, heads, inputs), matrix, HeadRows(heads, range(keys, keys + values))),
+            ]
+    return results
+
+
 def norms(kernels):
     normal, results = normals(1), []
     for width in (1, 7, 16, 100, 577):
@@ -51,7 +67,19 @@ def activations(kernels):
 
 
 def attention(
-    kernels, heads, groups, size, block_size, *, pairs=0, interleaved=False, window=None, sinks=False, softcap=0.0
+    kernels,
+    heads,
+    groups,
+    size,
+    block_size,
+    *,
+    pairs=0,
+    interleaved=False,
+    window=None,
+    sinks=False,
+    softcap=0.0,
+    latent=0,
+    dtype=torch.float32,
 ):
     """Chunks of prefill mixed with decode, in shuffled blocks. Three sequences go on from the first one's blocks."""
     normal, rng, longest = normals(3), random.Random(3), 330
@@ -68,7 +96,7 @@ def attention(
         [(3, fork, fork + 1), (0, 290, 291), (1, 38, 41), (2, fork + 9, fork + 10), (4, fork, fork + 2)],
         [(0, 291, 292)],
     ]
-    cache = kernels.kv_cache(2, groups, size, len(blocks) + 1, block_size, torch.float32)
+    cache = kernels.kv_cache(2, groups, size, len(blocks) + 1, block_size, dtype, latent)
     angles = normal(longest, pairs) * 3
     table = torch.stack([angles.cos(), angles.sin()], 1)
     softmax, results = Softmax(size**-0.5, window, normal(heads) if sinks else None, softcap=softcap), []
@@ -162,6 +190,9 @@ CASES = {
     "odd heads and blocks": lambda kernels: attention(kernels, 2, 2, 22, 5, pairs=7, interleaved=True, sinks=True),
     "window": lambda kernels: attention(kernels, 4, 1, 80, 32, pairs=10, window=21),
     "capped scores": lambda kernels: attention(kernels, 2, 1, 16, 16, window=40, sinks=True, softcap=1.5),
+    "latent attention": lambda kernels: attention(kernels, 2, 1, 92, 16, pairs=4, interleaved=True, latent=84),
+    "latent in odd blocks": lambda kernels: attention(kernels, 1, 1, 13, 5, pairs=2, window=9, latent=7),
+    "head matrices": head_matrices,
     "many heads": lambda kernels: attention(kernels, 50, 1, 8, 16, window=270),
     "sampling": sampling,
     "masked sampling": masked_sampling,

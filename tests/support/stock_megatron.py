@@ -22,7 +22,8 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig, multi_latent_attention
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.moe import moe_utils
 from torch.overrides import TorchFunctionMode
 
@@ -59,6 +60,19 @@ GPT_ARGS = LLAMA_ARGS | {
     "add_bias_linear": True,
 }
 MOE_ARGS = LLAMA_ARGS | {"num_experts": 8, "moe_router_topk": 2, "moe_ffn_hidden_size": 16}
+LATENT_ARGS = LLAMA_ARGS | {
+    "multi_latent_attention": True,
+    "group_query_attention": False,
+    "qk_layernorm": True,
+    "q_lora_rank": 12,
+    "kv_lora_rank": 20,
+    "qk_head_dim": 10,
+    "qk_pos_emb_head_dim": 8,
+    "v_head_dim": 6,
+    "rotary_scaling_factor": 40.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.7,
+}
 
 
 class _OnCpu(TorchFunctionMode):
@@ -93,6 +107,21 @@ def _rope_cache_with_a_device_number():
     return mock.patch.object(RotaryEmbedding, "_get_cached_emb", mock.patch("torch.cuda.current_device", int)(method))
 
 
+def _latent_attention_without_transformer_engine():
+    """Megatron's own attention takes no sizes of keys and values, and its module assumes Transformer Engine."""
+    plain = DotProductAttention.__init__
+
+    def with_sizes(self, *args, k_channels=None, v_channels=None, **kwargs):
+        plain(self, *args, **kwargs)
+        if v_channels is not None:
+            self.hidden_size_per_partition = v_channels * self.num_attention_heads_per_partition
+
+    absent = {"HAVE_TE": False, "QuantizedTensor": type("Absent", (), {})}
+    return mock.patch.object(DotProductAttention, "__init__", with_sizes), mock.patch.multiple(
+        multi_latent_attention, create=True, **absent
+    )
+
+
 @contextlib.contextmanager
 def on_cpu(**layout):
     """Megatron's process groups and stand-ins for its CUDA calls. All is undone afterwards."""
@@ -108,6 +137,7 @@ def on_cpu(**layout):
             mock.patch("torch.cuda.is_current_stream_capturing", lambda: False),
             _writing_in_threads(),
             _rope_cache_with_a_device_number(),
+            *_latent_attention_without_transformer_engine(),
             mock.patch.object(tensor_parallel, "get_cuda_rng_tracker", mock.MagicMock()),
             mock.patch.object(moe_utils, "te_general_gemm", None, create=True),
             torch.compiler.set_stance("force_eager"),
@@ -207,7 +237,9 @@ def _keyed(stages):
 
 
 def _config(args):
-    fields = {name: value for name, value in args.items() if name in FIELDS} | {
+    kind = MLATransformerConfig if args.get("multi_latent_attention") else TransformerConfig
+    names = {field.name for field in dataclasses.fields(kind)}
+    fields = {name: value for name, value in args.items() if name in names} | {
         "num_moe_experts": args.get("num_experts"),
         "num_query_groups": args["num_query_groups"] if args["group_query_attention"] else None,
         "num_layers_in_first_pipeline_stage": args.get("decoder_first_pipeline_num_layers"),
@@ -222,7 +254,7 @@ def _config(args):
             fields |= {"activation_func": function, "gated_linear_unit": gated}
     cpu = {"use_cpu_initialization": True, "perform_initialization": False, "pipeline_dtype": torch.float32}
     plain = {"moe_grouped_gemm": False, "moe_token_dispatcher_type": "allgather", "transformer_impl": "local"}
-    config = TransformerConfig(**(fields | cpu | plain | {"params_dtype": torch.float32, "bf16": False, "fp16": False}))
+    config = kind(**(fields | cpu | plain | {"params_dtype": torch.float32, "bf16": False, "fp16": False}))
     if args["position_embedding_type"] == "yarn":
         config.yarn_rotary_scaling_factor = args["rotary_scaling_factor"]
         config.yarn_mscale, config.yarn_mscale_all_dim = args["mscale"], args["mscale_all_dim"]

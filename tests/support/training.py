@@ -41,6 +41,7 @@ MODELS = {
         "rope_scaling_factor": 32.0,
         "rotary_percent": 0.5,
     },
+    "latent": LLAMA | stock_megatron.LATENT_ARGS,
     "moe": MOE | {"moe_shared_expert_intermediate_size": 16, "moe_shared_expert_gate": True},
     "sigmoid-moe": MOE | {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True},
 }

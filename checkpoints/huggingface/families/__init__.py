@@ -1,6 +1,7 @@
 """The language-model families of transformers that we run. Each is one class, listed in FAMILIES."""
 
 from megaroll.checkpoints.huggingface.families import (
+    deepseek,
     gemma,
     glm,
     gpt2,
@@ -39,4 +40,8 @@ FAMILIES: dict[str, Family] = {
     "qwen3_next": qwen_hybrid.Qwen3Next(),
     "qwen3_5_moe_text": qwen_hybrid.Qwen35Moe(),
     "nemotron_h": nemotron.NemotronH(),
+    "deepseek_v3": deepseek.DeepSeekV3(),
+    "deepseek_v2": deepseek.DeepSeekV2(),
+    "kimi_k2": deepseek.KimiK2(),
+    "glm4_moe_lite": deepseek.Glm4MoeLite(),
 }

@@ -21,6 +21,8 @@ class Family:
 
     model_class: str
     keys: key_sets.Keys  # of its config.json
+    own_overrides: tuple[str, ...] = ()  # keys that a user may set, although transformers lacks them
+    config_type: str | None = None  # the model_type of its config class, if transformers has none of its own
     has_experts = False
     has_rope = True
     partial_rope = False  # whether it reads `partial_rotary_factor`

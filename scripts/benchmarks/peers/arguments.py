@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import models
 from benchmarks.peers import gpu, gpu_models
 from benchmarks.peers.entries import ENTRIES, Precision
+from benchmarks.peers.roofline import SHAPES
 from benchmarks.workloads import LONG, STANDARD
 
 
@@ -45,7 +46,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         add(
             "--model",
             default=models.DEFAULT,
-            help=f"a Llama's or a Granite's folder or hub name, or {models.RANDOM_1B} (%(default)s)",
+            help=f"a folder or hub name of a {', '.join(SHAPES)} model, or {', '.join(models.RANDOM)} (%(default)s)",
         )
         add(
             "--engines",

@@ -3,13 +3,13 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.workloads import Workload
 
 WEIGHT_BYTES = 2
 KV_BYTES = 4
-FAMILIES = ("llama", "granite", "granitemoe")
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,15 @@ class Shape:
     num_experts: int = 1
     topk: int = 1
 
-    @classmethod
-    def read(cls, folder: Path) -> "Shape":
+    @staticmethod
+    def read(folder: Path) -> "Shape":
         config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
-        if (family := config.get("model_type")) not in FAMILIES:
-            raise BenchmarkError(f"{folder} holds a {family!r} model; the benchmark takes {', '.join(FAMILIES)}.")
+        if (family := config.get("model_type")) not in SHAPES:
+            raise BenchmarkError(f"{folder} holds a {family!r} model; the benchmark takes {', '.join(SHAPES)}.")
+        return SHAPES[family].of(config)
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "Shape":
         num_heads = config["num_attention_heads"]
         return cls(
             num_layers=config["num_hidden_layers"],
@@ -75,6 +79,66 @@ class Shape:
     def kv_values_per_token(self) -> int:
         return 2 * self.num_layers * self.num_kv_heads * self.head_size
 
+    @property
+    def flops_per_pair(self) -> int:
+        """Of attention, for a token and a position that it sees."""
+        return 4 * self.num_layers * self.num_heads * self.head_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentShape(Shape):
+    """DeepSeek's. `head_size` is that of a query, and `ffn_size` that of an expert."""
+
+    q_rank: int  # 0 with no down projection
+    kv_rank: int
+    rope_size: int
+    value_size: int
+    dense_layers: int
+    dense_ffn_size: int
+    shared_experts: int
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "LatentShape":
+        return cls(
+            num_layers=config["num_hidden_layers"],
+            hidden_size=config["hidden_size"],
+            ffn_size=config["moe_intermediate_size"],
+            num_heads=config["num_attention_heads"],
+            num_kv_heads=1,
+            head_size=config["qk_nope_head_dim"] + config["qk_rope_head_dim"],
+            vocab_size=config["vocab_size"],
+            num_experts=config["n_routed_experts"],
+            topk=config["num_experts_per_tok"],
+            q_rank=config["q_lora_rank"] or 0,
+            kv_rank=config["kv_lora_rank"],
+            rope_size=config["qk_rope_head_dim"],
+            value_size=config["v_head_dim"],
+            dense_layers=config["first_k_dense_replace"],
+            dense_ffn_size=config["intermediate_size"],
+            shared_experts=config["n_shared_experts"],
+        )
+
+    def _weights_with(self, experts: float) -> int:
+        down = self.hidden_size * (self.q_rank + self.kv_rank + self.rope_size)
+        query = (self.q_rank or self.hidden_size) * self.head_size
+        key_and_value = self.kv_rank * (self.head_size - self.rope_size + self.value_size)
+        attention = down + self.num_heads * (query + key_and_value + self.value_size * self.hidden_size)
+        sparse = self.num_experts + 3 * self.ffn_size * (experts + self.shared_experts)
+        mlps = self.dense_layers * 3 * self.dense_ffn_size + (self.num_layers - self.dense_layers) * sparse
+        return round(self.num_layers * attention + self.hidden_size * mlps)
+
+    @property
+    def kv_values_per_token(self) -> int:
+        return self.num_layers * (self.kv_rank + self.rope_size)
+
+    @property
+    def flops_per_pair(self) -> int:
+        """With expanded keys and values, the cheaper form."""
+        return 2 * self.num_layers * self.num_heads * (self.head_size + self.value_size)
+
+
+SHAPES: dict[str, type[Shape]] = {"llama": Shape, "granite": Shape, "granitemoe": Shape, "deepseek_v3": LatentShape}
+
 
 def tokens_per_second(workload: Workload, shape: Shape, limits: Limits, kv_bytes: int = KV_BYTES) -> float:
     """The roofline for 16-bit weights, and a KV cache of `kv_bytes` a value.
@@ -90,7 +154,7 @@ def tokens_per_second(workload: Workload, shape: Shape, limits: Limits, kv_bytes
             WEIGHT_BYTES * (shape.layer_weights_used(tokens) + shape.output_weights),
         )
         attention = limits.seconds(
-            4 * attended_pairs * shape.num_layers * shape.num_heads * shape.head_size,
+            attended_pairs * shape.flops_per_pair,
             kv_bytes * kv_tokens * shape.kv_values_per_token,
         )
         return products + attention

@@ -48,7 +48,7 @@ def on(device, dtype, seed=0):
 
 @pytest.mark.parametrize("case", CASES)
 def test_matches_the_reference(device, case):
-    if INTERPRETING and case in ("grouped attention", "window", "many heads"):
+    if INTERPRETING and case in ("grouped attention", "window", "many heads", "latent in odd blocks"):
         pytest.skip("slow to interpret; the tests below cover the same code")
     for ours, theirs in zip(CASES[case](OnDevice(device)), CASES[case](reference), strict=True):
         assert_close(ours, theirs)

@@ -19,7 +19,7 @@ from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.ops import backends, sampler_types
 from megaroll.ops.adapters import Bank, Groups
 from megaroll.ops.experts import RouterSettings
-from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, Norm, Softmax
+from megaroll.ops.interface import Activation, AttentionMetadata, CosSin, HeadRows, Norm, Softmax
 from megaroll.ops.recurrence import Recurrence, RecurrentShape, RecurrentWeights, StateMetadata
 from megaroll.ops.reference import PlainMatrix
 
@@ -33,6 +33,7 @@ from megaroll.ops.cuda import (
     checksums,
     edits,
     experts,
+    latent,
     products,
     recurrence,
     rowwise,
@@ -109,6 +110,16 @@ def launch_recurrence():
         recurrence.gated_norm(scanned, blank(8, shape.width), settings)
 
 
+def launch_latent_attention():
+    """At the sizes of DeepSeek V3 under TP 8."""
+    stored, up = cache.PagedCache(2, 1, 576, 10, 16, torch.bfloat16, META, 512), PlainMatrix(blank(16 * 256, 512))
+    metadata = AttentionMetadata(*blank(3, 1, dtype=torch.int32))
+    cos_sin = CosSin(blank(1, 2, 32, dtype=torch.float32), True)
+    queries = latent.head_linear(blank(1, 16, 192), up, HeadRows(16, range(128), True, 64))
+    latent.store(queries, blank(1, 576), cos_sin, stored, 1, metadata, Norm(blank(512), None, 1e-6))
+    attention.attend_stored(queries[:, None], stored, 1, metadata, Softmax(0.1, softcap=50.0), {})
+
+
 def launch_sampling():
     logits, metadata = blank(1, 128256, dtype=torch.float32), np.zeros(1, sampler_types.SAMPLING_METADATA)
     metadata["temperature"], metadata["target"] = 1, sampler_types.NONE
@@ -138,6 +149,7 @@ def test_every_kernel_compiles_within_shared_memory(capability, instruction):
         rowwise.add_and_normalize(blank(8, 1, 4096, dtype=torch.float32), row[0], row, row, norm, row)
         launch_sampling()
         launch_recurrence()
+        launch_latent_attention()
         checksums.ChecksumTable([blank(4096, 4096)]).launch(checksums.PIECE_WORDS)
         (summing,) = (kernel for kernel in compiled.values() if kernel.name == "_checksum")
         assert not re.search(r"ld\.global\S*\.[bu]16", summing.asm["ptx"]), "loads should be wide"

@@ -184,7 +184,7 @@ def to_fp8(model):
         (lambda model: fully_shard(model.decoder.layers[0]), "FSDP"),
         (to_fp8, "FP8"),
         (lambda model: setattr(model.config, "context_parallel_size", 2), "Context parallelism"),
-        (lambda model: setattr(model.config, "multi_latent_attention", True), "multi_latent_attention"),
+        (lambda model: setattr(model.config, "use_mup", True), "use_mup"),
         (lambda model: setattr(model.decoder, "adapter", torch.nn.Linear(2, 2)), "adapter.bias is unknown"),
         (lambda model: model.rotary_pos_emb.inv_freq.mul_(0.5), "RoPE"),
     ],

@@ -1,7 +1,9 @@
-"""Writes a Hugging Face Llama or Granite as a GGUF file, without a vocabulary: the benchmark passes token ids."""
+"""Writes a Hugging Face model as a GGUF file, without a vocabulary: the benchmark passes token ids."""
 
 import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import gguf
 import ml_dtypes  # noqa: F401 (teaches numpy bfloat16)
@@ -11,63 +13,133 @@ from safetensors.numpy import load_file
 from benchmarks.errors import BenchmarkError
 from benchmarks.peers.roofline import Shape
 
-
-def interleave_rope_halves(weight: np.ndarray, head_size: int) -> np.ndarray:
-    """transformers rotates a head's row i with row i + half; llama.cpp rotates neighbours."""
-    halves = np.arange(len(weight)).reshape(-1, 2, head_size // 2)
-    return weight[halves.transpose(0, 2, 1).ravel()]
+Named = Iterator[tuple[str, np.ndarray]]
 
 
-def gguf_tensors(name: str, tensor: np.ndarray, names: gguf.TensorNameMap) -> dict[str, np.ndarray]:
-    if name.endswith(".input_linear.weight"):  # [experts, gate and up, hidden size]
-        layer = name.split(".")[2]
-        gate, up = np.split(tensor, 2, axis=1)
-        return {f"blk.{layer}.ffn_gate_exps.weight": gate, f"blk.{layer}.ffn_up_exps.weight": up}
-    return {names.get_name(name, try_suffixes=(".weight", ".bias")): tensor}
+class Llama:
+    """What llama.cpp needs to know of a family."""
+
+    architecture = "llama"
+
+    def __init__(self, config: dict[str, Any], shape: Shape) -> None:
+        self.config = config
+        self.shape = shape
+
+    def settings(self) -> dict[str, Any]:
+        """Each is the argument of the GGUFWriter's method `add_NAME`."""
+        config, shape = self.config, self.shape
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        if rope.get("rope_type", rope.get("type", "default")) != "default":
+            raise BenchmarkError("The GGUF export does not write RoPE scaling; leave llama.cpp out of --engines.")
+        experts = {"expert_count": shape.num_experts, "expert_used_count": shape.topk} if shape.num_experts > 1 else {}
+        return experts | {
+            "tokenizer_model": "none",
+            "vocab_size": shape.vocab_size,
+            "context_length": config["max_position_embeddings"],
+            "block_count": shape.num_layers,
+            "embedding_length": shape.hidden_size,
+            "feed_forward_length": config["intermediate_size"],
+            "head_count": shape.num_heads,
+            "head_count_kv": shape.num_kv_heads,
+            "key_length": shape.head_size,
+            "value_length": shape.head_size,
+            "rope_dimension_count": shape.head_size,
+            "rope_freq_base": rope.get("rope_theta") or config.get("rope_theta", 10000.0),
+            "layer_norm_rms_eps": config["rms_norm_eps"],
+        }
+
+    def tensors(self, stored: Mapping[str, np.ndarray]) -> Named:
+        """As llama.cpp wants them, under GGUF's names or any that its table of names knows."""
+        for name, tensor in stored.items():
+            if ".q_proj." in name or ".k_proj." in name:
+                # transformers rotates a head's row i with row i + half; llama.cpp rotates neighbours.
+                halves = np.arange(len(tensor)).reshape(-1, 2, self.shape.head_size // 2)
+                tensor = tensor[halves.transpose(0, 2, 1).ravel()]
+            yield name, tensor
+
+    def stays_float32(self, name: str, tensor: np.ndarray) -> bool:
+        """As in llama.cpp's own converter. `name` is GGUF's."""
+        return tensor.ndim == 1 or ".ffn_gate_inp." in name
+
+
+class Granite(Llama):
+    architecture = "granite"
+
+    def settings(self) -> dict[str, Any]:
+        scales = {f"{name}_scale": self.config[f"{name}_multiplier"] for name in ("attention", "embedding", "residual")}
+        return super().settings() | scales | {"logit_scale": self.config["logits_scaling"]}
+
+
+class GraniteMoe(Granite):
+    architecture = "granitemoe"
+
+    def tensors(self, stored: Mapping[str, np.ndarray]) -> Named:
+        for name, tensor in super().tensors(stored):
+            if name.endswith(".input_linear.weight"):  # [experts, gate and up, hidden size]
+                for part, half in zip(("gate", "up"), np.split(tensor, 2, axis=1), strict=True):
+                    yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", half
+            else:
+                yield name, tensor
+
+
+class DeepSeek(Llama):
+    """In the form that llama.cpp's converter writes, with a latent cache."""
+
+    architecture = "deepseek2"
+
+    def settings(self) -> dict[str, Any]:
+        config = self.config
+        return super().settings() | {
+            "key_length": config["kv_lora_rank"] + config["qk_rope_head_dim"],
+            "value_length": config["kv_lora_rank"],
+            "key_length_mla": self.shape.head_size,
+            "value_length_mla": config["v_head_dim"],
+            "rope_dimension_count": config["qk_rope_head_dim"],
+            "q_lora_rank": config["q_lora_rank"] or 0,
+            "kv_lora_rank": config["kv_lora_rank"],
+            "leading_dense_block_count": config["first_k_dense_replace"],
+            "expert_feed_forward_length": config["moe_intermediate_size"],
+            "expert_shared_count": config["n_shared_experts"],
+            "expert_group_count": config["n_group"],
+            "expert_group_used_count": config["topk_group"],
+            "expert_weights_scale": config["routed_scaling_factor"],
+            "expert_weights_norm": config["norm_topk_prob"],
+            "expert_gating_func": gguf.ExpertGatingFuncType.SIGMOID,
+        }
+
+    def tensors(self, stored: Mapping[str, np.ndarray]) -> Named:
+        for name, tensor in stored.items():
+            if ".experts.0." in name:
+                experts = [stored[name.replace("experts.0", f"experts.{e}")] for e in range(self.shape.num_experts)]
+                yield name.replace("experts.0", "experts"), np.stack(experts)
+            elif ".kv_b_proj." in name:
+                heads = tensor.reshape(self.shape.num_heads, -1, tensor.shape[1])
+                keys, values = np.split(heads, [self.config["qk_nope_head_dim"]], axis=1)
+                yield name.replace("kv_b_proj", "k_b_proj"), keys.transpose(0, 2, 1)
+                yield name.replace("kv_b_proj", "v_b_proj"), values
+            elif ".experts." not in name:
+                yield name.replace("correction_bias", "correction.bias"), tensor
+
+
+# By model_type. Each also has its entry in `roofline.SHAPES`.
+FAMILIES = {"llama": Llama, "granite": Granite, "granitemoe": GraniteMoe, "deepseek_v3": DeepSeek}
 
 
 def write_gguf(model: Path, weight_format: str, path: Path) -> None:
     config = json.loads((model / "config.json").read_text(encoding="utf-8-sig"))
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if rope.get("rope_type", rope.get("type", "default")) != "default":
-        raise BenchmarkError("The GGUF export does not write RoPE scaling; leave llama.cpp out of --engines.")
-    shape, family = Shape.read(model), config["model_type"]  # GGUF has the same names for the families
+    shape = Shape.read(model)
+    family = FAMILIES[config["model_type"]](config, shape)
+    writer = gguf.GGUFWriter(path, family.architecture, use_temp_file=True)
+    for name, value in family.settings().items():
+        getattr(writer, f"add_{name}")(value)
 
-    writer = gguf.GGUFWriter(path, family)
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(shape.vocab_size)
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_block_count(shape.num_layers)
-    writer.add_embedding_length(shape.hidden_size)
-    writer.add_feed_forward_length(shape.ffn_size)
-    writer.add_head_count(shape.num_heads)
-    writer.add_head_count_kv(shape.num_kv_heads)
-    writer.add_key_length(shape.head_size)
-    writer.add_value_length(shape.head_size)
-    writer.add_rope_dimension_count(shape.head_size)
-    writer.add_rope_freq_base(rope.get("rope_theta") or config.get("rope_theta", 10000.0))
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    if family != "llama":
-        writer.add_attention_scale(config["attention_multiplier"])
-        writer.add_embedding_scale(config["embedding_multiplier"])
-        writer.add_residual_scale(config["residual_multiplier"])
-        writer.add_logit_scale(config["logits_scaling"])
-    if shape.num_experts > 1:
-        writer.add_expert_count(shape.num_experts)
-        writer.add_expert_used_count(shape.topk)
-
-    architecture = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
+    architecture = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture)
     names = gguf.get_tensor_name_map(architecture, shape.num_layers)
-    for file in sorted(model.glob("*.safetensors")):
-        for name, stored in load_file(file).items():
-            tensor = stored.astype(np.float32)
-            if ".q_proj." in name or ".k_proj." in name:
-                tensor = interleave_rope_halves(tensor, shape.head_size)
-            # llama.cpp's own converter also keeps routers in float32.
-            is_narrowed = tensor.ndim > 1 and ".router." not in name
-            kind = gguf.GGMLQuantizationType[weight_format.upper() if is_narrowed else "F32"]
-            for gguf_name, part in gguf_tensors(name, tensor, names).items():
-                writer.add_tensor(gguf_name, gguf.quantize(np.ascontiguousarray(part), kind), raw_dtype=kind)
+    stored = {name: tensor for file in sorted(model.glob("*.safetensors")) for name, tensor in load_file(file).items()}
+    for name, tensor in family.tensors(stored):
+        name = names.get_name(name, try_suffixes=(".weight", ".bias")) or name
+        kind = gguf.GGMLQuantizationType["F32" if family.stays_float32(name, tensor) else weight_format.upper()]
+        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(tensor, np.float32), kind), raw_dtype=kind)
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
