@@ -69,7 +69,8 @@ class Glm4Moe(_Glm):
             shared_ffn_hidden_size=config.n_shared_experts * config.moe_intermediate_size or None,
         )
         if config.topk_group != config.n_group:
-            experts = replace(experts, num_groups=config.n_group, group_topk=config.topk_group)
+            best = None if topk // max(1, config.topk_group) == 2 else 2  # transformers ranks a group by its best two
+            experts = replace(experts, num_groups=config.n_group, group_topk=config.topk_group, group_best=best)
         return replace(model, experts=experts if experts.layers else None)
 
     def settings(self, model: Architecture) -> dict[str, Any]:
