@@ -19,6 +19,17 @@ RANDOM: dict[str, dict[str, Any]] = {
         "num_attention_heads": 16,
         "num_key_value_heads": 4,
     },
+    "random-qwen3.5-0.8b": {  # 752 million, in the shape of Qwen3.5-0.8B
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "vocab_size": 248320,
+        "tie_word_embeddings": True,
+    },
     "random-deepseek-1b": {  # 1.07 billion, with DeepSeek V3's sizes of a head and of the latent
         "model_type": "deepseek_v3",
         "num_hidden_layers": 12,

@@ -84,6 +84,49 @@ class Shape:
         """Of attention, for a token and a position that it sees."""
         return 4 * self.num_layers * self.num_heads * self.head_size
 
+    @property
+    def state_values(self) -> int:
+        """Of one sequence's recurrent layers."""
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetShape(Shape):
+    """Qwen3.5's. The layers that are no delta nets have gated attention."""
+
+    delta_layers: int
+    keys: int  # of all heads
+    values: int
+    key_size: int
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "DeltaNetShape":
+        return cls(
+            **vars(Shape.of(config)),
+            delta_layers=config["layer_types"].count("linear_attention"),
+            keys=config["linear_num_key_heads"] * config["linear_key_head_dim"],
+            values=config["linear_num_value_heads"] * config["linear_value_head_dim"],
+            key_size=config["linear_key_head_dim"],
+        )
+
+    def _weights_with(self, experts: float) -> int:
+        attention = (3 * self.num_heads + 2 * self.num_kv_heads) * self.head_size
+        delta_net = 2 * self.keys + 3 * self.values
+        mixers = (self.num_layers - self.delta_layers) * attention + self.delta_layers * delta_net
+        return self.hidden_size * (mixers + 3 * self.num_layers * self.ffn_size)
+
+    @property
+    def kv_values_per_token(self) -> int:
+        return 2 * (self.num_layers - self.delta_layers) * self.num_kv_heads * self.head_size
+
+    @property
+    def flops_per_pair(self) -> int:
+        return 4 * (self.num_layers - self.delta_layers) * self.num_heads * self.head_size
+
+    @property
+    def state_values(self) -> int:
+        return self.delta_layers * self.key_size * self.values
+
 
 @dataclass(frozen=True, kw_only=True)
 class LatentShape(Shape):
@@ -138,6 +181,7 @@ class LatentShape(Shape):
 
 
 SHAPES: dict[str, type[Shape]] = {"llama": Shape, "granite": Shape, "granitemoe": Shape, "deepseek_v3": LatentShape}
+SHAPES["qwen3_5_text"] = DeltaNetShape
 
 
 def tokens_per_second(workload: Workload, shape: Shape, limits: Limits, kv_bytes: int = KV_BYTES) -> float:
@@ -157,7 +201,9 @@ def tokens_per_second(workload: Workload, shape: Shape, limits: Limits, kv_bytes
             attended_pairs * shape.flops_per_pair,
             kv_bytes * kv_tokens * shape.kv_values_per_token,
         )
-        return products + attention
+        # Each sequence's float32 state is read once, and a token takes three multiply-adds a value.
+        recurrence = limits.seconds(6 * tokens * shape.state_values, 4 * logit_rows * shape.state_values)
+        return products + attention + recurrence
 
     length, rows = workload.prompt_tokens, workload.num_sequences
     prompt_tokens = workload.num_prompts * length

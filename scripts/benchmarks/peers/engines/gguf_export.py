@@ -121,8 +121,47 @@ class DeepSeek(Llama):
                 yield name.replace("correction_bias", "correction.bias"), tensor
 
 
+class Qwen35(Llama):
+    architecture = "qwen35"
+
+    def settings(self) -> dict[str, Any]:
+        config = self.config
+        interval = config["layer_types"].index("full_attention") + 1
+        kinds = enumerate(config["layer_types"], 1)
+        is_regular = all((kind == "full_attention") == (number % interval == 0) for number, kind in kinds)
+        if config["linear_num_key_heads"] != config["linear_num_value_heads"] or not is_regular:
+            raise BenchmarkError(
+                "The GGUF export writes neither shared key heads nor uneven layers; leave llama.cpp out of --engines."
+            )
+        rotated = int(self.shape.head_size * config["rope_parameters"]["partial_rotary_factor"])
+        return super().settings() | {
+            "rope_dimension_count": rotated,
+            "rope_dimension_sections": [*config["rope_parameters"].get("mrope_section", (11, 11, 10)), 0],
+            "full_attention_interval": interval,
+            "ssm_conv_kernel": config["linear_conv_kernel_dim"],
+            "ssm_state_size": config["linear_key_head_dim"],
+            "ssm_group_count": config["linear_num_key_heads"],
+            "ssm_time_step_rank": config["linear_num_value_heads"],
+            "ssm_inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
+        }
+
+    def tensors(self, stored: Mapping[str, np.ndarray]) -> Named:
+        for name, tensor in stored.items():
+            if name.endswith(".A_log"):
+                tensor = -np.exp(tensor.astype(np.float32))
+            elif ".conv1d." in name:
+                tensor = tensor[:, 0]
+            elif name.endswith("norm.weight") and ".linear_attn." not in name:  # zero-centred
+                tensor = tensor.astype(np.float32) + 1
+            yield name.replace("language_model.", "").replace("dt_bias", "dt_proj.bias"), tensor
+
+    def stays_float32(self, name: str, tensor: np.ndarray) -> bool:
+        return super().stays_float32(name, tensor) or ".ssm_conv1d." in name
+
+
 # By model_type. Each also has its entry in `roofline.SHAPES`.
 FAMILIES = {"llama": Llama, "granite": Granite, "granitemoe": GraniteMoe, "deepseek_v3": DeepSeek}
+FAMILIES["qwen3_5_text"] = Qwen35
 
 
 def write_gguf(model: Path, weight_format: str, path: Path) -> None:

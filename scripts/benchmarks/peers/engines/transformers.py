@@ -30,7 +30,7 @@ class Engine(Adapter):
         cache = DynamicCache(config=self.decoder.config)
         logits = self._forward(prompts, cache)
         if workload.samples > 1:
-            cache.batch_repeat_interleave(workload.samples)
+            cache.reorder_cache(torch.arange(len(prompts)).repeat_interleave(workload.samples))
         tokens = sampler.sample(logits.repeat_interleave(workload.samples, dim=0).numpy())
         for _ in range(workload.new_tokens - 1):
             tokens = sampler.sample(self._forward([[token] for token in tokens], cache).numpy())
