@@ -27,6 +27,7 @@ from megaroll.server import routes
 PINNED = Path(__file__).with_name("public_api.txt")
 RESULTS = {"result": Request, "speech result": SpeechRequest, "chunk": Chunk, "speech chunk": SpeechChunk}
 INTERNAL = {"PER_TOKEN", "decoding", "failure", "voice", "turn_start", "copy", "capture_stats"}
+INTERNAL |= {"chat_settings", "environment_images", "latest_turn"}
 # Of the other classes, only the constructor is public.
 ALL_MEMBERS = re.compile(r"Engine$|LLM$|Params$|^rl\.")
 
