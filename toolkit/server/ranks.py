@@ -4,7 +4,7 @@ import logging
 import queue
 from collections.abc import Callable
 
-from megaroll.base.errors import Failure, FailureKind, MegarollError
+from megaroll.base.errors import Failure, FailureKind, InvalidInputError, MegarollError
 from megaroll.engines.core import EngineCore
 from megaroll.engines.text import TextEngine
 from megaroll.server.messages import Command, FromRank, Reply, State, ToRank
@@ -52,6 +52,10 @@ class Rank:
             elif command.name == "commit_update":
                 weights.transfers.commit(_number(label := command.arguments["label"]))
                 version = label or str(self._engine.weight_version)
+            elif command.name == "receive_shards":
+                if not weights.transfers.receive(**command.arguments):
+                    raise InvalidInputError("That sender offers no update now; let its `send` call this route.")
+                version = str(self._engine.weight_version)
             elif command.name == "set_version":
                 version = command.arguments["label"]
                 if (number := _number(version)) is not None:

@@ -26,6 +26,7 @@ TRANSFER_ROUTES = (
     "/update_weights_from_distributed",
     "/end_weight_update",
     "/update_weight_version",
+    "/update_weights_from_sender",
 )
 MAX_BODY_BYTES = 32 << 20
 DRAIN_SECONDS = 25.0  # torchrun and Kubernetes kill a process 30 seconds after SIGTERM

@@ -84,7 +84,11 @@ def test_the_key_guards_every_route_but_health(guarded):
 
 
 def test_control_routes_are_off(guarded):
-    paths = {route.path for module in (routes.control, routes.weights) for route in module.router.routes}
+    paths = {
+        route.path
+        for module in (routes.control, routes.weights, routes.sharded_weights)
+        for route in module.router.routes
+    }
     assert paths - routes.weights.REFUSED.keys() == {*web.CONTROL_ROUTES, *web.TRANSFER_ROUTES}
     for path in web.CONTROL_ROUTES + web.TRANSFER_ROUTES:
         response = guarded.send(path, **KEY)

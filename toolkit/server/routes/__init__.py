@@ -13,6 +13,7 @@ from megaroll.server.routes import (
     inference,
     megatron,
     sglang,
+    sharded_weights,
     speech,
     status,
     tokens,
@@ -31,7 +32,7 @@ def routers(speaks: bool) -> list[APIRouter]:
         kind, path = ("speech", "/v1/audio/speech") if speaks else ("text", "/v1/completions")
         raise InvalidInputError(f"This server has a {kind} model, which that route does not take; use {path}.")
 
-    served = [*ours, status.router, control.router, weights.router]
+    served = [*ours, status.router, control.router, weights.router, sharded_weights.router]
 
     async def describe() -> Response:
         """Only which routes there are, which TRL looks up here."""
