@@ -76,6 +76,10 @@ class FrameReader:
             else ""
         )
 
+    def max_pixels(self, is_video: bool) -> int:
+        """Of a part that has no limits of its own."""
+        return self._video.max_pixels if is_video else self.processor.size[LIMITS["max_pixels"]]
+
     def expand(
         self, tokens: list[int], images: Any, max_length: int | None = None, from_text: bool = False
     ) -> tuple[list[int], list[Frames]]:
@@ -99,6 +103,7 @@ class FrameReader:
 
     def placeholders(self, tokens: list[int], items: list[Frames]) -> list[MultimodalPlaceholder]:
         """One multimodal placeholder for each frame. `tokens` and `items` are the results of `expand`."""
+        self._check_duration(items)
         found = []
         start = 0
         for item in items:
@@ -254,12 +259,18 @@ class FrameReader:
         frames = Frames(True, tuple(map(_key, sampled)), grid, patches, seconds, tuple(times))
         return _Processed(frames, patches, sampled.nbytes + video.num_bytes)
 
+    def _check_duration(self, items: list[Frames]) -> None:
+        """A prompt's videos follow one another on the time axis, so their sum decides the RoPE table's length."""
+        seconds = sum(item.seconds_per_frame * (len(item.keys) - 1) for item in items)
+        if self._vision.tokens_per_second is not None and seconds > videos.MAX_SECONDS:
+            raise InvalidInputError(
+                f"The prompt's videos last more than {videos.MAX_SECONDS:,} seconds; correct their fps, or send fewer."
+            )
+
     def _time_ids(self, item: Frames) -> list[int] | None:
         """Each frame's place on mRoPE's time axis, if the model spreads a video along it."""
         if (rate := self._vision.tokens_per_second) is None or not item.is_video:
             return None
-        if item.seconds_per_frame * (len(item.keys) - 1) > videos.MAX_SECONDS:
-            raise InvalidInputError(f"A video lasts more than {videos.MAX_SECONDS:,} seconds; correct its fps.")
         interval = np.float32(rate) * np.float32(item.seconds_per_frame)  # transformers' precision decides the ties
         return (np.arange(len(item.keys), dtype=np.float32) * interval).astype(int).tolist()
 

@@ -53,6 +53,7 @@ async def _content(content: Any, loader: images.Loader) -> str | list[dict[str, 
         if kind in PART_TYPES + VIDEO_PART_TYPES:
             kind = "image" if kind in PART_TYPES else "video"
             settings = {name: part[name] for name in SETTINGS if part.get(name) is not None}
+            loader.check_pixels(settings, kind == "video")
             parts.append({"type": kind, kind: await loader.load(source_of(part)), **settings})
         elif kind in ("text", "input_text") and isinstance(part.get("text"), str):
             parts.append({"type": "text", "text": part["text"]})

@@ -9,6 +9,8 @@ import aiohttp
 from yarl import URL
 
 from megaroll.base.errors import InvalidInputError
+from megaroll.checkpoints.native_processors import LIMITS
+from megaroll.controllers.frames import FrameReader
 from megaroll.engines.vlm import VLMEngine
 from megaroll.server.service import Service
 
@@ -52,6 +54,19 @@ class Loader:
             if self._bare_base64 and _BASE64.fullmatch(source[:4096]):
                 return "data:;base64," + source
         raise InvalidInputError(f"An image must be a data URL (data:image/png;base64,...), not {source!r:.60}.")
+
+    def check_pixels(self, settings: dict[str, Any], is_video: bool) -> None:
+        """The tower takes a whole frame in one step, for which all requests wait, so the operator bounds its size."""
+        reader = getattr(self._service.base.controller, "tiles", None)
+        if not isinstance(reader, FrameReader):
+            return
+        most = reader.max_pixels(is_video)
+        for name in LIMITS:
+            if isinstance(value := settings.get(name), int) and value > most:  # the reader refuses other types
+                raise InvalidInputError(
+                    f"A part's {name} may be at most the server's max_pixels, {most:,}; "
+                    "lower it, or raise the server's with --processor-option."
+                )
 
     async def _fetch(self, source: str) -> bytes:
         try:

@@ -116,11 +116,12 @@ def test_a_video_that_is_too_large_or_too_long_is_refused(qwen):
     with megaroll.load(qwen("qwen2_5_vl")) as engine:
         with limit("Pixels of a video once it is resized") as most, pytest.raises(InvalidInputError, match=f"{most:,}"):
             engine.text_generation_controller.tokenize_prompt(question(FRAMES, min_pixels=most, max_pixels=most))
-        with limit("Seconds of a video for Qwen2.5-VL") as most:
+        with limit("Seconds of all videos of a prompt for Qwen2.5-VL") as most:
             within, past = engine.generate(
                 [question(FRAMES[:4], fps=2 / (most + more)) for more in (-1, 1)], None, PARAMS
             )
-    assert within.error is None and f"more than {most:,} seconds" in past.error
+            (twice,) = engine.generate(question(FRAMES[:4], fps=3 / most) * 2, None, PARAMS)
+    assert within.error is None and all(f"more than {most:,} seconds" in each.error for each in (past, twice))
 
 
 def test_a_model_of_tiles_refuses_video(tiny_vlm_folder):
@@ -143,6 +144,15 @@ def test_the_server_gives_the_bits_of_the_python_api(qwen, tmp_path):
     with serving(qwen("qwen3_vl")) as server:
         (choice,) = server.post("/v1/chat/completions", body | {"messages": messages})["choices"]
         assert [entry["logprob"] for entry in choice["logprobs"]["content"]] == expected.generated_log_probs
+        most = PIXELS["size"]["longest_edge"]
+        for part in parts:
+            for name in ("min_pixels", "max_pixels"):
+                within, past = (
+                    server.send("/v1/chat/completions", body | {"messages": [{"role": "user", "content": [own]}]})
+                    for own in (part | {name: most}, part | {name: most + 1})
+                )
+                assert (within.status_code, past.status_code) == (200, 400), within.text
+                assert f"{name} may be at most the server's max_pixels, {most:,}" in past.text
         for source in (str(path), [str(path)], {"url": str(path)}):
             local = chat("Why?")
             local[0]["content"].append({"type": "video", "video": source})
