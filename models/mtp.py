@@ -34,7 +34,7 @@ class MtpLayer(compat.MegatronModule):
         del body.embedding
         body.pre_process = False
         body.output_layer = model.output_layer
-        vars(self)["body"] = body  # no submodule: its tensors are listed under Megatron's names
+        self.__dict__["body"] = body  # no submodule: its tensors are listed under Megatron's names
         size = config.hidden_size
         with compat.quietly(), torch.device("meta"):
             self.enorm = Norm(config, size, config.layernorm_epsilon)
@@ -80,7 +80,7 @@ class MtpBlock(torch.nn.Module):
         return model.output_layer if model.architecture.tied_embeddings else self.word_embeddings
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
-        state = {}
+        state: dict[str, Any] = {}
         for index, layer in enumerate(self.layers):
             state |= layer.sharded_state_dict(f"{prefix}layers.{index}.", sharded_offsets, metadata)
         return state

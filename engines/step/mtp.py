@@ -62,7 +62,8 @@ class MtpRunner:
         self._model = model
         self._layer = model.mtp.layers[0]
         self._table = model.mtp.table(model)
-        self._first_id = collectives.rank_in(model.pg_collection.tp) * model.output_layer.output_size_per_partition
+        output_layer: Any = model.output_layer
+        self._first_id: int = collectives.rank_in(model.pg_collection.tp) * output_layer.output_size_per_partition
         self.stage = new_stage(self._layer.body, options._replace(num_state_slots=0, num_window_blocks=0))
         self.shortlist = Shortlist(model) if Shortlist.pays_for(model) else None
 

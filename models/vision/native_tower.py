@@ -108,6 +108,9 @@ class _Bidirectional:
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, state: Any, rope: Any, softmax: Any) -> Tensor:
         return self._sequences.attend(queries, keys, values, state, rope, softmax._replace(length=self._lengths))
 
+    def recur(self, projected: Tensor, state: Any, recurrence: Any) -> Tensor:
+        raise NotImplementedError("A vision tower has no recurrent layers.")
+
 
 class _PatchEmbedding(torch.nn.Module):
     """A convolution whose stride is its size, and so one product with the flattened patches."""
