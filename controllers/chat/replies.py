@@ -81,6 +81,8 @@ class ReplyReader:
         if (form := parser.form) is not None:
             place = r"(?!\A)" * (phase is Phase.REASONING)
             place += rf"(?<=\A|{re.escape(parser.markers.end)}{_SPACE})" * form.starts_answer
+            if form.starts_answer and fields.pop("answer", None):  # gpt-oss's forced calls fill its final channel
+                place = tool_calls.HARMONY_TURN + re.escape(parser.markers.end)
             fields["calls"] = {"open_pattern": rf"{place}(?={_SPACE}{form.start})", **_VERBATIM}
         fields["content"] = _VERBATIM
         self._regions = ResponseParser({"start_anchor": parser.markers.start, "fields": fields}, prefix="")

@@ -61,6 +61,10 @@ def _matched(runs: list["Results"]) -> list[str]:
                 notes.append(f"{task} of {run.name} is left out, since it had other data than in {reference.name}.")
                 run.records = {key: record for key, record in run.records.items() if record.name != task}
                 continue
+            if ours.get("definition") != theirs.get("definition"):
+                notes.append(f"{task} had another definition in {run.name} than in {reference.name}.")
+            ours = ours | {"max_length": run.settings["model"].get("max_length")}
+            theirs = theirs | {"max_length": reference.settings["model"].get("max_length")}
             for name in sorted({*ours, *theirs} - {*_NOT_COMPARED}):
                 if (ours.get(name) or None) != (theirs.get(name) or None):
                     values = f"{ours.get(name)!r} in {run.name}, and {theirs.get(name)!r} in {reference.name}"

@@ -21,7 +21,13 @@ _HASHES = re.compile(r"#{4,}([^\n]*)")
 _BRACES = re.compile(r"\\boxed ?\{|\\.|[{}]")
 _HEADING = re.compile(r"[\s*]*(?:[^\W\d]|\d+[.:)]\s+\S)")  # as in "Step 1" or "2. Add"
 _NOTATION = re.compile(r"\\[a-zA-Z,!]|\{,\}|[\^√π²³]")
-_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_ANSWER_HEADING = re.compile(r"[\s*]*(?:the |final )*answer(?: is)?[\s:*$\\-]*\d", re.IGNORECASE)
+_FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\{(\d+)\}\{(\d+)\}")  # after a digit, it is part of a mixed number
+# Mathematics without LaTeX, whose last number is not its value: 1+3, 2x, x+3, x > 3, sqrt(2), (1, 2) or 3:4.
+_EXPRESSION = re.compile(
+    r"\d\s*[-+*!]|\d[a-z]\b|\b[a-zA-Z]\s*(?:[-+*/]|[<>≤≥≠]=?\s*-?)\s*\d|[a-z]\(\d"
+    r"|\d\s*(?:,(?!\d{3}(?!\d))|[;:]|or|and)\s*-?\d"
+)
 _MAX_DIGITS = 1000
 
 
@@ -52,8 +58,8 @@ def math_verdict(text: str, answers: Sequence[str]) -> Verdict:
     number = None if marked is None else as_number(marked)
     if number is None and not _NOTATION.search(marked or _last_line_with_mathematics(text)):
         is_numeric = all(as_number(answer) is not None for answer in answers)
-        is_sum = marked is not None and re.search(r"\d\s*[-+*!]|\d[a-z]\b", marked)
-        if is_numeric and not is_sum and (number := last_number(marked or text)) is None:
+        is_expression = marked is not None and _EXPRESSION.search(marked)
+        if is_numeric and not is_expression and (number := last_number(marked or text)) is None:
             return Verdict(False, None)
     expected = [as_number(answer) for answer in answers]
     if number is not None and (number in expected or None not in expected):
@@ -101,7 +107,8 @@ def _marked(text: str, skips_headings: bool) -> str | None:
     marks = {}  # by where each ends
     length = len(text.rstrip())
     for found in _HASHES.finditer(text):
-        if not (skips_headings and found.end() < length and _HEADING.match(found[1])):
+        is_heading = found.end() < length and _HEADING.match(found[1]) and not _ANSWER_HEADING.match(found[1])
+        if not (skips_headings and is_heading):
             marks[found.end()] = found[1]
     opened: list[re.Match[str]] = []
     last_box = None

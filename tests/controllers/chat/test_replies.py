@@ -7,7 +7,7 @@ from support.chats import ARGUMENTS, CALL, QUESTION, TOOLS, tokenizer_with
 
 from megaroll import MegarollError
 from megaroll.controllers.chat.replies import ReplyParser
-from megaroll.controllers.chat.tool_calls import schemas_of
+from megaroll.controllers.chat.tool_calls import JSON_LIST, schemas_of
 from megaroll.controllers.tokenizer import Tokenizer
 
 WEATHER = ("weather", ARGUMENTS)
@@ -84,6 +84,20 @@ def test_gpt_oss_may_name_the_tool_after_the_channel():
     text = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary to=functions.weather "
     text += '<|constrain|>json<|message|>{"days": 1}<|call|>'
     assert read(tokenizer_with("gptoss", *HARMONY), text) == ("", "Wait.", [("weather", {"days": 1})])
+
+
+@pytest.mark.parametrize(
+    ("name", "reasoning"),
+    [
+        ("qwen3", "<think>Hm.</think>"),
+        ("gptoss", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ],
+)
+def test_a_forced_call_is_read_after_the_reasoning(name, reasoning):
+    tokenizer = tokenizer_with(name, *HARMONY * (name == "gptoss"))
+    text = reasoning + '[{"name": "weather", "arguments": {"days": 1}}]'
+    for seed in range(10):
+        assert read(tokenizer, text, seed, forced=JSON_LIST) == ("Hm.", "", [("weather", {"days": 1})])
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "glm4moe", "qwen3_coder"])

@@ -97,3 +97,12 @@ def test_other_questions_are_not_compared(capfd, tmp_path):
     folders = write_run(tmp_path / "a", {1: 5}), write_run(tmp_path / "b", {1: 5}, data="other")
     assert_one_line(run_here(capfd, "compare", *folders), "sums of b is left out, since it had other data")
     assert_one_line(run_here(capfd, "compare", folders[0], tmp_path), "has no settings.json")
+
+
+def test_another_definition_or_length_is_named(capfd, tmp_path):
+    folders = write_run(tmp_path / "a", {1: 5}), write_run(tmp_path / "b", {1: 5})
+    settings = json.loads((path := folders[1] / "settings.json").read_text())
+    settings["model"]["max_length"], settings["tasks"]["sums"]["definition"] = 64, "edited"
+    path.write_text(json.dumps(settings))
+    notes = run_here(capfd, "compare", *folders).stderr
+    assert "sums had another definition in b" in notes and "sums had max_length 64 in b" in notes
