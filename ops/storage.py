@@ -68,7 +68,7 @@ class PackedMatrix:
         """A copy of each head's matrix. It is kept until the next `write`, and does not follow that."""
         if part not in self._heads:
             weights = part.of(self.unpack())
-            matrices = [PackedMatrix(*weight.shape, self.dtype) for weight in weights]
+            matrices = [PackedMatrix(weight.shape[0], weight.shape[1], self.dtype) for weight in weights]
             for matrix, weight in zip(matrices, weights, strict=True):
                 matrix.write(0, weight)
             self._heads[part] = matrices

@@ -203,7 +203,7 @@ def _stored_as(name: str, architecture: Architecture) -> tuple[list[str], Index,
         key = key.replace(".final_layernorm.", ".final_norm.")
     # The two specs disagree about the norm before experts, so both keys point at its bytes.
     twice = layer and experts and int(layer[1]) in experts.layers and "pre_mlp_layernorm" in name
-    twice = twice or (architecture.latent and key != name)  # and about all fused norms beside latent attention
+    twice = twice or (architecture.latent is not None and key != name)  # and about fused norms beside MLA
     return [key, name] if twice else [key], position, stack
 
 

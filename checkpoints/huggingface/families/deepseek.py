@@ -70,7 +70,7 @@ class _DeepSeek(Family):
     def settings(self, model: Architecture) -> dict[str, Any]:
         latent, experts = model.latent, model.experts
         assert latent is not None
-        settings = super().settings(model) | {
+        settings: dict[str, Any] = super().settings(model) | {
             "q_lora_rank": latent.q_lora_rank,
             "kv_lora_rank": latent.kv_lora_rank,
             "qk_nope_head_dim": model.kv_channels - latent.qk_pos_emb_head_dim,
@@ -81,9 +81,8 @@ class _DeepSeek(Family):
         }
         del settings["head_dim"]  # here it means RoPE's channels
         if model.rope and isinstance(yarn := model.rope.scaling, YarnScaling):
-            settings["rope_parameters"] |= zip(
-                ("mscale", "mscale_all_dim"), yarn_mscales(model, yarn.factor), strict=True
-            )
+            mscale, mscale_all_dim = yarn_mscales(model, yarn.factor)
+            settings["rope_parameters"] |= {"mscale": mscale, "mscale_all_dim": mscale_all_dim}
         if experts is None:
             return settings
         return settings | {
