@@ -106,6 +106,13 @@ def megatron_tensors(tensors: Mapping[str, LazyTensor], architecture: Architectu
     return found | mtp
 
 
+def is_optional(name: str, architecture: Architecture) -> bool:
+    """Whether an update is whole without this tensor, and gives the same outputs."""
+    is_mtp = megatron_names.is_mtp(name) or hf_mtp.follows_the_model(name, architecture.num_layers)
+    is_tied_head = architecture.tied_embeddings and name.endswith((HEAD, "lm_head.weight"))
+    return is_mtp or is_tied_head or megatron_names.is_harmless(name)
+
+
 def _main_tensors(tensors: Mapping[str, LazyTensor], architecture: Architecture) -> dict[str, LazyTensor]:
     if architecture.speech is not None and "codebook_embeddings.weight" not in tensors:
         return hf_speech.megatron_tensors(tensors, architecture, "the update")

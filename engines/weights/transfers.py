@@ -135,6 +135,20 @@ class Transfers:
                     raise
                 self._is_complete = self._transaction.is_complete()
 
+    def skip_bucket(self, group_name: str, names: Any, dtypes: Any, shapes: Any) -> None:
+        """Join the broadcasts, so that the sender goes on, and use none of them."""
+        ranks = self._ranks
+        with self._manager.entered():
+            try:
+                with ranks.together(ranks.world):
+                    group = self._group(group_name)
+                    tensors = self._empty_tensors(names, dtypes, shapes, group.device)
+                with ranks.together(ranks.world):
+                    list(_broadcasts(group, names, tensors))
+            except BaseException:
+                self._drop_group(group_name)
+                raise
+
     def commit(self, version: int | None = None) -> None:
         with self._manager.entered():
             if self._transaction is None or not self.is_open:

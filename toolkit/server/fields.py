@@ -128,13 +128,6 @@ def prompts_of(service: Service, name: str, value: Any) -> list[Any]:
     return list(prompts)
 
 
-def logprobs_modes(service: Service, fields: Fields, default: str, implied: str | None = None) -> tuple[str, bool]:
-    """The mode of the generated tokens, and whether the prompt's are raw all the same, as in vLLM and SGLang."""
-    asked = fields.take("logprobs_mode", str)
-    flag = service.settings.logprobs_mode
-    return (implied or flag or default) if asked is None else asked, asked is None and flag != "scaled"
-
-
 def has_filter(params: SamplingParams) -> bool:
     return params.top_k > 0 or params.top_p < 1 or params.min_p > 0
 

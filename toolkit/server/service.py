@@ -77,11 +77,12 @@ class Service:
         self.started = int(time.time())
         self.instance = secrets.token_hex(8)  # by which a router notices a restart
         self.weights_load_time = 0.0  # of the last update
+        controller = engine.text_generation_controller
+        architecture = controller.model.architecture
         self.updates = WeightUpdates(
-            dispatcher, settings.transfer_seconds, settings.update_in_place, self.note_new_weights
+            dispatcher, architecture, settings.transfer_seconds, settings.update_in_place, self.note_new_weights
         )
         self.cache_is_released = False  # by name, so that waking the weights alone leaves it so
-        controller = engine.text_generation_controller
         self.base = Model(settings.model_name, None, controller, Speller(controller.tokenizer))
         self.models = {self.base.name: self.base} | {lora.name: self._adapted(lora) for lora in loras}
         self._lora_ids = itertools.count(len(loras) + 1)

@@ -77,6 +77,26 @@ def test_without_a_pause_the_last_tensor_ends_an_update(server, trainer, root, b
     assert serves(server) == (bits["new"], "3")
 
 
+def test_mtp_layers_after_the_last_tensor_open_no_update(server, trainer, root, bits):
+    mtp = [("mtp.fc.weight", torch.ones(4, 8))]
+    for folder, name, version in (("second", "new", "1"), ("first", "old", "2")):
+        trainer.send_all(buckets_of(root / folder, 2))
+        (late,) = trainer.send(mtp)
+        assert late.json()["message"] == "The weights are updated."
+        assert serves(server) == (bits[name], version)
+
+
+def test_the_rest_of_a_dropped_update_does_not_complete_the_next(server, trainer, root, bits):
+    first, second = buckets_of(root / "second", 2)
+    spoilt = [(name, tensor * torch.nan) for name, tensor in first]
+    rest = buckets_of(root / "first", 2)[1]
+    statuses = [trainer.send(bucket)[0].status_code for bucket in (spoilt, rest, first)]
+    assert serves(server) == (bits["old"], "0")
+    assert statuses == [400, 400, 200]
+    trainer.send_all([second])
+    assert serves(server) == (bits["new"], "1")
+
+
 def test_halves_of_two_updates_make_none(server, trainer, root, bits):
     first, second = buckets_of(root / "second", 2)
     for between, version in ((lambda: server.post("/pause_generation", {}), "1"), (lambda: None, "2")):

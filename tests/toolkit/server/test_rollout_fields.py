@@ -155,9 +155,14 @@ def test_megatrons_add_bos(tiny, tmp_path):
     with serving(tiny(), "--tokenizer", tmp_path) as server:
         for adds in (False, True):
             body = {"prompts": ["<|start|><|start|>a"], "tokens_to_generate": 0, "add_BOS": adds}
-            assert server.post("/api", body, "PUT")["tokens"] == [[1] * adds + tokenizer.encode("a")]
+            assert server.post("/api", body, "PUT")["tokens"] == [[1] * (1 if adds else 2) + tokenizer.encode("a")]
             answer = server.post("/chat/completions", {"messages": CHAT, "max_tokens": 1, "add_BOS": adds})
             assert (answer["choices"][0]["message"]["prompt_token_ids"][0] == 1) == adds
+
+
+def test_a_null_limit_is_sglangs_default(server):
+    reply = server.post("/generate", sglang({"max_new_tokens": None, "ignore_eos": True}))
+    assert len(reply["output_ids"]) == 128
 
 
 def test_the_chats_of_miles_session_server(server, engine):

@@ -55,12 +55,12 @@ def _answer(service: Service, fields: Fields) -> Response:
             reply["logprobs"].append(list(map(finite, result.prompt.log_probs + result.log_probs)))
         return reply | ({} if scores else {"logprobs": None})
 
-    inputs = prompts if add_bos is None else [_with_bos(service, prompt, add_bos) for prompt in prompts]
+    inputs = [_with_bos(service, prompt) for prompt in prompts] if add_bos else prompts
     generation = GenerationRequest(prompts=inputs, params=params, generates=count > 0)
     return answers.whole(service.dispatcher, generation, render)
 
 
-def _with_bos(service: Service, prompt: str | list[int], add_bos: bool) -> list[int]:
+def _with_bos(service: Service, prompt: str | list[int]) -> list[int]:
     controller = service.base.controller
     tokens = controller.tokenize_text(prompt, max_length=service.engine.max_length) if prompt else []
-    return controller.with_bos(tokens, add_bos)
+    return controller.with_bos(tokens, True)

@@ -13,7 +13,7 @@ from megaroll.controllers.params import SamplingParams
 from megaroll.controllers.structures import Structure
 from megaroll.engines.frontend.outputs import Delta, PromptOutput
 from megaroll.server import answers
-from megaroll.server.fields import MAX_LOGPROBS, Fields, has_filter, logprobs_modes, sampling_params
+from megaroll.server.fields import MAX_LOGPROBS, Fields, has_filter, sampling_params
 from megaroll.server.messages import GenerationRequest
 from megaroll.server.output_stream import OutputStream
 from megaroll.server.routes import neutral
@@ -62,7 +62,7 @@ class Exchange:
     ) -> GenerationRequest:
         fields = self._fields
         salt = fields.cache_salt()
-        mode, scores_raw = logprobs_modes(self._service, fields, self.default_logprobs_mode)
+        asked = fields.take("logprobs_mode", str, self._service.settings.logprobs_mode)
         # lm-eval passes a task's own limit under transformers' name, beside its default under OpenAI's.
         if (max_new_tokens := fields.integer("max_new_tokens", 1)) is not None:
             self.sampling["max_tokens"] = max_new_tokens
@@ -71,7 +71,7 @@ class Exchange:
             self.model,
             top_logprobs=max(top_logprobs, self._prompt_logprobs or 0),
             prompt_logprobs=scores_prompt or self._prompt_logprobs is not None,
-            logprobs_mode=mode,
+            logprobs_mode=self.default_logprobs_mode if asked is None else asked,
             **self.sampling,
         )
         details = DetailOptions(
@@ -83,7 +83,7 @@ class Exchange:
             streamed=self.streamed,
             cache_salt=salt,
             name=self.name,
-            scores_raw=scores_raw,
+            scores_raw=asked is None and self.default_logprobs_mode != "raw",
             details=None if details == DetailOptions() else details,
             **more,
         )
@@ -192,8 +192,6 @@ def _response_format(fields: Fields) -> dict[str, Any]:
     if kind == "json_schema":
         described = fields.inner("json_schema")
         found = {"json_schema": described.need("schema"), "strict": described.take("strict", bool, False)}
-        described.ignore("name", "description")
-        described.done()
     elif kind in ("text", "json_object"):
         found = {} if kind == "text" else {"json_object": True}
     else:

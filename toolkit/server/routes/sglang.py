@@ -13,7 +13,7 @@ from megaroll.controllers.details import DetailOptions
 from megaroll.controllers.image_prompts import MultimodalPrompt
 from megaroll.engines.frontend.outputs import Delta
 from megaroll.server import answers, images
-from megaroll.server.fields import MAX_LOGPROBS, Fields, has_filter, logprobs_modes, prompts_of, sampling_params
+from megaroll.server.fields import MAX_LOGPROBS, Fields, has_filter, prompts_of, sampling_params
 from megaroll.server.messages import GenerationRequest
 from megaroll.server.output_stream import OutputStream
 from megaroll.server.routes import neutral
@@ -113,14 +113,16 @@ class _Generation:
         max_tokens = sampling.pop("max_tokens")
         wants_routes = meta.routes_start is not None
         # slime's trainer normalizes over the kept sets, so the rollout's log-probabilities must be too.
-        mode, scores_raw = logprobs_modes(service, fields, "scaled", "sampled" if wants_kept_sets else None)
+        implied = "sampled" if wants_kept_sets else service.settings.logprobs_mode or "scaled"
+        mode = fields.take("logprobs_mode", str)
+        scores_raw = mode is None and service.settings.logprobs_mode != "scaled"  # as in SGLang
         self._params = params = sampling_params(
             self._model,
             max_tokens=max_tokens or None,
             top_logprobs=meta.num_top if meta.logprobs else 0,
             prompt_logprobs=(meta.logprobs and meta.prompt_start >= 0) or (wants_routes and max_tokens == 0),
             routed_experts=wants_routes,
-            logprobs_mode=mode,
+            logprobs_mode=implied if mode is None else mode,
             **fields.some("priority"),
             **sampling,
         )
@@ -181,8 +183,7 @@ class _Generation:
 
 def _sampling(fields: Fields) -> dict[str, Any]:
     sampling = fields.some(*_SAME_NAMES, seed="sampling_seed", min_tokens="min_new_tokens")
-    default = None if fields.is_null("max_new_tokens") else 128
-    sampling["max_tokens"] = fields.integer("max_new_tokens", 0, default=default)
+    sampling["max_tokens"] = fields.integer("max_new_tokens", 0, default=128)
     if structure := fields.some("json_schema", "regex", grammar="ebnf"):
         sampling["structured_output"] = structures.from_fields(structure)
     fields.ignore("spaces_between_special_tokens")
