@@ -46,6 +46,7 @@ class Load(NamedTuple):
     waiting: int = 0
     used_blocks: int = 0
     preemptions: int = 0
+    usage: float = 0.0  # the share that sequences hold of the fullest pool
 
 
 @dataclass
@@ -330,7 +331,10 @@ class Scheduler(compat.Scheduler):
 
     def load(self) -> Load:
         used_blocks = self.pool.num_blocks - self.pool.num_available
-        return Load(len(self.active_request_pool), len(self.waiting_request_pool), used_blocks, self.num_preemptions)
+        usage = max((pool.num_blocks - pool.num_available) / pool.num_blocks for pool in self.pools)
+        return Load(
+            len(self.active_request_pool), len(self.waiting_request_pool), used_blocks, self.num_preemptions, usage
+        )
 
     def sequence(self, request_id: int) -> Sequence | None:
         return self._sequences.get(request_id)

@@ -131,7 +131,8 @@ def count_drafts(engine: TextEngine, counts: Counter[str]) -> None:
         counts["steps"] += 1
         for sequence, _, end, draft in step.chunks:
             counts["drafted"] += len(draft)
-            counts["accepted"] += max(0, len(sequence.tokens) - end - 1)
+            if draft:  # or else the tokens after `end` may be the rest of a prompt
+                counts["accepted"] += max(0, len(sequence.tokens) - end - 1)
         update_from_output(step)
 
     engine.scheduler.update_from_output = count  # type: ignore[method-assign]

@@ -104,7 +104,7 @@ class Watch:
         def update(step):
             self.counts.update(steps=1, ahead=bool(step.decodes), mtp_passes=step.draft_depths is not None)
             for sequence, _, end, draft in step.chunks:
-                accepted = max(0, len(sequence.tokens) - end - 1)
+                accepted = max(0, len(sequence.tokens) - end - 1) if draft else 0  # or it is a prompt's rest
                 self.counts.update(accepted=accepted, rejected=len(draft) - accepted, deep=accepted > 1)
                 if sequence.draft is not None and sequence.draft.length == len(sequence.tokens):
                     self.drafts.append((sequence.draft.length, sequence.draft.tokens[0], sequence.draft.chances[0]))

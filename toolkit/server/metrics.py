@@ -59,17 +59,16 @@ class Series:
     model_name: str
     totals: Totals
     loads: Collection[Load]
-    blocks_per_replica: int
 
     def collect(self) -> Iterator[Metric]:
         totals = self.totals
         load = Load(*map(sum, zip(*self.loads, strict=True)))
         labels = ["model_name"]
-        usage = load.used_blocks / (self.blocks_per_replica * len(self.loads))
+        usage = load.usage / len(self.loads)
         for kind, name, meaning, value in (
             (GaugeMetricFamily, "num_requests_running", "Samples in the batch.", load.running),
             (GaugeMetricFamily, "num_requests_waiting", "Samples in the queue.", load.waiting),
-            (GaugeMetricFamily, "kv_cache_usage_perc", "Share of the blocks that samples hold, 0 to 1.", usage),
+            (GaugeMetricFamily, "kv_cache_usage_perc", "Share of the cache that samples hold, 0 to 1.", usage),
             (GaugeMetricFamily, "gpu_cache_usage_perc", "An older name of kv_cache_usage_perc.", usage),
             (CounterMetricFamily, "prefix_cache_queries", "Prompt tokens looked up.", totals.prompt_tokens),
             (CounterMetricFamily, "prefix_cache_hits", "Prompt tokens found in the cache.", totals.cached_tokens),

@@ -171,3 +171,17 @@ def test_with_room_a_window_changes_no_hit_of_the_prefix_cache():
         return [request.num_cached_tokens for request in requests]
 
     assert cached(**WINDOWED) == cached() and max(cached()) > 40
+
+
+@pytest.mark.parametrize(
+    ("kind", "usage"),
+    [({}, 3 / 2048), ({"window": 9, "num_window_blocks": 4}, 3 / 4), ({"num_state_slots": 8}, 1 / 8)],
+    ids=["plain", "windowed", "recurrent"],
+)
+def test_the_usage_is_that_of_the_fullest_pool(kind, usage):
+    engine = PrefixEngine(**kind)
+    engine.generate(list(range(10)), max_tokens=5)
+    engine.step()
+    assert engine.scheduler.load().usage == usage
+    engine.finish()
+    assert engine.scheduler.load().usage == 0

@@ -42,8 +42,7 @@ async def health_generate(request: Request) -> Response:
 async def metrics(request: Request) -> Response:
     service = Service.of(request)
     dispatcher = service.dispatcher
-    num_blocks = service.engine.scheduler.limits.num_blocks
-    series = Series(service.base.name, dispatcher.totals, list(dispatcher.loads.values()), num_blocks)
+    series = Series(service.base.name, dispatcher.totals, list(dispatcher.loads.values()))
     return Response(prometheus_client.generate_latest(series), media_type="text/plain; version=0.0.4")
 
 
