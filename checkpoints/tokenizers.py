@@ -202,7 +202,8 @@ def _from_hub(name: str) -> Path:
     folder = hub.cached(name, hub.TOKENIZER_FILES)
     if folder and holds_tokenizer(folder):
         return folder
-    return hub.download(name, [*hub.TOKENIZER_FILES, "generation_config.json"])
+    # By the config's model_type, transformers corrects the class that DeepSeek's and MiniMax's tokenizers name.
+    return hub.download(name, [*hub.TOKENIZER_FILES, *hub.CONFIG_FILES])
 
 
 def holds_tokenizer(path: Path) -> bool:

@@ -133,6 +133,9 @@ def _overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any], has_r
                     settings["rope_theta"],
                     saved["rope_theta"],
                 )
+        if (fraction := saved.get("partial_rotary_factor")) is not None:
+            fraction = rope.get("partial_rotary_factor", fraction)
+            rope["partial_rotary_factor"] = overrides.get("partial_rotary_factor") or fraction
         merged.pop("rope_scaling", None)
         merged["rope_parameters"] = rope or None
     return merged

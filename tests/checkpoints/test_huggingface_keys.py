@@ -102,6 +102,30 @@ def test_the_read_keys_are_read_and_the_refused_ones_refused(family, tiny, tmp_p
     assert "is_causal=False" in str(outcome({"is_causal": False}))
 
 
+def test_the_keys_that_minimax_m2_was_released_with(tmp_path):
+    settings = {"model_type": "minimax_m2", "head_dim": 128, "rotary_dim": 64, "rope_theta": 5000000}
+    settings |= {"mlp_intermediate_size": 8192, "shared_intermediate_size": 0, "shared_moe_mode": "sigmoid"}
+    settings |= {f"layernorm_{part}_beta": 1.0 for part in ("full_attention", "linear_attention", "mlp")}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    config, architecture, unknown = read_config(tmp_path)
+    assert unknown == {} and architecture.rope.percent == 0.5
+    config.rope_parameters.pop("partial_rotary_factor", None)  # transformers 5.15 does not derive it
+    assert FAMILIES["minimax_m2"].architecture(config) == architecture
+    with pytest.raises(UnsupportedError, match="layernorm_mlp_beta"):
+        read_config(tmp_path, {"layernorm_mlp_beta": 0.5})
+
+
+@pytest.mark.parametrize("family", ["minimax_m2", "glm4"])
+def test_a_partial_rope_changes_only_by_its_own_override(family, tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family, "rope_parameters": rope}))
+    scaled = read_config(tmp_path, {"rope_scaling": YARN}).architecture.rope
+    assert (scaled.percent, scaled.scaling.factor) == (0.25, 4)
+    both = {"model_type": family, "rope_parameters": rope, "partial_rotary_factor": 0.25}  # as transformers saves it
+    (tmp_path / "config.json").write_text(json.dumps(both))
+    assert read_config(tmp_path, {"partial_rotary_factor": 0.75}).architecture.rope.percent == 0.75
+
+
 def test_an_unknown_key_is_named_once_and_can_be_silenced(tiny, tmp_path, caplog):
     rope = {"rope_type": "default", "rope_theta": 1e4, "alpha": 2}
     folder = edited(tiny(), tmp_path, logit_scale=0.5, use_parallel_block=False, rope_parameters=rope)

@@ -12,6 +12,7 @@ import transformers
 from megatron.core.tokenizers.text.libraries.tiktoken_tokenizer import TikTokenTokenizer
 from support import stock_megatron as stock
 from support.tiny_hf import TEXT, tiny_tokenizer
+from tokenizers import normalizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import megaroll
@@ -21,6 +22,7 @@ from megaroll.checkpoints import hub
 from megaroll.checkpoints.convert import convert
 from megaroll.checkpoints.describe import describe
 from megaroll.checkpoints.source import open_checkpoint
+from megaroll.checkpoints.tokenizers import load_tokenizer
 
 ARGS = stock.LLAMA_ARGS | {"padded_vocab_size": 384, "vocab_size": None, "max_position_embeddings": 256}
 WORDS = [*TEXT.split(), " ", "  ", "\n", "\r\n", "\t", "2024", "don't", "HTTPServer", "café", "東京", "🙂", "a/b", "ﬁ"]
@@ -136,6 +138,22 @@ def test_null_tokenizer_of_either_release(recent, size, trained, tmp_path):
         assert (engine.model.architecture.vocab_size, engine.model.end_tokens) == (size, (size - 1,))
     assert result.prompt_tokens == [5, 17, 3] and result.generated_text.split() == [*map(str, result.generated_tokens)]
     assert "NullTokenizer" in words.error
+
+
+def test_a_tokenizer_from_the_hub_is_the_one_that_transformers_chooses(tmp_path, monkeypatch):
+    """MiniMax-M2 names GPT-2's class, which cuts text its own way. Only the model_type tells transformers so."""
+    theirs, repository, snapshot = tiny_tokenizer(), tmp_path / "repository", tmp_path / "snapshot"
+    theirs.backend_tokenizer.normalizer = normalizers.Lowercase()
+    theirs.save_pretrained(repository)
+    (repository / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
+    (repository / "config.json").write_text(json.dumps({"model_type": "minimax_m2"}))
+
+    def download(_, files):
+        return shutil.copytree(repository, snapshot, ignore=lambda _, names: set(names) - set(files))
+
+    monkeypatch.setattr(hub, "cached", lambda *_: None)
+    monkeypatch.setattr(hub, "download", download)
+    assert load_tokenizer("megaroll-tests/words").encode(TEXT) == theirs.encode(TEXT)
 
 
 def test_a_cached_hub_model_opens_without_the_network(tiny, tmp_path, monkeypatch, capfd):

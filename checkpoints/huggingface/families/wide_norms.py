@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.huggingface import key_sets
 from megaroll.checkpoints.huggingface.families.family import Family, Tensors
 from megaroll.checkpoints.huggingface.families.llama import Mixtral, expert_settings, experts_in_every_layer
-from megaroll.models.architecture import Architecture
+from megaroll.models.architecture import Architecture, Rope
 
 # MiniMax's own config has these switches, and transformers' class builds the model that these values describe.
 _MINIMAX_SWITCHES = {
@@ -16,6 +17,8 @@ _MINIMAX_SWITCHES = {
     "qk_norm_type": "per_layer",
     "scoring_func": "sigmoid",
     "use_routing_bias": True,
+    "layernorm_full_attention_beta": 1.0,
+    "layernorm_mlp_beta": 1.0,
 }
 
 
@@ -66,6 +69,7 @@ class MiniMaxM2(_WideNorms):
         .plus(read=" ".join(_MINIMAX_SWITCHES))
         .plus(read="rotary_dim attn_type_list", refused="sliding_window shared_intermediate_size")
         .plus(harmless="auto_map use_mtp num_mtp_modules mtp_transformer_layers")
+        .plus(harmless="layernorm_linear_attention_beta mlp_intermediate_size shared_moe_mode")  # of blocks it lacks
     )
     layer_modules = Mixtral.layer_modules
     layer_tensors: Mapping[str, list[str]] = {"mlp.router.expert_bias": ["block_sparse_moe.e_score_correction_bias"]}
@@ -85,6 +89,13 @@ class MiniMaxM2(_WideNorms):
                 "rotary_dim and the partial_rotary_factor of rope_parameters differ; make them agree."
             )
         return model
+
+    def read_rope(self, config: Any) -> Rope:
+        """The released config has only `rotary_dim`, which older releases of transformers ignore."""
+        rope, size = super().read_rope(config), getattr(config, "rotary_dim", None)
+        if size is None or config.rope_parameters.get("partial_rotary_factor") is not None:
+            return rope
+        return replace(rope, percent=checks.integer("rotary_dim", size, 2, config.head_dim) / config.head_dim)
 
     def settings(self, model: Architecture) -> dict[str, Any]:
         return super().settings(model) | {"rotary_dim": _rotary_dim(model)}  # which other engines read
