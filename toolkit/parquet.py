@@ -32,7 +32,8 @@ def read(path: Path) -> Iterator[dict[str, Any]]:
             if file.metadata.num_rows > MAX_ROWS:
                 raise InvalidInputError(f"it has more than {MAX_ROWS:,} rows; split it.")
             for batch in file.iter_batches(_ROWS_PER_BATCH, use_threads=False):
-                yield from map(_plain, batch.to_pylist(maps_as_pydicts="lossy"))
+                for row in batch.to_pylist(maps_as_pydicts="lossy"):
+                    yield {name: _plain(value) for name, value in row.items()}
         except InvalidInputError:
             raise
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
@@ -57,7 +58,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         if value.keys() <= {"bytes", "path"} and isinstance(value.get("bytes"), bytes):  # how `datasets` stores a file
             return _plain(value["bytes"])
-        return {str(key): _plain(item) for key, item in value.items()}
+        # A struct has the keys of all rows, so one tool would get the others' parameters as nulls.
+        return {str(key): _plain(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return list(map(_plain, value))
     if isinstance(value, bytes):

@@ -1,17 +1,20 @@
 """The files that `megaroll eval` takes, as tasks. A bad row is refused, since leaving it out would change a figure."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from megaroll.base.errors import InvalidInputError
-from megaroll.cli import image_fields, prompts
+from megaroll.cli import image_fields, prompts, row_settings
 from megaroll.controllers import pictures
 from megaroll.evaluation.answers import Question
 from megaroll.evaluation.loss import IndexedLossTask, TextLossTask
 from megaroll.evaluation.tasks import Task
 from megaroll.lines import read_text
 from megaroll.rows import Row, cell, parse_json, read_rows
+
+logger = logging.getLogger(__name__)
 
 MAX_TEXT_CHARACTERS = 2**26  # a .txt file is tokenized in one piece
 
@@ -52,6 +55,8 @@ def questions(
             rows = list(prompts.from_file(path, chat=chat, field=prompt_field or "question", encoding=encoding))
         except InvalidInputError:
             raise error from None
+    if unused := {name: None for row in rows[:limit] for name in row_settings.names_in(row.row)}:
+        logger.warning("%s: evaluation does not apply the rows' %s; use its flags.", path, ", ".join(unused))
     found = []
     readable = set[str]()
     for row in rows[:limit]:

@@ -1,11 +1,13 @@
 """A user's own function that scores an output."""
 
+import functools
 import hashlib
 import importlib
 import importlib.util
 import inspect
 import math
 import numbers
+import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -73,7 +75,9 @@ def _imported(name: str) -> Callable[..., Any]:
 
 def _identity(function: Callable[..., Any]) -> str:
     """Its name and a digest of its source, so that scores of an edited scorer are not mixed with earlier ones."""
-    function = getattr(function, "func", function)
+    if isinstance(function, functools.partial):
+        bound = re.sub(r" at 0x[0-9a-f]+", "", repr((function.args, function.keywords)))
+        return f"{_identity(function.func)} {hashlib.sha256(bound.encode()).hexdigest()[:16]}"
     name = getattr(function, "__qualname__", type(function).__qualname__)
     try:
         source = inspect.getsource(inspect.getmodule(function) or function)

@@ -39,6 +39,7 @@ def tokens(model):
 def test_parquet_as_verl_writes_it(generate, tokens):
     row = {"data_source": "gsm8k", "prompt": QUESTION, "reward_model": {"ground_truth": "4"}}
     rows = [row | {"day": datetime.date(2020, 1, 2), "weight": float("nan")}, row | {"prompt": None}]
+    rows[1]["reward_model"] = {"ground_truth": "5", "style": "rule"}
     datasets.Dataset.from_list(rows).to_parquet("in.parquet")
     good, bad = parse_rows(generate("-i", "in.parquet", "--prompt-logprobs", "--system-prompt", "Be brief.").stdout)
     assert good["prompt_tokens"] == tokens([SYSTEM, *QUESTION])
