@@ -115,7 +115,7 @@ def _from_sharegpt(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Such rows end with the answer that they teach, in whose place the model gives its own."""
     messages: list[dict[str, Any]] = []
     for turn in turns:
-        role = _ROLES.get(speaker := str(turn["from"]).lower(), speaker)
+        role = _ROLES.get(speaker := str(turn["from"]).strip().lower(), speaker)
         if role == "function_call":
             called = parse_json(role, turn["value"]).value if isinstance(turn["value"], str) else turn["value"]
             calls = [{"function": each} for each in (called if isinstance(called, list) else [called])]

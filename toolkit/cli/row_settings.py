@@ -29,6 +29,7 @@ def of_row(row: Any) -> dict[str, Any]:
     for spelled in names_in(row):
         name, value = _BY_KEY[field_key(spelled)], row[spelled]
         found[name] = _cell(name, value) if isinstance(value, str) and name not in _TEXTS else value
+    found = {name: value for name, value in found.items() if value is not None}  # NaN is a table's empty cell
     for name, kind in (("sampling_params", dict), ("chat_template_kwargs", dict), ("tools", list), (_TEXTS[0], str)):
         if not isinstance(found.get(name, kind()), kind):
             shape = {dict: "a JSON object", list: "a JSON list", str: "text"}[kind]
