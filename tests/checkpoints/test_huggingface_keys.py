@@ -26,6 +26,7 @@ from megaroll.checkpoints.source import open_checkpoint
 SPEECH = Path(__file__).parents[3] / "shared" / "fixtures" / "speech_s2"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 REFUSED_VALUES = {"per_layer_config": {"0": {"initializer_range": 0.5}}, "attn_logit_softcapping": 9.0, "clip_qkv": 9.0}
+REFUSED_VALUES["sliding_window"] = 8
 TABLES = {name: keys.BY_MODEL_TYPE[name] for name in (*FAMILIES, *VISION_FAMILIES)} | {
     name: keys.TOWER for name in vision._TOWERS if "vision" in name
 }

@@ -35,7 +35,7 @@ class NemotronH(Family):
         .plus(read="intermediate_size mlp_hidden_act mamba_hidden_act layer_norm_epsilon use_conv_bias time_step_limit")
         .plus(read="mamba_n_groups mamba_d_conv mamba_conv_bias mamba_dt_limit")
         .plus(read="n_routed_experts num_experts_per_tok moe_intermediate_size moe_shared_expert_intermediate_size")
-        .plus(read="moe_latent_size routed_scaling_factor n_group topk_group norm_topk_prob")
+        .plus(read="num_local_experts moe_latent_size routed_scaling_factor n_group topk_group norm_topk_prob")
         .plus(refused="attention_bias mlp_bias mamba_proj_bias use_bias sliding_window")
         # How it is computed or trained.
         .plus(harmless="auto_map use_mamba_kernels chunk_size mamba_chunk_size mamba_ssm_cache_dtype residual_in_fp32")

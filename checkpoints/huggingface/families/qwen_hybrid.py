@@ -105,7 +105,7 @@ class Qwen35(Family):
 
 class Qwen35Moe(Qwen35):
     model_class = "Qwen3_5MoeForCausalLM"
-    keys = _EXPERT_KEYS.plus(harmless="mlp_only_layers")
+    keys = _EXPERT_KEYS.plus(harmless="mlp_only_layers").ignoring("intermediate_size")
     has_experts = True
 
     def architecture(self, config: Any) -> Architecture:
