@@ -172,8 +172,8 @@ def test_verl_follows_the_config_that_megatron_had(tmp_path, caplog):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"logit_gain": 2}))
     assert describe(tmp_path)["unknown_settings"] == {"logit_gain": "2"}
     assert describe(tmp_path, config_overrides={"logit_gain": None})["unknown_settings"] == {}
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"qk_l2_norm": True}))
-    with pytest.raises(UnsupportedError, match="qk_l2_norm"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"experimental_attention_variant": "dsa"}))
+    with pytest.raises(UnsupportedError, match="experimental_attention_variant"):
         open_checkpoint(tmp_path)
 
 

@@ -280,7 +280,7 @@ def test_plain_classes(kind, bridge):
     [
         (BRIDGE_08 | {"transformer_layer_spec": {"_target_": "models.llada15_layer_spec"}}, "transformer_layer_spec"),
         (without(BRIDGE_08, "transformer_layer_spec"), "transformer_layer_spec"),
-        (BRIDGE_08 | {"_builder_": "models.HybridModelBuilder"}, "_builder_"),
+        (BRIDGE_08 | {"_builder_": "models.DiffusionModelBuilder"}, "_builder_"),
         (PROVIDER | {"_target_": "models.GLM45VModelProvider"}, "_target_"),
         (PROVIDER | {"_target_": "models.Llama31NemotronUltra253BConfig"}, "_target_"),
         (PROVIDER | {"yarn_rotary_scaling_factor": 4.0}, "yarn_rotary_scaling_factor"),
