@@ -42,10 +42,10 @@ def command(*arguments):
 @pytest.mark.parametrize("name", FILES)
 def test_prompts(name, tmp_path):
     (path := tmp_path / name).write_bytes(FILES[name])
-    each = RowParams(SamplingParams(), None, None)
+    each = RowParams(SamplingParams(), None, None, None, uses_rows=True)
 
     def read():
-        for prompt in map(each.checked, prompts.from_file(path, chat=True)):
+        for prompt in each.checked(prompts.from_file(path, chat=True), warns=False):
             assert prompt.error or each.of(prompt)
             json_line({"input": prompt.row, "error": prompt.error}).encode()
 

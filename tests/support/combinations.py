@@ -120,7 +120,7 @@ class _Game:
             "max_batch_tokens": rng.choice([9, 24, 256]),
             "policy": rng.choice(["fcfs", "priority", "lpm"]),
             "prefix_caching": rng.random() < 0.8,
-            "speculation": rng.random() < 0.7 and dict(model.precision).get("speculation", True),
+            "speculation": dict(model.precision).get("speculation", rng.random() < 0.7),
             "max_loras": (slots := rng.randint(1, 3)),
             "max_cached_loras": slots,
         }

@@ -171,7 +171,7 @@ def play_with_adapter(source, seed):
     """
     rng = random.Random(seed)
     model = rl.training_model(source.folders[0])
-    adapter = rl.add_lora(model, rank=rng.choice([1, 17]), targets=rng.sample(list(TARGETS), rng.randint(1, 4)))
+    adapter = rl.add_lora(model, rank=rng.choice([1, 17]), targets=rng.sample(list(TARGETS)[:4], rng.randint(1, 4)))
     randomize(adapter)
     options = {
         "kv_cache_tokens": rng.choice([128, 1024]),

@@ -26,7 +26,7 @@ from megaroll.models import compat, weights
 from megaroll.models.parallel import resharding
 
 RANK = int(os.environ.get("RANK", 0))
-FOLDER = Path(sys.argv[-1])  # of no use where the tests import this file
+FOLDER = Path(*sys.argv[1:2])  # of no use where the tests import this file
 SMALL = {"kv_cache_tokens": 1024}
 SAMPLED = SamplingParams(n=2, max_tokens=6, temperature=TEMPERATURE, logprobs_mode="scaled")
 LAYOUTS = {"tp": {"tensor_parallel": 2}, "pp": {"pipeline_parallel": 2}, "ep": {"expert_parallel": 2}, "dp": {}}

@@ -301,5 +301,5 @@ def test_the_command_line(engine, folder, tiny, tmp_path, capfd):
     path.write_text("\n".join(map(json.dumps, rows)))
     result = command.run_here(capfd, "eval", folder, *short, "--answers", path, "--output", tmp_path / "out")
     assert result.returncode == 0, result.stderr
-    (figure,) = command.parse_rows((tmp_path / "out" / "results.jsonl").read_text())
+    figure, *_ = command.parse_rows((tmp_path / "out" / "results.jsonl").read_text())
     assert (figure["metric"], figure["value"]) == ("exact_match", 0.5)

@@ -116,7 +116,7 @@ def test_a_kimi_folder_with_a_prediction_layer_is_deepseek_v3(tiny, tmp_path):
         ({"norm_topk_prob": False}, "norm_topk_prob"),
         ({"moe_layer_freq": 2}, "moe_layer_freq"),
         ({"n_group": 3}, "3 groups"),
-        ({"qk_rope_head_dim": 7, "head_dim": 7, "qk_head_dim": 19}, "odd"),
+        ({"qk_rope_head_dim": 7, "head_dim": 7, "qk_head_dim": 19}, "odd|an even rotary"),
         ({"num_key_value_heads": 2}, "num_key_value_heads"),
     ],
 )

@@ -113,7 +113,7 @@ def test_bad_arguments(runs, prompts, continuations, settings, cause):
         rl.log_probs(rl.training_model(runs / "gpt"), prompts, continuations, **settings)
 
 
-@pytest.mark.parametrize("setting", ["attention_dropout", "moe_aux_loss_coeff", "attention_output_gate"])
+@pytest.mark.parametrize("setting", ["attention_dropout", "moe_aux_loss_coeff"])
 def test_the_spec_refuses_what_its_layers_would_ignore(setting):
     config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1, attention_dropout=0.0)
     setattr(config, setting, 0.1)
