@@ -162,13 +162,18 @@ def random_experts(folder, seed, changes, layout):
         return bits(engine.generate(prompts, sampling_params=params))
 
 
+def cores_of(thread):
+    try:
+        return tuple(sorted(os.sched_getaffinity(thread)))
+    except ProcessLookupError:  # it has ended since it was listed
+        return None
+
+
 def placement(folder, how):
     """The processors of this process's threads, and its share of the cores: before, with an engine, and after."""
 
     def state():
-        return {
-            tuple(sorted(os.sched_getaffinity(each.id))) for each in psutil.Process().threads()
-        }, machine.cores_per_rank()
+        return {cores for each in psutil.Process().threads() if (cores := cores_of(each.id))}, machine.cores_per_rank()
 
     options = {"kv_cache_tokens": 64, "num_threads": machine.usable_cores() if how == "all threads" else None}
     everywhere = os.sched_getaffinity(0)

@@ -50,7 +50,7 @@ def test_one_engine_gives_each_iteration_the_bits_of_a_fresh_one(
 
     losses = {iteration: found[iteration, "text", "loss"] for iteration in (10, 20, 30)}
     assert len(set(losses.values())) == 3
-    assert "{:.4f} ± {:.4f} *".format(*min(losses.values())) in printed
+    assert "{:.4f} ± {:.4f}  ".format(*min(losses.values())) in printed  # with no *, as its lead is within the noise
     evaluate(training_run, *tasks, "--iterations", "all", "--tensorboard", tmp_path / "logs")
     scalars = EventAccumulator(str(tmp_path / "logs" / "eval-out")).Reload().Scalars("eval/text/loss")
     assert [(each.step, each.value) for each in scalars] == [(step, pytest.approx(losses[step][0])) for step in losses]
