@@ -31,7 +31,7 @@ _SAMPLING = ("n", "max_tokens", "top_k", "top_p", "stop", "thinking_token_budget
 class TaskFlags:
     tasks: Annotated[list[str] | None, _tasks("lm-eval's tasks, groups, tags or patterns.", metavar="A,B")] = None
     loss: Annotated[
-        list[Path] | None, _tasks("Loss on a text or JSONL file, or a .bin and .idx pair. Repeatable.", metavar="FILE")
+        list[Path] | None, _tasks("Loss on a file of texts, or a .bin and .idx pair. Repeatable.", metavar="FILE")
     ] = None
     answers: Annotated[
         list[Path] | None, _tasks("Accuracy on a file of prompts and answers. Repeatable.", metavar="FILE")

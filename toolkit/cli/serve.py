@@ -26,7 +26,7 @@ class ServerFlags:
     ] = None
     trainer_host: Annotated[
         list[str] | None,
-        _server("Join the weight update groups of this host or CIDR network. Repeatable.", metavar="HOST"),
+        _server("Take weight updates from this host or CIDR network. Repeatable.", metavar="HOST"),
     ] = None
     transfer_seconds: Annotated[float, _server("The longest wait for a trainer in a weight update.")] = 300.0
     update_in_place: Annotated[

@@ -46,7 +46,7 @@ _sampling = partial(option, "Sampling")
 class TextFlags:
     text: Annotated[str | None, _input("The text to speak.", "--text", metavar="TEXT")] = None
     input: Annotated[
-        Path | None, _input("A .txt, .jsonl, .json or .csv file of texts.", "--input", "-i", metavar="FILE")
+        Path | None, _input("A .txt, .jsonl, .json, .csv or .parquet file of texts.", "--input", "-i", metavar="FILE")
     ] = None
     encoding: Annotated[str | None, _input("The file's encoding. Default: UTF-8, or its byte order mark's.")] = None
     reference: Annotated[
