@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from megaroll.models.config import transformer_config
 from megaroll.models.layers.linear import ColumnLinear, Embedding
 from megaroll.models.layers.norm import Norm
 from megaroll.models.parallel import collectives, mappings
+from megaroll.ops.head import MAX_ENTRIES
+from megaroll.ops.program import Program, Rows
 
 
 class MtpLayer(compat.MegatronModule):
@@ -50,6 +53,37 @@ class MtpLayer(compat.MegatronModule):
         """The input of `body`."""
         shard = self.eh_proj(torch.cat([self.enorm(embeddings), self.hnorm(hidden)], dim=1))[0]
         return mappings.gather_from_region(shard, self.tp_group, -1)
+
+
+class RecordedProjection:
+    """`MtpLayer.project` from token ids, for a few rows on a CPU without TP. It holds the weights of its time.
+
+    After a step has emptied the processor's caches, calling the modules takes longer than the whole layer does.
+    """
+
+    def __init__(self, layer: MtpLayer, table: Any) -> None:
+        size = layer.config.hidden_size
+        tokens = torch.zeros(MAX_ENTRIES, dtype=torch.int32, device="cpu")
+        embeddings, self._hidden, normed, self._out = torch.zeros(
+            4, MAX_ENTRIES, size, dtype=torch.float32, device="cpu"
+        )
+        both = normed.new_zeros(MAX_ENTRIES, 2 * size)
+        self._tokens = tokens.numpy()
+        rows = self._rows = Rows()
+        program = self._program = Program()
+        program.embed(rows, table.matrix, tokens, 0, embeddings)
+        for x, norm, half in zip((embeddings, self._hidden), (layer.enorm, layer.hnorm), both.chunk(2, 1), strict=True):
+            program.normalize(rows, x, norm.settings, normed)
+            program.copy(rows, normed[:, None], half[:, None])
+        program.linear(rows, both, layer.eh_proj.matrix, self._out)
+
+    def __call__(self, tokens: np.ndarray, hidden: Tensor) -> Tensor:
+        """Valid until the next call."""
+        count = self._rows.value = len(tokens)
+        self._tokens[:count] = tokens
+        self._hidden[:count] = hidden
+        self._program.run()
+        return self._out[:count]
 
 
 class MtpBlock(torch.nn.Module):

@@ -17,8 +17,8 @@ _LEARNING_RATE = 0.04
 _ROW_COST = 0.08
 _ROW_COST_WITH_EXPERTS = 0.4  # a row then reads weights of its own
 _MAX_MTP_DEPTH = 3
-_MIN_MTP_ACCEPTANCE = 0.15  # below it, the MTP layer takes more time than it saves
-_MIN_ACCEPTANCE_TO_GO_DEEPER = 0.35
+_MIN_MTP_ACCEPTANCE = 0.12  # below it, the MTP layer takes more time than it saves
+_MIN_ACCEPTANCE_TO_GO_DEEPER = 0.25
 
 Candidate = tuple[float, int, int]  # the chance that a draft token is accepted, its chunk's index, and the token
 
@@ -137,8 +137,8 @@ class MtpDrafter(Drafter):
 
 
 def _depth_that_pays(sequence: Sequence) -> int:
-    """By its acceptance so far, which counts as if it had begun with two hits in four."""
-    acceptance = (sequence.num_draft_hits + 2) / (sequence.num_drafts + 4)
+    """By its acceptance so far, which counts as if it had begun with three hits in six."""
+    acceptance = (sequence.num_draft_hits + 3) / (sequence.num_drafts + 6)
     if not sequence.generates or acceptance < _MIN_MTP_ACCEPTANCE:
         return 0
     return _MAX_MTP_DEPTH if acceptance > _MIN_ACCEPTANCE_TO_GO_DEEPER else 1

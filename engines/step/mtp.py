@@ -17,13 +17,16 @@ from megaroll.controllers import sampling
 from megaroll.engines.scheduling.sequence import Draft
 from megaroll.engines.step.shortlist import Shortlist
 from megaroll.models.language_model import LanguageModel
+from megaroll.models.mtp import RecordedProjection
 from megaroll.models.parallel import collectives, mappings
 from megaroll.models.stages.batch import Batch
+from megaroll.models.stages.cpu import CpuStage
 from megaroll.models.stages.factory import new_stage
 from megaroll.models.stages.stage import StageOptions
+from megaroll.ops.head import MAX_ENTRIES
 from megaroll.ops.sampler_types import SamplerFuture
 
-_MIN_CHANCE_TO_GO_ON = 0.4  # a further pass pays only if the tokens before it are likely to be accepted
+_MIN_CHANCE_TO_GO_ON = 0.25  # a further pass pays only if the tokens before it are likely to be accepted
 
 
 class DraftRequest(NamedTuple):
@@ -66,6 +69,8 @@ class MtpRunner:
         self._first_id: int = collectives.rank_in(model.pg_collection.tp) * output_layer.output_size_per_partition
         self.stage = new_stage(self._layer.body, options._replace(num_state_slots=0, num_window_blocks=0))
         self.shortlist = Shortlist(model) if Shortlist.pays_for(model) else None
+        self._can_record = isinstance(self.stage, CpuStage) and collectives.size_of(model.pg_collection.tp) == 1
+        self._projection: RecordedProjection | None = None
 
     def run(self, batch: Batch, mtp: MtpInput | None, hidden: Tensor, sampled: SamplerFuture) -> list[Draft]:
         """`hidden` has all of the batch's rows. Waits for a GPU only if there are requests."""
@@ -93,13 +98,14 @@ class MtpRunner:
         if self.shortlist is not None:
             self.shortlist.add(following)
         own.outputs.fromlist([_last_accepted(request, batch, following) for request in mtp.requests])
-        predicted = self._forward(own, self._on_device(known), hidden)
+        predicted = self._forward_from_host(own, known, hidden)
         drafts = [Draft(batch.positions[row] + 2, following[row], [], []) for row in own.outputs]
         if drafts:
             self._draft(own, predicted, drafts, [request.depth for request in mtp.requests])
         return drafts
 
     def forget_weights(self) -> None:
+        self._projection = None
         if self.shortlist is not None:
             self.shortlist.forget()
 
@@ -119,10 +125,15 @@ class MtpRunner:
             drafts = [drafts[index] for index in going_on]
             depths = [depths[index] for index in going_on]
             batch = _one_further(batch, [batch.outputs[index] for index in going_on])
-            tokens = self._on_device(np.array([draft.tokens[-1] for draft in drafts], np.int32))
-            predicted = self._forward(
-                batch, tokens, predicted if len(predicted) == len(drafts) else predicted[going_on]
-            )
+            tokens = np.array([draft.tokens[-1] for draft in drafts], np.int32)
+            hidden = predicted if len(predicted) == len(drafts) else predicted[going_on]
+            predicted = self._forward_from_host(batch, tokens, hidden)
+
+    def _forward_from_host(self, batch: Batch, next_tokens: np.ndarray, hidden: Tensor) -> Tensor:
+        if not self._can_record or len(hidden) > MAX_ENTRIES:
+            return self._forward(batch, self._on_device(next_tokens), hidden)
+        self._projection = self._projection or RecordedProjection(self._layer, self._table)
+        return self.stage.forward(batch, self._projection(next_tokens, hidden))
 
     def _forward(self, batch: Batch, next_tokens: Tensor, hidden: Tensor) -> Tensor:
         model = self._model

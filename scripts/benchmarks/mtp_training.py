@@ -121,7 +121,7 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path, help="to write; it must not exist")
     parser.add_argument("--model", default=models.DEFAULT, help="with one weight file (%(default)s)")
-    parser.add_argument("--conversations", type=int, default=1152, help="of 160 tokens each (%(default)s)")
+    parser.add_argument("--conversations", type=int, default=6144, help="of 160 tokens each (%(default)s)")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--data", type=Path, help="a file that keeps the conversations for another run")
     args = parser.parse_args()

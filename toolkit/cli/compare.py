@@ -1,5 +1,7 @@
 """`megaroll compare`."""
 
+import dataclasses
+import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -36,7 +38,7 @@ def compare(
     are_distinct = len({path.name for path in paths}) == len(paths)
     for run, path in zip(runs, paths, strict=True):
         run.name = path.name if are_distinct else os.path.relpath(path, os.path.commonpath(paths))
-    notes = _matched(runs)
+    notes = _matched(runs) + _without_losses_of_other_tokens(runs)
     for run in runs:
         if not run.records:
             raise InvalidInputError(" ".join([f"{run.folder} has no results to compare; evaluate it again.", *notes]))
@@ -70,3 +72,19 @@ def _matched(runs: list["Results"]) -> list[str]:
                     values = f"{ours.get(name)!r} in {run.name}, and {theirs.get(name)!r} in {reference.name}"
                     notes.append(f"{task} had {name} {values}.")
     return notes
+
+
+def _without_losses_of_other_tokens(runs: list["Results"]) -> list[str]:
+    """A loss per token means nothing beside that of another tokenizer. Leaves those tasks their bits per byte."""
+    densities: dict[str, list[float]] = {}  # tokens per byte, times a constant
+    for record in (record for run in runs for record in run.records.values()):
+        values = {figure.metric: figure.value for figure in record.figures}
+        if (loss := values.get("loss")) and (bits := values.get("bits_per_byte")):
+            densities.setdefault(record.name, []).append(bits / loss)
+    tasks = [task for task, found in densities.items() if not math.isclose(min(found), max(found), rel_tol=1e-12)]
+    for run in runs:
+        for key, record in run.records.items():
+            if record.name in tasks:
+                kept = [figure for figure in record.figures if figure.metric == "bits_per_byte"]
+                run.records[key] = dataclasses.replace(record, figures=kept)
+    return [f"The runs' tokenizers split {task} differently, so only its bits per byte are compared." for task in tasks]

@@ -16,7 +16,7 @@ from megaroll.evaluation import curves, grading, paired
 from megaroll.evaluation.curves import Checkpoint, Curves
 from megaroll.evaluation.grading import Grader, Response
 from megaroll.evaluation.store import Results, Store
-from megaroll.evaluation.tasks import Sample
+from megaroll.evaluation.tasks import Figure, Outcome, Sample
 
 
 def point(values):
@@ -97,6 +97,25 @@ def test_other_questions_are_not_compared(capfd, tmp_path):
     folders = write_run(tmp_path / "a", {1: 5}), write_run(tmp_path / "b", {1: 5}, data="other")
     assert_one_line(run_here(capfd, "compare", *folders), "sums of b is left out, since it had other data")
     assert_one_line(run_here(capfd, "compare", folders[0], tmp_path), "has no settings.json")
+
+
+def write_loss(folder, num_tokens, loss):
+    """Of one text of 1,000 bytes."""
+    task = types.SimpleNamespace(name="wiki", parts=["wiki"], settings={"kind": "text loss", "data": "same"})
+    values = {"loss": loss, "perplexity": np.exp(loss), "bits_per_byte": loss * num_tokens / 1000 / np.log(2)}
+    found = [Figure(task="wiki", metric=k, value=v, stderr=0.01, higher_is_better=False) for k, v in values.items()]
+    with closing(Store(folder, {"source": folder.name}, [task])) as store:
+        store.save(None, "wiki", "stamp", Outcome(found, []))
+    return folder
+
+
+def test_losses_per_token_of_two_tokenizers_are_not_compared(capfd, tmp_path):
+    words = write_loss(tmp_path / "words", 250, 3.0)
+    result = run_here(capfd, "compare", words, write_loss(tmp_path / "letters", 1000, 1.5))
+    assert "only its bits per byte" in result.stderr and "perplexity" not in result.stdout
+    assert "Best checkpoint: words." in result.stdout
+    result = run_here(capfd, "compare", words, write_loss(tmp_path / "later", 250, 2.7))
+    assert "tokenizers" not in result.stderr and "perplexity" in result.stdout
 
 
 def test_another_definition_or_length_is_named(capfd, tmp_path):
