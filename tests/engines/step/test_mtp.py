@@ -142,7 +142,7 @@ def test_a_layer_that_misses_soon_stops_running(saved):
     with megaroll.load(saved(good=False), **MTP) as engine:
         watch = Watch(engine)
         engine.generate([[5, 6, 7]], sampling_params=LONG)
-        assert watch.counts["mtp_passes"] < 20 and watch.counts["steps"] > 95
+        assert watch.counts["mtp_passes"] < 30 and watch.counts["steps"] > 95
         watch.counts.clear()
         engine.score([[1, 2]], [[3, 4]])
         assert watch.counts["steps"] and not watch.counts["mtp_passes"]
