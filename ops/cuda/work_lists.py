@@ -12,6 +12,7 @@ A list is one int32 table:
     folds     token, first record, number of records
 """
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -91,6 +92,9 @@ class Step(NamedTuple):
     block_size: int
     window_tables: np.ndarray | None = None  # if layers with a window have their own
 
+    def tables_for(self, shape: Shape) -> np.ndarray:
+        return self.window_tables if shape.window and self.window_tables is not None else self.tables
+
 
 class Plan(NamedTuple):
     items: np.ndarray
@@ -132,6 +136,7 @@ class GraphWorkLists:
             )
             for shape in shapes
         }
+        self._kept: dict[Shape, KeptPlan] = {}
 
     def for_graph(self, size: int) -> WorkLists:
         lists = {}
@@ -142,9 +147,65 @@ class GraphWorkLists:
 
     def write(self, step: Step) -> None:
         """Before a replay of the graph that has as many tokens."""
-        for shape, work in self.for_graph(len(step.positions)).items():
-            table = plan(shape, step, work.rows, work.programs, work.records).table()
-            runtime.upload(table, self._device, work.table[: len(table)])
+        for shape, on_device in self._tables.items():
+            kept = self._kept.get(shape)
+            if kept is None or not kept.advance_to(step):
+                work = self.for_graph(len(step.positions))[shape]
+                made = plan(shape, step, work.rows, work.programs, work.records)
+                kept = self._kept[shape] = KeptPlan(shape, step, made)
+            runtime.upload(kept.table, self._device, on_device[: len(kept.table)])
+
+
+class _Leeway(NamedTuple):
+    lowest: np.ndarray  # the positions that each token may have
+    highest: np.ndarray
+    ends: np.ndarray  # the places in the table where an item ends with a token...
+    tokens: np.ndarray  # ...and those tokens
+    shared: np.ndarray  # [2, any]: places in the block tables that must have equal blocks
+
+
+class KeptPlan:
+    """A decode step's plan also serves later steps, until a token enters another split. Only the items' ends move."""
+
+    def __init__(self, shape: Shape, step: Step, made: Plan) -> None:
+        self.table = made.table()
+        self._shape = shape
+        self._step = step
+        self._plan = made
+
+    def advance_to(self, step: Step) -> bool:
+        """Make `table` that of `step`, if the plan allows it."""
+        if step.table_starts.tobytes() != self._step.table_starts.tobytes() or (leeway := self._leeway) is None:
+            return False
+        if np.count_nonzero((step.positions < leeway.lowest) | (step.positions > leeway.highest)):
+            return False
+        if leeway.shared.size:  # other sequences may have taken the same slots
+            ours, theirs = step.tables_for(self._shape)[leeway.shared]
+            if np.count_nonzero(ours != theirs):
+                return False
+        self.table[leeway.ends] = step.positions[leeway.tokens] + 1
+        return True
+
+    @functools.cached_property
+    def _leeway(self) -> _Leeway | None:
+        """None if a tile has several tokens of a sequence, or a window has begun to move."""
+        step = self._step
+        window = self._shape.window or NO_WINDOW
+        tokens = self._plan.members[:, 0]
+        first_members, sizes, _, ends = self._plan.items.T
+        last_items = np.flatnonzero(ends > step.positions[tokens[first_members]])
+        if sizes[last_items].max() > 1 or step.positions.max() >= window:
+            return None
+        splits = split_of(step.positions)
+        items, lanes = _expand(sizes - 1)
+        pairs = tokens[np.array([first_members[items], first_members[items] + lanes + 1])]
+        return _Leeway(
+            lowest=split_start(splits),
+            highest=np.minimum(split_start(splits + 1), window) - 1,
+            ends=HEADER + 4 * last_items + 3,
+            tokens=tokens[first_members[last_items]],
+            shared=step.table_starts[pairs] + (ends[items] - 1) // step.block_size,
+        )
 
 
 def split_of(positions: np.ndarray) -> np.ndarray:
@@ -157,8 +218,7 @@ def split_start(splits: np.ndarray) -> np.ndarray:
 
 def plan(shape: Shape, step: Step, rows: int, programs: int, most_records: int) -> Plan:
     """Items for `programs` that run at once, with tiles of `rows`."""
-    if shape.window and step.window_tables is not None:
-        step = step._replace(tables=step.window_tables)
+    step = step._replace(tables=step.tables_for(shape))
     tile_tokens = shape.tile_tokens(rows)
     firsts = np.flatnonzero(_run_starts(step) | (step.positions % tile_tokens == 0))
     counts = _lengths(firsts, len(step.positions))
