@@ -80,6 +80,14 @@ class FrameReader:
         """Of a part that has no limits of its own."""
         return self._video.max_pixels if is_video else self.processor.size[LIMITS["max_pixels"]]
 
+    @property
+    def max_frame_tokens(self) -> int:
+        """Of an image or a video that has no limits of its own."""
+        vision = self._vision
+        pictures_in_limit = 1 if vision.kind == "qwen2_5_vl" else vision.temporal_patch_size
+        pixels = max(self.max_pixels(False), self.max_pixels(True) // pictures_in_limit)
+        return pixels // (vision.patch_size * vision.merge_size) ** 2
+
     def expand(
         self, tokens: list[int], images: Any, max_length: int | None = None, from_text: bool = False
     ) -> tuple[list[int], list[Frames]]:

@@ -67,6 +67,8 @@ class VLMTextGenerationController(TextGenerationController):
             image_processor = image_processors.build(model.vision, model.image_settings)
         self.tiles = new_reader(model.architecture, tokenizer, image_processor)
         self.image_processor = self.tiles.processor
+        if isinstance(self.tiles, FrameReader):
+            model.max_frame_tokens = max(model.max_frame_tokens, self.tiles.max_frame_tokens)
 
     def tokenize_prompt(  # type: ignore[override]
         self, prompt: Any, image: Any = None, *, add_BOS: bool | None = None, **settings: Any

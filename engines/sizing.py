@@ -11,9 +11,12 @@ from megaroll.base.options import EngineOptions
 from megaroll.base.rounding import cdiv, power_of_two
 from megaroll.engines.scheduling.cache_sizes import CacheSizes
 from megaroll.engines.scheduling.window_blocks import blocks_per_sequence
+from megaroll.engines.step import multimodal
+from megaroll.models.architecture import NativeVision
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.parallel.groups import GATHERED_TOKENS
 from megaroll.models.state import Recurrent, bytes_per_token, windowed
+from megaroll.models.vision.model import GPU_ROWS, VisionLanguageModel
 from megaroll.ops import native
 from megaroll.ops.backends import uses_triton
 
@@ -187,8 +190,37 @@ def step_bytes(options: EngineOptions, model: LanguageModel) -> int:
     length = power_of_two(min(options.max_length or shape.max_positions, 1 << 20))
     cos_sin = sum(rope.head_size for rope in set(model.ropes))
     tables = length * cos_sin + min(sequences * length // options.block_size, 1 << 25)
+    passing = 4 * (tokens * (2 * inner // shards + outer) + logits)
+    if isinstance(model, VisionLanguageModel) and model.pre_process:
+        tower, embeddings = vision_bytes(options, model)
+        passing = max(passing, tower) + embeddings  # the tower is done before the layers start
     # The last term is for graphs, attention's splits, the sampler's candidates, and the buffers of NCCL and cuBLAS.
-    return 4 * (tokens * (2 * inner // shards + outer) + logits + edits + tables) + (1 << 30)
+    return passing + 4 * (edits + tables) + (1 << 30)
+
+
+def vision_bytes(options: EngineOptions, model: VisionLanguageModel) -> tuple[int, int]:
+    """Bounds on the largest pass of the tower on a GPU, and on the embeddings that a step holds."""
+    vision = model.vision
+    tower = vision.tower
+    if isinstance(vision, NativeVision):  # a frame is encoded whole, however few of its tokens the step has
+        frame_tokens = min(model.max_frame_tokens, options.max_length or model.architecture.max_positions)
+        patches = max(GPU_ROWS, frame_tokens * vision.merge_size**2)
+        pixels = vision.pixels_per_patch
+        num_outputs = 1 + len(vision.deepstack_layers)
+    else:
+        frame_tokens = vision.tokens_per_tile
+        patches = max(GPU_ROWS, vision.num_positions)
+        pixels = 3 * vision.patch_size**2
+        num_outputs = 1
+    shards = model.config.tensor_model_parallel_size
+    itemsize = model.activation_dtype.itemsize
+    inner = max(tower.ffn_hidden_size, 5 * tower.hidden_size)  # or queries, keys, values, and attention's two results
+    # Besides: the outputs so far, the input, two residuals, a norm and the scratch KV cache; and float32 partial sums.
+    activations = 2 * pixels + inner // shards + (num_outputs + 6) * tower.hidden_size
+    per_patch = itemsize * activations + 4 * (2 + shards) * tower.hidden_size
+    per_token = itemsize * num_outputs * model.architecture.hidden_size
+    new_tokens = (options.max_batch_tokens or _GPU.batch_tokens) + frame_tokens  # twice, as they are copied
+    return patches * per_patch, max(multimodal.CACHE_BYTES, frame_tokens * per_token) + 2 * new_tokens * per_token
 
 
 def max_length(options: EngineOptions, model: LanguageModel, cache_tokens: int) -> int:

@@ -27,12 +27,14 @@ from megaroll.models.vision.tower_runner import new_tower_runner
 from megaroll.ops.backends import uses_triton
 
 # The patches in one pass of the tower, unless one tile or frame has more.
-_GPU_ROWS = 8192
+GPU_ROWS = 8192
 _CPU_ROWS = 1024
 
 
 class VisionLanguageModel(LanguageModel):
     """The first pipeline stage has `vision_model`, and with a tower of tiles also `vision_projection`."""
+
+    max_frame_tokens = 0  # that the image processors of its engines allow, unless a request has limits of its own
 
     def __init__(self, architecture: Architecture, config: Any, groups: Any, *more: Any) -> None:
         super().__init__(architecture, config, groups, *more)
@@ -64,12 +66,12 @@ class VisionLanguageModel(LanguageModel):
             return []
         if isinstance(self.vision, Vision):
             return self._encode_tiles(self.vision, sources, recompute)
-        passes = _passes(sources, _GPU_ROWS if uses_triton(self.device) else _CPU_ROWS)
+        passes = _passes(sources, GPU_ROWS if uses_triton(self.device) else _CPU_ROWS)
         return [embeddings for frames in passes for embeddings in self._encode_frames(self.vision, frames, recompute)]
 
     def _encode_tiles(self, vision: Vision, tiles: Sequence[Tensor], recompute: bool) -> list[Tensor]:
         tower = self.vision_model
-        tiles_per_pass = max(1, _GPU_ROWS // vision.num_positions) if uses_triton(self.device) else 1
+        tiles_per_pass = max(1, GPU_ROWS // vision.num_positions) if uses_triton(self.device) else 1
         runner = None
         if self._has_matrices:
             max_tiles = min(tiles_per_pass, len(tiles))
