@@ -119,6 +119,11 @@ class Groups:
                 count += 1
         self._set(table if self._padded else table[:count])
 
+    def pad(self, rows: int) -> None:
+        """Add empty groups, up to the `count` of a step of that many rows."""
+        if (missing := self._most(rows) - len(self._on_host)) > 0:
+            self._set(np.pad(self._on_host, ((0, missing), (0, 0))))
+
     def by_head(self, heads: int) -> "Groups":
         """Groups that follow these, for a `HeadBank`: row r of slot s becomes a row for each head."""
         if heads not in self._by_heads:

@@ -38,6 +38,7 @@ class Runner:
         max_tokens = min(options.max_batch_tokens or defaults.batch_tokens, num_blocks * options.block_size)
         self.model = model
         self._options = options
+        self._stream: torch.cuda.Stream | None = None
         self._first_sizes = sizes
         self.num_threads = sizing.num_threads(options)
         stage_options = StageOptions(
@@ -112,8 +113,10 @@ class Runner:
 
     def weights_changed(self) -> None:
         """The weights have new values or new addresses. The KV cache keeps its contents."""
+        self._follow_stream()
         self.encoder_cache.forget()
-        self.adapters.weights_changed()
+        if self.adapters.weights_changed():
+            self.stage.forget_recordings()
         if self._mtp is not None:
             self._mtp.forget_weights()
         for stage in self._stages:
@@ -138,6 +141,7 @@ class Runner:
 
     @torch.inference_mode(False)
     def wake(self, num_blocks: int) -> None:
+        self._follow_stream()
         sizes = self._first_sizes.scaled_to(num_blocks)
         self.stage.resize_cache(num_blocks, sizes.num_state_slots, sizes.num_window_blocks)
         if self._mtp is not None:
@@ -179,6 +183,7 @@ class Runner:
     @contextmanager
     def _own_modes(self) -> Iterator[None]:
         """Neither our results nor the buffers that we keep may depend on the modes of whoever calls us."""
+        self._follow_stream()
         with (
             torch.inference_mode(False),
             torch.no_grad(),
@@ -186,6 +191,15 @@ class Runner:
             native.using_threads(self.num_threads),
         ):
             yield
+
+    def _follow_stream(self) -> None:
+        """Work goes to the caller's CUDA stream. A step that ran ahead, or new weights, may be queued on another."""
+        if self.model.device.type != "cuda":
+            return
+        stream = torch.cuda.current_stream(self.model.device)
+        if self._stream is not None and stream != self._stream:
+            stream.wait_stream(self._stream)
+        self._stream = stream
 
     def _embed(self, model_input: ModelInput) -> Tensor | None:
         """The first layer's input, or None if the tokens' own embeddings are all of it."""

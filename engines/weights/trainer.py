@@ -1,6 +1,9 @@
 """Tracks the trainer's weights for an attached engine, whose inference model shares them."""
 
+import functools
 from collections.abc import Mapping
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megaroll.checkpoints.megatron.live import LiveModel
 from megaroll.models import weights
@@ -9,6 +12,20 @@ from megaroll.models.lora.trained import trained_adapter_of
 from megaroll.models.training import live_matrices
 from megaroll.ops.backends import uses_triton
 from megaroll.ops.checksums import Watch
+
+
+class _OptimizerSteps:
+    """Of all optimizers in the process. Megatron's move no version counter, and may change only a few weights."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        register_optimizer_step_post_hook(self._add)
+
+    def _add(self, *_: object) -> None:
+        self.count += 1
+
+
+_optimizer_steps = functools.cache(_OptimizerSteps)
 
 
 class TrainerWeights:
@@ -20,6 +37,7 @@ class TrainerWeights:
         self._watch: Watch | None = None
         self._holders: list[Mapping[str, object]] = []  # the trainer's modules keep their Parameters in these
         self._held: list[int] = []
+        self._num_optimizer_steps = 0
         self.checksums: list[int] = []
         self.moved = False  # set when any weight is found at a new address
 
@@ -28,7 +46,9 @@ class TrainerWeights:
         adapter = self.trainer.adapter
         if adapter is not None and adapter.enabled != (trained_adapter_of(self._inference_model) is not None):
             return False
-        return self._watch is not None and self._watch.looks_unchanged() and self._parameter_ids() == self._held
+        if self._watch is None or _optimizer_steps().count != self._num_optimizer_steps:
+            return False
+        return self._watch.looks_unchanged() and self._parameter_ids() == self._held
 
     def distrust(self) -> None:
         """Make `looks_unchanged` false until the next `refresh`."""
@@ -37,6 +57,9 @@ class TrainerWeights:
     def refresh(self) -> None:
         """Bring the inference model's packed matrices and `checksums` up to date."""
         self.distrust()
+        packs = not uses_triton(self._inference_model.device)
+        if not packs:
+            self._num_optimizer_steps = _optimizer_steps().count
         self.trainer.bind(self._inference_model, self._shards)
         self.trainer.check_foreign_code()
         adapter = trained_adapter_of(self._inference_model)
@@ -46,7 +69,6 @@ class TrainerWeights:
         addresses: list[object] = [(shard.tensor.data_ptr(), shard.tensor.dtype) for shard in self._shards]
         self.moved |= addresses != self._addresses
         self._addresses = addresses
-        packs = not uses_triton(self._inference_model.device)
         # This is needed even if the checksums are unchanged, since the trainer may have packed other values meanwhile.
         for shard, checksum in zip(self._shards, self.checksums, strict=False):
             if shard.is_matrix:

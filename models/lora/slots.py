@@ -78,15 +78,17 @@ class AdapterSlots:
         self._layers: dict[torch.nn.Module, Adapted] = {}
         self.weights_changed()
 
-    def weights_changed(self) -> None:
-        """The next step reads the trained adapter anew. The stage must forget its recordings too."""
+    def weights_changed(self) -> bool:
+        """The next step reads the trained adapter anew. Returns whether the banks, which graphs read, were replaced."""
         self._empty(self._trained_slot)
         self._trained = trained_adapter_of(self._model)
-        if self._trained is not None and self._trained.rank > self._max_rank:
-            self._max_rank = self._trained.rank
-            self.forget()
-            self._banks = {}
-            self._layers = {}
+        if self._trained is None or self._trained.rank <= self._max_rank:
+            return False
+        self._max_rank = self._trained.rank
+        self.forget()
+        self._banks = {}
+        self._layers = {}
+        return True
 
     def not_loaded(self, adapters: dict[int, AdapterWeights]) -> dict[int, AdapterWeights]:
         """Those of `adapters`, by slot, that their slots do not hold yet."""

@@ -64,7 +64,7 @@ class CpuStage(Stage):
             else super().sample(hidden, metadata)
         )
 
-    def _forget_recordings(self) -> None:
+    def forget_recordings(self) -> None:
         self._recordings.clear()
         self._logits = None
 

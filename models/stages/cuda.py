@@ -171,11 +171,11 @@ class CudaStage(Stage):
     def _update_tables(self, batch: Batch) -> None:
         """Both get the same indexes, and so grow together."""
         if self._tables.update(batch.tables, batch.table_indexes):
-            self._forget_recordings()
+            self.forget_recordings()
         if self._window_tables is not None:
             self._window_tables.update(batch.window_tables, batch.table_indexes)
 
-    def _forget_recordings(self) -> None:
+    def forget_recordings(self) -> None:
         """Also before a close, since NCCL cannot destroy a group while a graph that uses it exists."""
         if self._graphs is not None:
             self._graphs.close()
@@ -221,7 +221,7 @@ class CudaStage(Stage):
         if collectives.size_of(model.pg_collection.tp) > 1:
             moved = any(model.ranks.exchange(dist.get_process_group_ranks(model.pg_collection.tp), moved))
         if moved:
-            self._forget_recordings()
+            self.forget_recordings()
             self._executor = type(self._executor)(model.decoder.layers, GRAPH_TOKENS)
             self._addresses = addresses
         self._weights_may_have_moved = False
@@ -258,6 +258,8 @@ class CudaStage(Stage):
         self._feed(batch, on_device)
         if hidden is not None:
             graphs.hidden[:num_tokens] = hidden
+        if adapted := next(iter(active.in_use().layers.values()), None):
+            adapted.tokens.pad(size)  # a graph fixes their count, and other ranks may have chosen a larger graph
         key = _graph_key(size)
         if others_capture or key not in graphs.replays:
             inputs = None if model.pre_process else graphs.hidden[:size]

@@ -76,7 +76,7 @@ class Stage:
             self.cache.copy_blocks(batch.block_copies, batch.window_block_copies)
         mrope = batch.mrope_positions
         if self.cos_sin.reserve(max(batch.position_ids) if mrope is None else int(mrope.max())):
-            self._forget_recordings()
+            self.forget_recordings()
         if hidden is None and active.in_use().embedding is not None:  # no recording knows of an adapter's embeddings
             hidden = self.embed(batch)
         return self._run(batch, hidden)
@@ -132,14 +132,14 @@ class Stage:
 
     def weights_changed(self) -> None:
         """The weights have new values or new addresses. The cache keeps its contents."""
-        self._forget_recordings()
+        self.forget_recordings()
 
     def sleep(self) -> None:
         """Give back the cache, and all else that keeps the weights alive."""
         self.release_cache()
 
     def release_cache(self) -> None:
-        self._forget_recordings()
+        self.forget_recordings()
         self.cache.release()
 
     def resize_cache(self, num_blocks: int, num_state_slots: int = 0, num_window_blocks: int = 0) -> None:
@@ -155,7 +155,7 @@ class Stage:
         self.cache.allocate()
 
     def close(self) -> None:
-        self._forget_recordings()
+        self.forget_recordings()
         self.sleep()
 
     def _new_cache(self, options: StageOptions) -> StageCache:
@@ -171,10 +171,10 @@ class Stage:
         )
 
     def _replace_cache(self, options: StageOptions) -> None:
-        self._forget_recordings()
+        self.forget_recordings()
         self.cache = self._new_cache(options)
 
-    def _forget_recordings(self) -> None:
+    def forget_recordings(self) -> None:
         """Drop whatever holds the addresses of weights or tables."""
 
     def _run(self, batch: Batch, hidden: Tensor | None) -> Tensor:

@@ -78,6 +78,21 @@ def test_a_call_reads_the_weights_once_and_still_follows_an_optimizer(trainer, m
         assert reads == [whole, sample]
 
 
+def test_an_optimizer_that_changes_one_weight_is_seen_at_the_next_step(trainer):
+    """As in Megatron, it steps a float32 copy, which is then written back where no version counter sees it."""
+    weight = trainer.output_layer.weight
+    main = weight.detach().float()
+    main.grad = torch.zeros_like(main)
+    main.grad[-1, -1] = 1  # outside the sample
+    optimizer = torch.optim.SGD([main], 1.0)
+    with megaroll.attach(trainer, kv_cache_tokens=64) as engine:
+        chunks = engine.stream([[1]], sampling_params=lasting(2))
+        next(chunks)
+        optimizer.step()
+        weight.data.copy_(main)
+        assert [chunk.result.weight_versions for chunk in chunks] == [[0, 1]]
+
+
 def test_the_cache_is_borrowed_for_a_call_and_graphs_outlive_its_resizing(trainer, monkeypatch):
     captures, record, spare_tokens = [], runtime.Recorder.record, 640
     monkeypatch.setattr(runtime.Recorder, "record", lambda *args: captures.append(1) or record(*args))

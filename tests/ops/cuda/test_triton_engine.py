@@ -280,6 +280,32 @@ def test_an_adapter_in_training_has_the_engines_bits(device, tiny):
     assert seen[0] != seen[1]
 
 
+def test_graphs_go_when_a_trained_adapter_needs_larger_banks(device, tiny, tmp_path):
+    base = tiny(num_hidden_layers=1)
+    save_peft(base, tmp_path, target_modules=["o_proj"])
+    model = rl.training_model(base, device=device, dtype="bfloat16")
+    with megaroll.attach(model, max_lora_rank=4, **SMALL) as engine:
+        engine.generate([[1]], sampling_params=lasting(1, lora=megaroll.LoRARequest("loaded", 1, tmp_path)))
+        for factor in rl.add_lora(model, rank=5, targets=["linear_proj"]).parameters():
+            factor.data.fill_(0.1)
+        (result,) = engine.generate([[1]], sampling_params=lasting(1))
+    assert rl.log_probs(model, [[1]], [result.generated_tokens])[0].tolist() == result.generated_log_probs
+
+
+def test_adapters_run_in_a_larger_graph_that_another_rank_has_chosen(device, tiny, tmp_path, monkeypatch):
+    base, params = tiny(num_hidden_layers=1), []
+    for id in (1, 2):
+        save_peft(base, tmp_path / str(id), seed=id, target_modules=["o_proj"])
+        params.append(lasting(1, lora=megaroll.LoRARequest(str(id), id, tmp_path / str(id))))
+    with megaroll.load(base, device=device, dtype="bfloat16", **SMALL) as engine:
+        expected = bits(engine.generate([[1], [2]], sampling_params=params))
+        stage = engine._driver.loop.runner.stage
+        monkeypatch.setattr(stage, "_spreads_experts", True)
+        monkeypatch.setattr(stage, "_agree_on_graph", lambda _: (4, False))
+        engine.generate([[1]], sampling_params=params[0])  # captures that graph with a single row in use
+        assert bits(engine.generate([[1], [2]], sampling_params=params)) == expected
+
+
 @pytest.mark.parametrize(
     ("library", "family"),
     [
@@ -323,6 +349,18 @@ def test_decoding_never_waits_for_the_whole_stream(gpu, tiny):
             assert bits(engine.generate([[1, 2]] * 3, sampling_params=lasting(40))) == expected
         finally:
             torch.cuda.set_sync_debug_mode("default")
+
+
+def test_steps_may_come_from_different_streams(gpu, tiny):
+    with megaroll.load(tiny(), dtype="bfloat16", **SMALL) as engine:
+        (expected,) = engine.generate([[1, 2]], sampling_params=lasting(20))
+        chunks, tokens = engine.stream([[1, 2]], sampling_params=lasting(20)), []
+        for _ in range(20):
+            with torch.cuda.stream(torch.cuda.Stream(gpu)):
+                torch.cuda._sleep(10_000_000)  # holds up the step that is launched ahead
+                tokens += next(chunks).tokens
+        chunks.close()
+    assert tokens == expected.generated_tokens
 
 
 def test_adapters_and_masks_have_the_same_bits_in_graphs_and_in_megatrons_forward(device, tiny, tmp_path, monkeypatch):

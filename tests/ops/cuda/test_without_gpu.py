@@ -44,7 +44,7 @@ from megaroll.ops.cuda import (
 
 pytestmark = pytest.mark.triton
 HERE, META = Path(__file__).parent, torch.device("meta")
-MOST_SKIPS = 12  # on the interpreter: for want of a GPU, a vendor's library, the reference checkpoints or time
+MOST_SKIPS = 13  # on the interpreter: for want of a GPU, a vendor's library, the reference checkpoints or time
 
 
 @pytest.fixture(scope="module", autouse=True)
