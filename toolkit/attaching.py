@@ -36,7 +36,7 @@ def attach(training_model: Any, *, tokenizer: Any = None, vocab_size: int | None
             vocab_size = trainer.vocab_size(vocab_size, Tokenizer(tokenizer).wrapped)
         ranks.locate(trainer.groups)
         trainer.finish_gathers()
-        trainer.share_vision(ranks)
+        trainer.share_ends(ranks)
         with ranks.together(ranks.world):
             mtp_layers = int(chosen.speculation == "mtp")
             inference_model = trainer.new_inference_model(ranks, vocab_size, chosen.config_overrides, mtp_layers)

@@ -44,6 +44,7 @@ _FSDP = re.compile("FSDP|FullySharded|DTensor")
 _FP8 = re.compile("Float8|FP8|FP4|QuantizedTensor")
 # The submodules that Megatron's forward pass calls. A trainer may hang others on its model, such as a loss.
 _FORWARD_PARTS = ("embedding", "rotary_pos_emb", "decoder", "output_layer", "vision_model", "vision_projection")
+_MTP_EMBEDDINGS = "mtp.word_embeddings.weight"
 _NO_FSDP = "FSDP is not supported, as it keeps no whole parameters; use Megatron's DistributedDataParallel."
 _NO_FP8 = "FP8 parameters are not supported; keep them in bfloat16 (turn fp8_param off)."
 
@@ -51,6 +52,7 @@ _NO_FP8 = "FP8 parameters are not supported; keep them in bfloat16 (turn fp8_par
 _inference_models: "weakref.WeakKeyDictionary[Any, LanguageModel]" = weakref.WeakKeyDictionary()
 _precisions: "weakref.WeakKeyDictionary[Any, Precision]" = weakref.WeakKeyDictionary()
 _vocab_sizes: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_mtp_layers: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()  # of the pipeline's last stage
 
 
 class LiveModel:
@@ -103,11 +105,21 @@ class LiveModel:
         return adapter if isinstance(adapter, trained.TrainedAdapter) else None
 
     @property
+    def _has_stages(self) -> bool:
+        return not self.own and collectives.size_of(self.groups.pp) > 1
+
+    @property
     def mtp_layers(self) -> int:
         if self.own:
             return self.own.architecture.mtp_layers
-        # Under PP, a trainer's own MTP stage has a copy of the embeddings, which `bind` refuses.
-        return len(getattr(getattr(self.chunks[-1], "mtp", None), "layers", ()))
+        return _mtp_layers.get(self.first) or len(getattr(getattr(self.chunks[-1], "mtp", None), "layers", ()))
+
+    @property
+    def mtp_embeddings(self) -> Tensor | None:
+        """Under PP, the last stage's copy of the embeddings for its MTP layers, if they are not the output layer."""
+        last = self.chunks[-1]
+        is_apart = _has_embeddings_for_mtp(last) and not last.share_embeddings_and_output_weights
+        return last.embedding.word_embeddings.weight if is_apart else None
 
     def shards(self, inference_model: LanguageModel) -> list[weights.Shard]:
         """Those of `inference_model`, and the adapter's."""
@@ -162,6 +174,10 @@ class LiveModel:
                     _check_readable(name, tensor)
                     found[path] = tensor
             offset += len(chunk.decoder.layers)
+        if _has_embeddings_for_mtp(last := self.chunks[-1]):
+            # If they are tied, Megatron's logits come from this copy, and its output layer's own weight lies unused.
+            path = "output_layer.weight" if last.share_embeddings_and_output_weights else _MTP_EMBEDDINGS
+            found[path] = found.pop("embedding.word_embeddings.weight")
         for name, tensor in () if self._llava is None else self._llava.named_parameters():
             if not name.startswith("language_model.") and (path := _path(name, 0)):
                 _check_readable(name, tensor)
@@ -173,8 +189,10 @@ class LiveModel:
             found |= native_vision.of_their_tower(visual, vision, self.first.config.hidden_size, self.groups.tp)
         return found
 
-    def share_vision(self, ranks: Ranks) -> None:
-        """Before `new_inference_model`: only a LLaVAModel's first stage knows its tower. All ranks must call."""
+    def share_ends(self, ranks: Ranks) -> None:
+        """Before `new_inference_model`: the first stage has a tower, the last MTP layers. All ranks must call."""
+        if self._has_stages and getattr(self.first.config, "mtp_num_layers", None):
+            _mtp_layers[self.first] = max(ranks.exchange(ranks.world, self.mtp_layers))
         if self._llava is not None:
             with ranks.together(ranks.world):
                 ours = live_architecture.of_vision(self._llava)
@@ -229,6 +247,8 @@ class LiveModel:
         inference_model = model_class(architecture)(
             architecture, config, groups, ranks, matrix.device, end_tokens, layers
         )
+        if inference_model.mtp is not None and self.mtp_embeddings is not None:
+            inference_model.mtp.add_embeddings(inference_model)
         set_precision(inference_model, self.precision(Precision()))
         inference_model.image_settings = self.own.image_settings if self.own else None
         self.bind(inference_model, list(weights.shards(inference_model)))
@@ -343,7 +363,7 @@ class LiveModel:
             return inference_model
         ranks = Ranks(beats=False)
         ranks.locate(self.groups)
-        self.share_vision(ranks)
+        self.share_ends(ranks)
         with ranks.together(ranks.world):
             return self._new_differentiable(ranks)
 
@@ -353,14 +373,15 @@ class LiveModel:
         if inference_model.architecture.mtp_layers == self.mtp_layers:
             return inference_model
         self._vision = inference_model.architecture.vision
-        return self.new_model_keeping_mtp(inference_model.ranks)
+        with inference_model.ranks.together(inference_model.ranks.world):
+            return self.new_model_keeping_mtp(inference_model.ranks)
 
     def new_model_keeping_mtp(self, ranks: Ranks) -> LanguageModel:
         """`new_inference_model`, for a caller that only passes the MTP layers on."""
         try:
             return self.new_inference_model(ranks, mtp_layers=self.mtp_layers)
         except UnsupportedError as error:
-            if not self.mtp_layers:
+            if not self.mtp_layers or self._has_stages:  # the other stages would not know to leave them out
                 raise
             without = self.new_inference_model(ranks)
             logger.warning("The multi-token prediction layers are left out, as megaroll cannot read them. %s", error)
@@ -377,6 +398,10 @@ class LiveModel:
             if isinstance(module, HasMatrix):
                 module.gradient_accumulation_fusion = fused
         return inference_model
+
+
+def _has_embeddings_for_mtp(chunk: Any) -> bool:
+    return bool(getattr(chunk, "mtp_process", False)) and chunk.post_process and not chunk.pre_process
 
 
 @functools.cache

@@ -176,7 +176,7 @@ def readable_model(
                 f"This model trains an adapter; save it with rl.save_checkpoint, and use it as a LoRARequest. {KEPT}"
             )
     live.finish_gathers()
-    live.share_vision(ranks)
+    live.share_ends(ranks)
     with ranks.together(ranks.world):
         # Another engine's model holds packed matrices in place of Parameters, so it is read as it is.
         if live.own and any(parameter.is_meta for parameter in live.first.parameters()):

@@ -6,7 +6,9 @@ import shutil
 from collections import Counter
 
 import torch
+from megatron.core import parallel_state
 from safetensors.torch import load_file, save_file
+from support import stock_megatron as stock
 from support.pool_audit import audit
 from support.results import bits, mixed_requests
 from transformers import AutoModelForCausalLM
@@ -135,3 +137,35 @@ def on_layout(folder, other, run, layout):
     rl.save_checkpoint(trainer, run, 1)
     with megaroll.load(run, **options) as engine:
         return [*found, drafts_of(engine)]
+
+
+def on_megatrons_stages(args, saved, run):
+    """On each of two stages: a stock model with MTP layers drafts, trains a step, and is saved and read back."""
+    with stock.on_cpu(pipeline_model_parallel_size=2):
+        first = parallel_state.is_pipeline_first_stage()
+        args = args | {"pipeline_model_parallel_size": 2}
+        trainer = stock.build(args, seed=None, pre_process=first, post_process=not first)
+        is_tied = trainer.share_embeddings_and_output_weights
+        load = rl.load_checkpoint if is_tied else stock.load_dist  # 0.16 has no sharded state dict for the tied model
+        load(trainer, saved.parent if is_tied else saved)
+        if is_tied and not first:
+            trainer.output_layer.weight.zero_()  # Megatron never reads it
+        with megaroll.attach(trainer, vocab_size=stock.VOCAB_SIZE) as engine:
+            found = {"plain": drafts_of(engine)}
+        with megaroll.attach(trainer, vocab_size=stock.VOCAB_SIZE, speculation="mtp") as engine:
+            found["before"] = drafts_of(engine)
+            with torch.enable_grad():
+                rl.log_probs(trainer, [[5, 6]], [[7, 8, 9]])[0].sum().backward()
+            rl.finalize_grads(trainer)
+            assert rl.clip_grad_norm(trainer, 0.5) > 0.5
+            torch.optim.SGD(trainer.parameters(), lr=1).step()
+            found["after"] = drafts_of(engine)
+        found["table"] = trainer.embedding.word_embeddings.weight.tolist()
+        with megaroll.load(saved, speculation="mtp") as engine:
+            engine.update_weights(trainer)
+            found["updated"] = drafts_of(engine)
+        rl.save_checkpoint(trainer, run, 1)
+        trainer.embedding.word_embeddings.weight.zero_()
+        rl.load_checkpoint(trainer, run)
+        assert trainer.embedding.word_embeddings.weight.tolist() == found["table"]
+    return found

@@ -22,7 +22,12 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
-from megatron.core.transformer import MLATransformerConfig, TransformerConfig, multi_latent_attention
+from megatron.core.transformer import (
+    MLATransformerConfig,
+    TransformerConfig,
+    multi_latent_attention,
+    multi_token_prediction,
+)
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.moe import moe_utils
 from torch.overrides import TorchFunctionMode
@@ -140,6 +145,10 @@ def on_cpu(**layout):
             *_latent_attention_without_transformer_engine(),
             mock.patch.object(tensor_parallel, "get_cuda_rng_tracker", mock.MagicMock()),
             mock.patch.object(moe_utils, "te_general_gemm", None, create=True),
+            # 0.21 compares with classes that are mocks without Transformer Engine.
+            mock.patch.object(
+                multi_token_prediction, "is_inference_column_parallel_linear", lambda _: False, create=True
+            ),
             torch.compiler.set_stance("force_eager"),
             torch.random.fork_rng(devices=[]),
             torch.no_grad(),

@@ -120,17 +120,20 @@ def finalize_grads(model: Any) -> None:
             wrapper.finish_grad_sync()
     else:
         replicas = collectives.size_of(groups.dp_cp)
-        _add_up([_grad(shard) for shard in trained if ".experts." not in shard.path], groups.dp_cp, replicas)
+        _add_up([_grad(shard.tensor) for shard in trained if ".experts." not in shard.path], groups.dp_cp, replicas)
         # An expert has had the tokens of all the replicas that share it.
-        _add_up([_grad(shard) for shard in trained if ".experts." in shard.path], groups.expt_dp, replicas)
+        _add_up([_grad(shard.tensor) for shard in trained if ".experts." in shard.path], groups.expt_dp, replicas)
     # Each rank's heads use the one QK norm.
     _add_up(
-        [_grad(shard) for shard in trained if ".q_layernorm." in shard.path or ".k_layernorm." in shard.path], groups.tp
+        [_grad(shard.tensor) for shard in trained if ".q_layernorm." in shard.path or ".k_layernorm." in shard.path],
+        groups.tp,
     )
-    if inference_model.architecture.tied_embeddings and inference_model.pre_process != inference_model.post_process:
-        for shard in trained:
-            if shard.name == "embedding.word_embeddings.weight":
-                _add_other_end(_grad(shard), groups.pp)
+    at_both_ends = inference_model.architecture.tied_embeddings or (live.mtp_layers > 0 and not live.own)
+    if at_both_ends and inference_model.pre_process != inference_model.post_process:
+        tables = [shard.tensor for shard in trained if shard.name == "embedding.word_embeddings.weight"]
+        for table in tables if live.mtp_embeddings is None else [live.mtp_embeddings]:
+            if table.requires_grad:
+                _add_other_end(_grad(table), groups.pp)
 
 
 @torch.no_grad()
@@ -160,6 +163,8 @@ def clip_grad_norm(model: Any, max_norm: float) -> Tensor:
     if not (factor := max_norm / (norm + 1e-6)) >= 1:  # as in torch, a NaN spreads
         for grad in grads.values():
             grad.mul_(factor)
+        if (table := live.mtp_embeddings) is not None and table.requires_grad:  # it steps as the first stage's does
+            _grad(table).mul_(factor)
     return torch.tensor(norm, dtype=torch.float32, device="cpu")
 
 
@@ -169,8 +174,7 @@ def _sum_of_squares(grad: Tensor) -> Tensor:
     return torch.linalg.vector_norm(grad, dim=-1, dtype=torch.float32).double().square().sum()
 
 
-def _grad(shard: weights.Shard) -> Tensor:
-    parameter = shard.tensor
+def _grad(parameter: Tensor) -> Tensor:
     if hasattr(parameter, "main_grad"):
         return parameter.main_grad
     if parameter.grad is None:  # this replica had no sequences
@@ -199,7 +203,7 @@ def _buckets(grads: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def _add_other_end(grad: Tensor, stages: dist.ProcessGroup) -> None:
-    """Both ends of the pipeline hold the tied table."""
+    """Both ends of the pipeline hold the embeddings, if those are tied or Megatron has MTP layers."""
     peer = dist.get_global_rank(stages, stages.size() - 1 - stages.rank())
     theirs = torch.empty_like(grad)
     if stages.rank() == 0:

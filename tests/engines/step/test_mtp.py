@@ -255,3 +255,16 @@ def test_every_layout_drafts_alike(saved, tmp_path):
             assert tokens == their_tokens and theirs[0] == drafts[0]
             # Replicas that share experts draft one token a step, and so at other lengths too.
             assert theirs == drafts or name == "EP"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("untied", [True, False], ids=["untied", "tied"])
+def test_megatrons_layers_on_the_last_of_two_stages(untied, tmp_path):
+    args = stock.LLAMA_ARGS | {"mtp_num_layers": 1, "untie_embeddings_and_output_weights": untied}
+    with stock.on_cpu():
+        saved = stock.save_dist(stock.build(args), args, tmp_path / "dist")
+    first, last = forked.run(tmp_path, {"PP": (2, mtp.on_megatrons_stages, args, saved, tmp_path / "run")})["PP"]
+    before, after = drafts_from(saved), drafts_from(tmp_path / "run")
+    assert first["plain"][0] == before[0] and first["before"] == before
+    assert first["after"] == first["updated"] == after != before
+    assert first["table"] == last["table"]
