@@ -24,6 +24,7 @@ _SIZES = {
     "num_groups": "n_groups",
     "conv_kernel_dim": "conv_kernel",
 }
+_LACKED_KEYS = ("num_hidden_layers", "rms_norm_eps", "rope_parameters")
 _STACKED = re.compile(r"(.*\.experts)\.(up_proj|down_proj)")  # as transformers has them in memory
 
 
@@ -49,6 +50,7 @@ class NemotronH(Family):
         .plus(harmless="rope_theta partial_rotary_factor mamba_num_groups mamba_state_dim num_query_groups")
     )
     has_rope = False
+    activation_key = "mlp_hidden_act"
     end_modules: Mapping[str, str] = {"embedding.word_embeddings": "embeddings", "decoder.final_layernorm": "norm_f"}
     layer_modules: Mapping[str, list[str]] = {
         "input_layernorm": ["norm"],
@@ -96,18 +98,10 @@ class NemotronH(Family):
 
     def settings(self, model: Architecture) -> dict[str, Any]:
         kinds = {blocks: kind for kind, blocks in _KINDS.items()}
-        settings: dict[str, Any] = {
+        settings = {key: value for key, value in super().settings(model).items() if key not in _LACKED_KEYS}
+        settings |= {
             "layers_block_type": [kinds.get(blocks, "full_attention") for blocks in model.blocks],
-            "hidden_size": model.hidden_size,
-            "intermediate_size": model.ffn_hidden_size,
-            "num_attention_heads": model.num_attention_heads,
-            "num_key_value_heads": model.num_query_groups,
-            "head_dim": model.kv_channels,
-            "vocab_size": model.vocab_size,
-            "max_position_embeddings": model.max_positions,
-            "tie_word_embeddings": model.tied_embeddings,
             "layer_norm_epsilon": model.layernorm_epsilon,
-            "mlp_hidden_act": spellings.write_activation(model.activation),
             "pad_token_id": None,
         }
         if model.mamba is not None:
@@ -134,7 +128,7 @@ class NemotronH(Family):
             name = re.sub(r"^backbone\.", "model.", name)
             if (stacked := _STACKED.fullmatch(name)) and len(tensor.shape) == 3:
                 result |= {f"{stacked[1]}.{e}.{stacked[2]}.weight": part for e, part in enumerate(tensor.unbind())}
-            elif not name.startswith("mtp."):
+            else:
                 result[name] = tensor
         return result
 

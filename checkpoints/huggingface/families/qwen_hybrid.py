@@ -99,8 +99,7 @@ class Qwen35(Family):
 
     def from_stored(self, model: Architecture, tensors: Tensors) -> Tensors:
         """transformers saves the language model of Qwen3.5 under the names that it has beside a tower."""
-        renamed = {name.replace("model.language_model.", "model."): tensor for name, tensor in tensors.items()}
-        return {name: tensor for name, tensor in renamed.items() if not name.startswith("mtp.")}
+        return {name.replace("model.language_model.", "model."): tensor for name, tensor in tensors.items()}
 
 
 class Qwen35Moe(Qwen35):
