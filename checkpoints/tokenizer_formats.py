@@ -53,16 +53,22 @@ def from_tiktoken(
     """The first `count` ids are special tokens, and the file's ranks follow."""
     specials = list(specials or _TIKTOKEN_SPECIALS)
     specials += [f"<SPECIAL_{index}>" for index in range(len(specials), count)]
-    letters = _byte_letters()
     kept = entries[: (vocab_size or _TIKTOKEN_VOCAB_SIZE) - count]
-    pieces = ["".join(letters[byte] for byte in base64.b64decode(entry["token_bytes"])) for entry in kept]
-    vocab = {piece: index for index, piece in enumerate([*specials, *pieces])}
-    core = Tokenizer(models.BPE(vocab, _merges(pieces), ignore_merges=True))
-    words = pre_tokenizers.Split(Regex("|".join(_TIKTOKEN_WORDS[pattern])), "isolated")
-    core.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
-    core.decoder = decoders.ByteLevel()
+    core = tiktoken_bpe([entry["token_bytes"] for entry in kept], _TIKTOKEN_WORDS[pattern], specials)
     core.add_special_tokens(specials)
     return _wrap(core, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+
+
+def tiktoken_bpe(ranked: Sequence[str], words: Sequence[str], first: Sequence[str] = ()) -> Tokenizer:
+    """From tokens in base64, whose ids follow those of `first`, and the patterns that cut text into words."""
+    letters = _byte_letters()
+    pieces = ["".join(letters[byte] for byte in base64.b64decode(token)) for token in ranked]
+    vocab = {piece: index for index, piece in enumerate([*first, *pieces])}
+    core = Tokenizer(models.BPE(vocab, _merges(pieces), ignore_merges=True))
+    split = pre_tokenizers.Split(Regex("|".join(words)), "isolated")
+    core.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    core.decoder = decoders.ByteLevel()
+    return core
 
 
 def from_sentencepiece(data: bytes, *, add_bos: bool) -> Any:

@@ -14,7 +14,7 @@ from megaroll.base.errors import CheckpointError, InvalidInputError, Unsupported
 from megaroll.checkpoints import hub
 from megaroll.checkpoints.files import read_json
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # a folder with any of these holds a tokenizer
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")  # any of these is a tokenizer
 MAX_TOKEN_ID = 9_999_999
 _LONG_NUMBER = re.compile(rb":\s*\d{8}")  # quicker to look for than to parse a large vocabulary
 _UNSUPPORTED_TYPES = ("BertWordPieceLowerCase", "BertWordPieceCase", "NullMultimodalTokenizer")
@@ -99,13 +99,16 @@ class TokenizerSource:
         described = any((folder / name).exists() for name in ("tokenizer_config.json", "config.json"))
         for file in (folder / "tokenizer.json", folder / "vocab.json") if path.is_dir() else (path,):
             _check_ids(file)
-        if described and (path.is_dir() or path.name == "tokenizer.json"):
+        file = next(path / name for name in _FILES if (path / name).exists()) if path.is_dir() else path
+        if file.name == "tiktoken.model":  # transformers would cut the text with Llama 3's pattern
+            from megaroll.checkpoints import kimi_tokenizer
+
+            tokenizer = kimi_tokenizer.load(file)
+        elif described and (path.is_dir() or path.name == "tokenizer.json"):
             config = None if self.reads_config else PreTrainedConfig()
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, config=config)
-        elif path.is_dir():
-            tokenizer = self._convert(next(path / name for name in _FILES if (path / name).exists()))
         else:
-            tokenizer = self._convert(path)
+            tokenizer = self._convert(file)
         if self.special_tokens:
             tokenizer.add_tokens(list(self.special_tokens), special_tokens=True)
         if self.chat_template:
