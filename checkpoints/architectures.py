@@ -27,6 +27,7 @@ def _essence(model: Architecture) -> Architecture:
         model,
         rope=rope,
         mtp_layers=0,
+        post_norm_epsilon=None if model.post_norm_epsilon == model.layernorm_epsilon else model.post_norm_epsilon,
         softmax_scale=None if model.softmax_scale == model.kv_channels**-0.5 else model.softmax_scale,
         padded_vocab_size=model.vocab_size,
         add_qkv_bias=model.add_qkv_bias or model.add_bias_linear,

@@ -153,6 +153,7 @@ class Architecture:
     qk_l2_norm: bool = False
     qk_norm_across_heads: bool = False  # `qk_layernorm` takes all of a token's queries, or keys, as one vector
     post_norms: bool = False  # sandwich norms: each block's output is normalized too
+    post_norm_epsilon: float | None = None  # theirs, if it is not `layernorm_epsilon`
 
     activation: ActivationName = "silu"
     gated_linear_unit: bool = True

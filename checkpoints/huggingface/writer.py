@@ -39,6 +39,12 @@ def save_huggingface(
     }
     config.update(tokens | {"dtype": checkpoint.dtype, "architectures": [FAMILIES[config.model_type].model_class]})
     settings = _as_json(config)
+    if epsilon := settings.get("post_norm_epsilon"):
+        logger.warning(
+            "This model's sandwich norms have an epsilon of %g. Only megaroll reads that from the folder, as "
+            "post_norm_epsilon; transformers gives them rms_norm_eps.",
+            epsilon,
+        )
     if isinstance(vision, NativeVision):
         settings = hf_native.matching_settings(architecture, settings)
     elif vision is not None:

@@ -57,6 +57,7 @@ def to_architecture(settings: Mapping[str, Any], rows: int, vocab_size: int) -> 
         qk_layernorm=bool(config["qk_layernorm"]),
         qk_l2_norm=bool(config["qk_l2_norm"]),
         post_norms=_post_norms(config),
+        post_norm_epsilon=_optional_float(config["post_norm_epsilon"]),
         **_activation(config, fused_clamp),
         add_bias_linear=bool(config["add_bias_linear"]),
         add_qkv_bias=bool(config["add_qkv_bias"]),

@@ -7,16 +7,18 @@ from typing import Any
 
 from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
-from megaroll.checkpoints.megatron.settings import override_flags
+from megaroll.checkpoints.megatron.settings import override_flags, refuse_unsupported
 from megaroll.checkpoints.megatron.yaml_configs import short_name
 from megaroll.models.architecture import Architecture
 
 _SLIME_GLM = ("slime_plugins.models.glm4", "get_glm_spec")  # it only passes on the two arguments of sandwich norms
-_SLIME_MINIMAX = ("slime_plugins.models.minimax_m2", "get_minimax_m2_layer_spec")
+SLIME_MINIMAX = ("slime_plugins.models.minimax_m2", "get_minimax_m2_layer_spec")
 _GEMMAS = {"gemma2_layer_spec": "Gemma2ModelProvider", "gemma3_layer_spec": "Gemma3ModelProvider"}
 # A checkpoint states no release of Bridge. These fields were added a week after each Gemma's windows were mended.
 _SINCE_BRIDGE_04 = "yarn_beta_fast"
 _SINCE_BRIDGE_06 = "hf_model_revision"
+_TE_NORM_EPSILON = 1e-5  # Bridge passes none when it builds the sandwich norms
+_NOT_IN_THEIR_ATTENTION = ("qk_l2_norm", "attention_output_gate", "multi_latent_attention")
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,12 @@ def read(settings: Mapping[str, Any], overridden: Collection[str] = ()) -> Custo
     """Code that we do not know stays named in the settings, and is refused from there."""
     plain = dict(settings)
     wide_norms = {"qk_norm_across_heads": bool(plain.get("qk_layernorm"))}
-    if isinstance(spec := plain.get("spec"), list | tuple) and tuple(spec) in (_SLIME_GLM, _SLIME_MINIMAX):
-        return Customized(plain | {"spec": None}, wide_norms if tuple(spec) == _SLIME_MINIMAX else {})
+    slimes_spec = tuple(plain["spec"]) if isinstance(plain.get("spec"), list | tuple) else None
     spec = short_name(plain.get("transformer_layer_spec"))
+    if slimes_spec == SLIME_MINIMAX or spec in ("olmoe_layer_spec", "minimax_m2_layer_spec", *_GEMMAS):
+        refuse_unsupported(plain, _NOT_IN_THEIR_ATTENTION)
+    if slimes_spec in (_SLIME_GLM, SLIME_MINIMAX):
+        return Customized(plain | {"spec": None}, wide_norms if slimes_spec == SLIME_MINIMAX else {})
     kind = short_name(plain.get("_target_")) or ""
     plain_spec = {"transformer_layer_spec": "default_layer_spec"}
     if spec == "olmoe_layer_spec":
@@ -58,15 +63,17 @@ def read(settings: Mapping[str, Any], overridden: Collection[str] = ()) -> Custo
             "post_self_attn_layernorm": True,
             "post_mlp_layernorm": True,
         }
+        plain.setdefault("post_norm_epsilon", _TE_NORM_EPSILON)
         gemma = _gemma2(plain, overridden) if spec == "gemma2_layer_spec" else _gemma3(plain, overridden)
         return replace(gemma, changes=gemma.changes | {"embedding_multiplier": math.sqrt(plain["hidden_size"])})
     return Customized(plain)
 
 
 def _gemma2(config: dict[str, Any], overridden: Collection[str]) -> Customized:
-    """Its attention reads neither `softmax_scale` nor the pattern of windows, and its spec has no QK norm."""
+    """Its attention reads neither the softmax's settings nor the pattern of windows, and its spec has no QK norm."""
+    refuse_unsupported(config, ["apply_query_key_layer_scaling"])  # it would multiply the scores after their cap
     scalar = checks.positive("query_pre_attn_scalar", config.pop("query_pre_attn_scalar"))
-    config |= {"softmax_scale": scalar**-0.5, "qk_layernorm": False}
+    config |= {"softmax_scale": scalar**-0.5, "softmax_type": "vanilla", "qk_layernorm": False}
     warnings = []
     if "window_attn_skip_freq" not in overridden:
         config["window_attn_skip_freq"] = 2

@@ -8,7 +8,7 @@ import functools
 import logging
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from megaroll.base.options import Layout, Precision
 from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES, count_tokens
 from megaroll.checkpoints.huggingface import vision_names
 from megaroll.checkpoints.lazy import zeros
-from megaroll.checkpoints.megatron import live_architecture, native_vision
+from megaroll.checkpoints.megatron import live_architecture, live_custom_layers, live_gathers, native_vision
 from megaroll.checkpoints.megatron import mtp as megatron_mtp
 from megaroll.checkpoints.megatron import names as megatron_names
 from megaroll.models import compat, foreign_code, weights
@@ -121,14 +121,38 @@ class LiveModel:
         is_apart = _has_embeddings_for_mtp(last) and not last.share_embeddings_and_output_weights
         return last.embedding.word_embeddings.weight if is_apart else None
 
+    @functools.cached_property
+    def gathered(self) -> dict[str, Any]:
+        """The trainer's modules that hold a TP shard of a weight that ours have whole, by the path of that weight."""
+        found = {}
+        offset = 0
+        for chunk in () if self.own else self.chunks:
+            for name, module in live_gathers.find(chunk, collectives.size_of(self.groups.tp)):
+                if path := _path(f"{name}.weight", offset):
+                    found[path] = module
+            offset += len(chunk.decoder.layers)
+        return found
+
     def shards(self, inference_model: LanguageModel) -> list[weights.Shard]:
-        """Those of `inference_model`, and the adapter's."""
+        """The trainer's Parameters and buffers behind `inference_model`, and the adapter's."""
         if self._llava is not None and native_vision.model_type_of(self.first.config) == "qwen2_5_vl":
             raise UnsupportedError(
                 "The tower of Bridge's Qwen2.5-VL is transformers', whose Parameters are not ours; use Megatron's own "
                 "functions to finalize and clip its gradients and to save it, or train rl.training_model."
             )
-        return [*weights.shards(inference_model), *(() if self.adapter is None else self.adapter.shards())]
+        shards = map(self._trainers_shard, weights.shards(inference_model))
+        return [*shards, *(() if self.adapter is None else self.adapter.shards())]
+
+    def for_trainer(self, values: Iterable[tuple[weights.Shard, Tensor]]) -> Iterator[tuple[weights.Shard, Tensor]]:
+        """From new values of an inference model's shards to those of the trainer's Parameters."""
+        for shard, value in values:
+            theirs = self._trainers_shard(shard)
+            rows = theirs.part.rows[0]
+            yield theirs, value if theirs is shard else value[rows.start : rows.stop]
+
+    def _trainers_shard(self, shard: weights.Shard) -> weights.Shard:
+        module = self.gathered.get(shard.path)
+        return shard if module is None else live_gathers.trainers_shard(shard, module, self.groups.tp)
 
     def vocab_size(self, given: int | None, tokenizer: Any = None) -> int:
         """The number of real tokens: as given, or as `attach`, the checkpoint or the tokenizer had it."""
@@ -178,6 +202,7 @@ class LiveModel:
             # If they are tied, Megatron's logits come from this copy, and its output layer's own weight lies unused.
             path = "output_layer.weight" if last.share_embeddings_and_output_weights else _MTP_EMBEDDINGS
             found[path] = found.pop("embedding.word_embeddings.weight")
+        found |= {path: live_gathers.whole_weight(module, self.groups.tp) for path, module in self.gathered.items()}
         for name, tensor in () if self._llava is None else self._llava.named_parameters():
             if not name.startswith("language_model.") and (path := _path(name, 0)):
                 _check_readable(name, tensor)
@@ -199,9 +224,10 @@ class LiveModel:
             self._vision = next(filter(None, ranks.exchange(ranks.world, ours)), None)
 
     def finish_gathers(self, as_forward: bool = False) -> bool:
-        """Complete the parameters, if a distributed optimizer left their gather to the next forward pass.
+        """Complete the parameters, if a distributed optimizer left their gather to the next forward pass, and then
+        the `gathered` weights.
 
-        Unless this stands for that pass, the gather stays due: the optimizer may yet step before it.
+        Unless this stands for that pass, the optimizer's gather stays due: it may yet step before it.
         Returns whether there was any to complete.
         """
         found = False
@@ -215,7 +241,9 @@ class LiveModel:
                         buckets.start_param_sync(force_sync=True)
                     buckets.param_gather_dispatched = dispatched or as_forward
                     found = True
-        return found
+        if self.gathered:
+            live_gathers.gather(self.gathered.values(), self.groups.tp)
+        return found or bool(self.gathered)
 
     def new_inference_model(
         self,
@@ -339,6 +367,8 @@ class LiveModel:
         """
         for wrapper in self.wrappers:
             foreign_code.check_module(wrapper, "its wrapper")
+        custom = live_custom_layers.find(self.first)
+        trusted = (*foreign_code.MEGATRON_PACKAGES, *(custom.sources if custom else ()))
         for model in self.chunks if self._llava is None else [self._llava, *self.chunks]:
             foreign_code.check_module(model, "the model")
             if runs_own_modules:
@@ -346,7 +376,7 @@ class LiveModel:
                 continue
             for name, child in model.named_children():
                 if name in _FORWARD_PARTS:
-                    foreign_code.check_tree(child, name)
+                    foreign_code.check_tree(child, name, trusted)
                 elif name == "visual" and model is self._llava:
                     foreign_code.check_tree(child, name, (*foreign_code.MEGATRON_PACKAGES, "transformers."))
 
@@ -443,7 +473,7 @@ def _check_readable(name: str, tensor: Tensor) -> None:
         raise UnsupportedError(_NO_FP8)
     if tensor.dtype not in WEIGHT_DTYPES:
         raise UnsupportedError(f"{name} is {tensor.dtype}; use bfloat16, float16 or float32.")
-    if tensor.is_meta or tensor.untyped_storage().nbytes() < tensor.nbytes:
+    if not live_gathers.holds_values(tensor):
         raise InvalidInputError(f"{name} holds no values: it is offloaded, or no trainer's; bring it back first.")
 
 

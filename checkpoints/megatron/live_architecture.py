@@ -13,7 +13,13 @@ from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.megatron import config as megatron_config
-from megaroll.checkpoints.megatron import known_settings, model_classes, native_vision
+from megaroll.checkpoints.megatron import (
+    custom_layers,
+    known_settings,
+    live_custom_layers,
+    model_classes,
+    native_vision,
+)
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron import vision as megatron_vision
 from megaroll.models import compat
@@ -22,11 +28,13 @@ from megaroll.models.layers import activation, rope
 from megaroll.models.layers.core_attention import CoreAttention
 from megaroll.models.layers.experts import ExactRouter
 from megaroll.models.layers.recurrent import RecurrentMixer
+from megaroll.models.layers.wide_qk_norm import WideNormAttention
 
 # Arguments of Megatron's recurrent modules that no config has and no tensor shows, with their defaults.
 _MIXER_ARGUMENTS = {"use_qk_l2norm": True, "norm_before_gate": False}
 _COPIED_SETTINGS = frozenset({"eps", "topk", "scale", "softmax_scale", "activation_func", *_MIXER_ARGUMENTS})
 _MAMBA_LAYER = {"mixer": "self_attention", "norm": "input_layernorm"}
+_SLIME_WIDE_NORMS = {"q_norm": "q_layernorm", "k_norm": "k_layernorm"}
 _YARN_SETTINGS = [
     "rotary_base",
     "original_max_position_embeddings",
@@ -71,14 +79,25 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any], warns: bo
         settings = native_vision.language_settings(settings)
     if settings.get("multi_latent_attention"):  # its layers have their own RoPE, from the config alone
         settings |= {name: getattr(model.config, name) for name in ("rotary_base", "rotary_percent")}
+    if (custom := live_custom_layers.find(model)) is not None:
+        custom.check_classes(chunks)
+    if custom is live_custom_layers.GEMMA3:
+        settings["rotary_base"] = model.config.rotary_base  # GPTModel was built with one of the two
     checks.known_names("config override", overrides, sorted({*settings, *megatron_settings.DEFAULTS}))
     settings |= overrides
+    customized = custom_layers.Customized(settings)
+    if custom is not None:  # its warnings guess at the trainer's release, where here the modules tell
+        customized = custom_layers.read(_post_norm_settings(chunks) | settings | dict(custom.settings), overrides)
+        settings = customized.settings
     model_classes.refuse_stray_yarn(settings)
     if "attn_logit_softcapping" not in {field.name for field in fields(model.config)}:  # this release ignores it
         megatron_settings.refuse_unsupported(settings, ["attn_logit_softcapping"])
-    architecture = megatron_config.to_architecture(settings, model.vocab_size, model.vocab_size)
+    architecture = customized.apply(megatron_config.to_architecture(settings, model.vocab_size, model.vocab_size))
     if warns:
         unknown_settings.warn(known_settings.find_unknown(settings))
+    if custom is live_custom_layers.GEMMA2 or custom is live_custom_layers.GEMMA3:
+        _check_gemma(chunks, architecture, is_third=custom is live_custom_layers.GEMMA3)
+        return architecture
     if architecture.latent is not None:
         for layer in (layer for chunk in chunks for layer in chunk.decoder.layers):
             _check_latent_attention(layer.self_attention, architecture, settings, layer.layer_number)
@@ -109,6 +128,42 @@ def _check_latent_attention(theirs: Any, architecture: Architecture, settings: M
         raise UnsupportedError(_OTHER_FREQUENCIES)
 
 
+def _post_norm_settings(chunks: list[Any]) -> dict[str, Any]:
+    """No config has the epsilon of Bridge's sandwich norms."""
+    layer = next((layer for chunk in chunks for layer in chunk.decoder.layers), None)
+    norm = layer and getattr(layer.self_attention.linear_proj, "post_layernorm", None)
+    return {} if norm is None else {"post_norm_epsilon": norm.eps}
+
+
+def _check_gemma(chunks: list[Any], architecture: Architecture, is_third: bool) -> None:
+    """Bridge's modules work these out for themselves, and some releases otherwise than we do."""
+    for layer in (layer for chunk in chunks for layer in chunk.decoder.layers):
+        path, core = f"decoder.layers.{layer.layer_number - 1}", layer.self_attention.core_attention
+        theirs = core.config.window_size if is_third else core.window_size
+        ours = architecture.window if layer.layer_number - 1 in architecture.window_layers else None
+        if (window := theirs[0] + 1 if theirs and theirs[0] >= 0 else None) != ours:
+            raise UnsupportedError(
+                f"{path} has a window of {window} tokens, but the model's config gives {ours}. Before 0.4, "
+                "Megatron-Bridge made Gemma 3's one too long; upgrade it, or give window_size in config_overrides."
+            )
+        if not is_third:
+            softcap = architecture.attn_logit_softcapping or 0.0
+            _check_equal(f"{path}.self_attention.core_attention.softcap", core.softcap, softcap)
+        for name in ("self_attention.linear_proj.post_layernorm", "mlp.linear_fc2.post_layernorm"):
+            epsilon = architecture.post_norm_epsilon or architecture.layernorm_epsilon
+            _check_equal(f"{path}.{name}.eps", layer.get_submodule(name).eps, epsilon)
+    rotary = chunks[0].rotary_pos_emb
+    ropes = [(rotary, architecture.rope)]
+    if is_third:
+        ropes.append((rotary.rope_local, architecture.window_rope or architecture.rope))
+    for module, settings in ropes if architecture.window else ropes[:1]:
+        assert settings is not None
+        theirs = module.inv_freq.cpu().double() / (module.seq_len_interpolation_factor or 1)
+        expected = _frequencies(replace(architecture, rope=settings)) / (settings.interpolation_factor or 1)
+        if not torch.allclose(expected, theirs, rtol=1e-5, atol=0):
+            raise UnsupportedError(_OTHER_FREQUENCIES)
+
+
 def _gpt_settings(model: Any) -> dict[str, Any]:
     rope = {"rotary_base": model.rotary_base, "rotary_percent": model.rotary_percent}
     return rope | {"rope_scaling": model.rotary_scaling}
@@ -133,7 +188,9 @@ def _hybrid_settings(model: Any) -> dict[str, Any]:
 
 
 def our_name(name: str, ours: Module) -> str:
-    """What a layer of ours calls the submodule `name` of a Mamba layer. Other names stay."""
+    """What `ours` calls the submodule `name` of a Mamba layer, or of slime's MiniMax-M2 attention. Others stay."""
+    if isinstance(ours, WideNormAttention):
+        return _SLIME_WIDE_NORMS.get(name, name)
     return _MAMBA_LAYER.get(name, name) if isinstance(ours, compat.TransformerLayer) else name
 
 
@@ -195,11 +252,12 @@ def check_copied_settings(theirs: Module, ours: Module, architecture: Architectu
 
 
 def _submodule(root: Module, name: str) -> Module | None:
-    first, dot, rest = name.partition(".")
     try:
-        return root.get_submodule(our_name(first, root) + dot + rest)
+        for part in name.split("."):
+            root = root.get_submodule(our_name(part, root))
     except AttributeError:
         return None
+    return root
 
 
 def _check_activation(mlp: Any, config: Any, architecture: Architecture, path: str) -> None:

@@ -100,6 +100,7 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(REFUSED) | {
     "qk_l2_norm": False,
     "post_self_attn_layernorm": False,  # this and the next are slime's
     "post_mlp_layernorm": False,
+    "post_norm_epsilon": None,  # ours: that of those two norms, which Bridge's Gemmas leave at 1e-5
     "activation_func": "gelu",
     "gated_linear_unit": False,
     "bias_activation_fusion": False,

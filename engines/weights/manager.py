@@ -80,8 +80,9 @@ class WeightManager:
         """Refuse to run asleep, and take up a trainer's newest weights. Replicas that share experts must all call."""
         self._check_awake()
         if self._attached is not None:
-            self._attached.trainer.finish_gathers()
-            self._sync_with_trainer(self._attached, gathered=True)
+            with self._driver.paused():  # a gather may use the TP group
+                self._attached.trainer.finish_gathers()
+                self._sync_with_trainer(self._attached, gathered=True)
 
     def expect_request(self) -> None:
         """One is being added outside any call, so the next `before_step` has to read all the weights."""

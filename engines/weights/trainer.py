@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megaroll.checkpoints.megatron.live import LiveModel
@@ -60,11 +61,13 @@ class TrainerWeights:
         packs = not uses_triton(self._inference_model.device)
         if not packs:
             self._num_optimizer_steps = _optimizer_steps().count
-        self.trainer.bind(self._inference_model, self._shards)
+        with torch.no_grad():
+            self.trainer.bind(self._inference_model, self._shards)
         self.trainer.check_foreign_code()
         adapter = trained_adapter_of(self._inference_model)
         factors = [] if adapter is None else list(adapter.parameters())
-        watch = Watch([*(shard.tensor for shard in self._shards), *factors])
+        behind_copies = [module.weight for module in self.trainer.gathered.values()]
+        watch = Watch([*(shard.tensor for shard in self._shards), *factors, *behind_copies])
         self.checksums = watch.checksums
         addresses: list[object] = [(shard.tensor.data_ptr(), shard.tensor.dtype) for shard in self._shards]
         self.moved |= addresses != self._addresses

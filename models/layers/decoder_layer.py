@@ -124,7 +124,8 @@ class DecoderLayer(MegatronLayer):
 
         def post_norm(block: object) -> Norm | None:
             has_one = architecture.post_norms and isinstance(block, Block)
-            return Norm(config, config.hidden_size, config.layernorm_epsilon) if has_one else None
+            epsilon = architecture.post_norm_epsilon or config.layernorm_epsilon
+            return Norm(config, config.hidden_size, epsilon) if has_one else None
 
         # megatron-core has no slot for sandwich norms. These are the names of slime's patch.
         self.post_self_attn_layernorm = post_norm(self.self_attention)

@@ -161,7 +161,7 @@ def load_checkpoint(
         checkpoint = open_together(ranks, run, step, None)
         values = from_checkpoint(inference_model, checkpoint, checks_vocab_size=False)
     with ranks.together(ranks.world):
-        for shard, value in values:
+        for shard, value in live.for_trainer(values):
             shard.tensor[: len(value)].copy_(value)
             master_weights.reset(shard.tensor)
         if install is not None:

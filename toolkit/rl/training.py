@@ -124,10 +124,8 @@ def finalize_grads(model: Any) -> None:
         # An expert has had the tokens of all the replicas that share it.
         _add_up([_grad(shard.tensor) for shard in trained if ".experts." in shard.path], groups.expt_dp, replicas)
     # Each rank's heads use the one QK norm.
-    _add_up(
-        [_grad(shard.tensor) for shard in trained if ".q_layernorm." in shard.path or ".k_layernorm." in shard.path],
-        groups.tp,
-    )
+    qk_norms = [shard for shard in trained if ".q_layernorm." in shard.path or ".k_layernorm." in shard.path]
+    _add_up([_grad(shard.tensor) for shard in qk_norms if shard.path not in live.gathered], groups.tp)
     at_both_ends = inference_model.architecture.tied_embeddings or (live.mtp_layers > 0 and not live.own)
     if at_both_ends and inference_model.pre_process != inference_model.post_process:
         tables = [shard.tensor for shard in trained if shard.name == "embedding.word_embeddings.weight"]

@@ -13,7 +13,7 @@ from megaroll.checkpoints.huggingface.families.llama import Mistral, layer_types
 from megaroll.models.architecture import Architecture, Rope
 
 _KEYS = (
-    key_sets.WINDOWED.plus(read="hidden_activation query_pre_attn_scalar final_logit_softcapping")
+    key_sets.WINDOWED.plus(read="hidden_activation query_pre_attn_scalar final_logit_softcapping post_norm_epsilon")
     .plus(refused="attention_bias use_bidirectional_attention")
     .plus(harmless="cache_implementation sliding_window_size")
     .ignoring("hidden_act")
@@ -29,6 +29,7 @@ _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 class _Gemma(Mistral):
     activation_key = "hidden_activation"
+    own_overrides = ("post_norm_epsilon",)
     layer_modules: Mapping[str, list[str]] = {
         **Family.layer_modules,
         "post_self_attn_layernorm": ["post_attention_layernorm"],
@@ -41,6 +42,7 @@ class _Gemma(Mistral):
             super().architecture(config),
             layernorm_zero_centered_gamma=True,
             post_norms=True,
+            post_norm_epsilon=getattr(config, "post_norm_epsilon", None),
             softmax_scale=checks.positive("query_pre_attn_scalar", config.query_pre_attn_scalar) ** -0.5,
             embedding_multiplier=math.sqrt(config.hidden_size),
             attn_logit_softcapping=config.attn_logit_softcapping,
@@ -48,7 +50,10 @@ class _Gemma(Mistral):
         )
 
     def settings(self, model: Architecture) -> dict[str, Any]:
-        return super().settings(model) | {
+        settings = super().settings(model)
+        if model.post_norm_epsilon not in (None, model.layernorm_epsilon):
+            settings["post_norm_epsilon"] = model.post_norm_epsilon
+        return settings | {
             "sliding_window": model.window or model.max_positions,  # transformers makes a mask of it in any case
             "layer_types": layer_types(model),
             "query_pre_attn_scalar": max(1, round(model.softmax_scale**-2))
