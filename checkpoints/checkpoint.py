@@ -155,7 +155,7 @@ def check_architecture(architecture: Architecture) -> None:
         )
     if architecture.window is not None:
         checks.integer("the attention window", architecture.window, 1)
-    for name in ("attn_logit_softcapping", "final_logit_softcapping"):
+    for name in ("attn_logit_softcapping", "final_logit_softcapping", "post_norm_epsilon"):
         if getattr(architecture, name) is not None:
             checks.positive(name, getattr(architecture, name))
     if architecture.qk_norm_across_heads and (architecture.qk_l2_norm or not architecture.qk_layernorm):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from megaroll.checkpoints.megatron import live_custom_layers
 from megaroll.models.parallel import collectives
+from megaroll.models.training import autograd
 from megaroll.models.weights import Shard
 
 _copies: "weakref.WeakKeyDictionary[Any, Tensor]" = weakref.WeakKeyDictionary()  # by the trainer's module
@@ -44,7 +45,7 @@ def gather(modules: Collection[Any], group: collectives.Group) -> None:
     """All ranks of `group` must call. A weight that is offloaded counts as zeros, so that no rank is left waiting;
     `LiveModel.bind` then refuses it.
     """
-    device = torch.device("cpu") if dist.get_backend(group) == "gloo" else torch.device("cuda")
+    device = "cuda" if "nccl" in dist.get_backend(group) and torch.cuda.is_available() else "cpu"
     sizes = [module.weight.numel() for module in modules]
     ours = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
     for module, part in zip(modules, ours.split(sizes), strict=True):
@@ -61,7 +62,8 @@ def whole_weight(module: Any, group: collectives.Group) -> Tensor:
     if not (torch.is_grad_enabled() and module.weight.requires_grad):
         return copy
     parts = list(copy.chunk(collectives.size_of(group)))
-    parts[collectives.rank_in(group)] = module.weight
+    fused = getattr(getattr(module, "config", None), "gradient_accumulation_fusion", False)
+    parts[collectives.rank_in(group)] = autograd.with_main_grad(module.weight, fused)
     return torch.cat(parts)
 
 

@@ -282,6 +282,8 @@ def describe(architecture: Architecture) -> dict[str, Any]:
         return sorted(value) if isinstance(value, set | frozenset) else str(value)
 
     description: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(architecture), default=plain))
+    if architecture.post_norm_epsilon == architecture.layernorm_epsilon:
+        description["post_norm_epsilon"] = None
     if description["vision"]:
         del description["vision"]["image_token"]  # it has no bearing on the weights
     return description

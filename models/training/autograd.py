@@ -28,6 +28,22 @@ def main_grad_of(weight: Tensor, fused: bool) -> Tensor | None:
     return main_grad if main_grad is not None and (fused or main_grad.dtype != weight.dtype) else None
 
 
+def with_main_grad(weight: Tensor, fused: bool) -> Tensor:
+    """`weight`, for torch's own operations: its gradient goes where `main_grad_of` says."""
+    if (main_grad := main_grad_of(weight, fused)) is None:
+        return weight
+
+    def divert(grad: Tensor) -> Tensor:
+        if not _accumulating():
+            return grad
+        main_grad.add_(grad)
+        return torch.zeros_like(grad)
+
+    view = weight.view_as(weight)
+    view.register_hook(divert)
+    return view
+
+
 def linear(
     weight: Tensor, bias: Tensor | None, x: Tensor, product: Callable[[Tensor], Tensor], main_grad: Tensor | None = None
 ) -> Tensor:

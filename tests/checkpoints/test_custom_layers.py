@@ -130,7 +130,10 @@ def save(source, folder, names, config=None, args=None):
 
 
 def assert_same_model(folder, source):
-    ours, theirs = open_checkpoint(folder), open_checkpoint(source)
+    """But for the epsilon that Bridge's sandwich norms have."""
+    is_bridges_gemma = (folder / "run_config.yaml").exists() and "gemma" in source.name
+    overrides = {"post_norm_epsilon": 1e-5} if is_bridges_gemma else {}
+    ours, theirs = open_checkpoint(folder), open_checkpoint(source, config_overrides=overrides)
     assert differences(ours.architecture, theirs.architecture) == [] and ours.unknown_settings == {}
     assert all(torch.equal(ours.read(name), theirs.read(name)) for name in theirs.tensors)
 
@@ -167,12 +170,28 @@ def test_older_releases_of_bridge_had_other_windows(tiny, tmp_path, name, as_tra
         ("gemma3_text", {"is_vision_language": True}, "is_vision_language"),
         ("gemma3_text", {"final_logit_softcapping": 3.0}, "final_logit_softcapping"),  # only Gemma 2's class reads it
         ("gemma2", {"add_bias_linear": True}, "add_bias_linear"),
+        ("gemma2", {"apply_query_key_layer_scaling": True}, "apply_query_key_layer_scaling"),
         ("gemma2", spec("other_layer_spec"), "final_logit_softcapping"),
     ],
 )
 def test_what_the_classes_do_otherwise_is_refused(tiny, tmp_path, name, change, cause):
     with pytest.raises(UnsupportedError, match=cause):
         open_checkpoint(save(tiny(name), tmp_path, BRIDGE_NAMES, config=BRIDGE[name] | change))
+
+
+@pytest.mark.heavy
+def test_bridges_sandwich_norms_keep_their_own_epsilon(tiny, tmp_path, caplog):
+    source = tiny("gemma2")
+    folder = save(source, tmp_path / "bridge", BRIDGE_NAMES, config=BRIDGE["gemma2"])
+    as_trained = greedy(folder)
+    assert as_trained != greedy(source) == greedy(folder, config_overrides={"post_norm_epsilon": 1e-6})
+    run = convert(folder, tmp_path / "run", to="megatron")
+    assert greedy(run) == greedy(convert(run, tmp_path / "hf", to="hf")) == as_trained
+    assert "transformers gives them rms_norm_eps" in caplog.text
+    with megaroll.load(source, device="cpu") as engine, pytest.raises(megaroll.MegarollError, match="post_norm_eps"):
+        engine.update_weights(folder)
+    with megaroll.load(source, device="cpu", config_overrides={"post_norm_epsilon": 1e-5}) as engine:
+        engine.update_weights(folder)
 
 
 def edited(source, folder, settings):

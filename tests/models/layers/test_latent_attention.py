@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import kernel_cases, lora
+from support import forked, kernel_cases, live_checks, lora
 from support import stock_megatron as stock
 from support.checkpoint_runs import PROMPT, assert_matches, greedy
 from support.results import bits
@@ -153,6 +153,12 @@ def test_a_scale_that_was_changed_in_a_trainers_module_is_refused():
         model.decoder.layers[1].self_attention.rotary_pos_emb.beta_fast = 1.0
         with pytest.raises(MegarollError, match="beta_fast"):
             megaroll.attach(model, kv_cache_tokens=512)
+
+
+@pytest.mark.heavy
+def test_a_trainer_whose_down_projections_are_sharded(tmp_path):
+    found = forked.run(tmp_path, {"tp2": (2, live_checks.latent_attention, tmp_path / "run")})
+    assert [len(gathered) for gathered in found["tp2"]] == [4, 4]
 
 
 @pytest.mark.heavy
