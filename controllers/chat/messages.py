@@ -33,6 +33,7 @@ class ChatTemplate:
     def __init__(self, source: str, render: Callable[[list[Any]], str]) -> None:
         self.source = source
         self._render = render
+        self._names_in_ids = "<|tool_call_argument_begin|>" in source  # Kimi's writes a call's id, and not its name
         self._reasoning_key = next((key for key in _REASONING_KEYS if re.search(rf"[.'\"]{key}\b", source)), None)
         as_text, as_parts = ([{"role": "user", "content": content}] for content in (PROBE, _as_parts(PROBE)))
         self._needs_parts = self._probe(as_text) is None and self._probe(as_parts) is not None
@@ -45,7 +46,10 @@ class ChatTemplate:
         self._arguments_as_text = False
 
     def normalized(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        return list(map(self._message, joined(messages)))
+        normalized = list(map(self._message, joined(messages)))
+        if self._names_in_ids:
+            _put_names_in_ids(normalized)
+        return normalized
 
     def _message(self, given: Message) -> dict[str, Any]:
         # Templates ask whether a key is there, and clients send back the nulls of an API's answers.
@@ -100,6 +104,21 @@ def check_only_text(messages: Sequence[Message]) -> None:
     for part in (part for message in filter(_has_parts, joined(messages)) for part in message["content"]):
         if isinstance(part, Mapping) and "type" in part and _text_of(part) is None:
             raise InvalidInputError(f"This is a text model, but a message has the part {part!r:.60}; remove it.")
+
+
+def _put_names_in_ids(messages: list[dict[str, Any]]) -> None:
+    """A call that another model, a client or `tool_choice` made gets the id that Kimi would have given it."""
+    ids: dict[str, str] = {}
+    count = 0
+    for message in messages:
+        for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
+            if isinstance(call, dict) and isinstance(call.get("function"), dict):
+                name, given = str(call["function"].get("name")), str(call.get("id"))
+                has_name = re.fullmatch(rf"(functions\.)?{re.escape(name)}(:\d+)?", given)
+                call["id"] = ids[given] = given if has_name else f"functions.{name}:{count}"
+                count += 1
+        if "tool_call_id" in message:
+            message["tool_call_id"] = ids.get(str(message["tool_call_id"]), message["tool_call_id"])
 
 
 def _has_parts(message: Message) -> bool:

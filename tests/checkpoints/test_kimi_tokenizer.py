@@ -80,8 +80,7 @@ def test_a_folder_chats_and_converts(tiny, tmp_path):
     run = convert(folder, tmp_path / "run", to="megatron")
     for source in (folder, run):
         with megaroll.load(source, device="cpu", kv_cache_tokens=512) as engine:
-            prompt = {"messages": messages, "tools": tools}
-            (result,) = engine.generate([prompt], sampling_params=SamplingParams(max_tokens=1))
+            (result,) = engine.generate([messages], sampling_params=SamplingParams(max_tokens=1), tools=tools)
             assert result.prompt_tokens == expected
     exported = transformers.AutoTokenizer.from_pretrained(convert(run, tmp_path / "hf", to="hf"))
     assert exported.apply_chat_template(messages, tools=tools)["input_ids"] == expected

@@ -80,6 +80,21 @@ def test_kimi_calls_keep_their_ids():
     assert reply == ("Hm.", "Sure.", [("weather", {"days": at}, f"functions.weather:{at}") for at in range(2)], False)
 
 
+def test_kimi_sees_a_calls_name_in_its_id_whoever_made_the_call():
+    tokenizer = tokenizer_with("qwen2")
+    tokenizer.chat_template = (
+        "{% for message in messages %}{{ message.tool_call_id }}{{ message.content }}"
+        "{% for call in message.tool_calls %}<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>"
+        "{{ call.function.arguments | tojson }}<|tool_call_end|>{% endfor %}{% endfor %}"
+    )
+    calls = [CALL | {"id": "functions.weather:7"}, CALL]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": ";"} for call in calls]
+    text = Tokenizer(tokenizer).render_chat([{"role": "assistant", "tool_calls": calls}, *results])
+    reply = ReplyParser(Tokenizer(tokenizer), schemas_of(TOOLS)).reader([]).read(text)
+    assert reply.calls == [(*WEATHER, "functions.weather:7"), (*WEATHER, "functions.weather:1")]
+    assert reply.content == "functions.weather:7;functions.weather:1;" and CALL["id"] == "a1b2c3d4e"
+
+
 def test_gpt_oss_may_name_the_tool_after_the_channel():
     text = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary to=functions.weather "
     text += '<|constrain|>json<|message|>{"days": 1}<|call|>'
