@@ -115,10 +115,13 @@ def installed(**layout):
         modules[name].__path__ = [str(folder)]
     layers = {"TENorm": Norm, "TELayerNormColumnParallelLinear": NormedColumn}
     layers |= {"TERowParallelLinear": RowParallelLinear, "TEDotProductAttention": WindowedAttention}
+    # GPTModel notes its attention backend there, and refuses another.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NVTE_")}
     sys.modules.update(modules)
     try:
         with (
             stock.on_cpu(**layout),
+            mock.patch.dict(os.environ, environment, clear=True),
             mock.patch.multiple(transformer_engine, create=True, **layers),
             mock.patch.object(transformer_block, "LayerNormImpl", Norm),
             mock.patch.object(gpt_layer_specs, "get_gpt_layer_with_transformer_engine_spec", _local_spec),
