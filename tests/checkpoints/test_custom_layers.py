@@ -155,7 +155,7 @@ def test_slimes_specs(tiny, tmp_path, name):
 )
 def test_older_releases_of_bridge_had_other_windows(tiny, tmp_path, name, as_trained):
     config = {key: value for key, value in BRIDGE[name].items() if key not in ("hf_model_revision", "yarn_beta_fast")}
-    folder = save(tiny(name), tmp_path, BRIDGE_NAMES, config=config)
+    folder = save(tiny(name), tmp_path, BRIDGE_NAMES, config=config | {"qk_layernorm": False})
     assert_same_model(folder, tiny(name))
     (warning,) = open_checkpoint(folder).warnings
     older, silenced = (open_checkpoint(folder, config_overrides=each) for each in offered_overrides(warning))
