@@ -108,7 +108,7 @@ def _gemma3(config: dict[str, Any], overridden: Collection[str]) -> Customized:
             f"uses. For the older form, pass {override_flags({'window_size': window + 1})}; "
             f"{override_flags({'window_size': window})} silences this."
         )
-    if _SINCE_BRIDGE_04 not in config:  # its spec had the norms whatever the config said
+    if "qk_layernorm" not in overridden:  # in 0.4 and before, the spec has the norms although the config says no
         config["qk_layernorm"] = True
     local_base, global_base = config["rotary_base"]
     interpolation = config.get("seq_len_interpolation_factor")
