@@ -52,6 +52,7 @@ _SHAPE = {
     "params_dtype": torch.float32,
 }
 _EXPERTS = {"num_moe_experts": 4, "moe_ffn_hidden_size": 16, "qk_layernorm": True, "activation_func": F.silu}
+_EXPERTS |= {"moe_token_dispatcher_type": "allgather"}  # the other needs a CUDA stream
 _MINIMAX = _EXPERTS | {"rotary_percent": 0.5, "moe_router_score_function": "sigmoid"}
 _FIELDS = {
     "gemma2": {"window_size": (3, 0), "query_pre_attn_scalar": 12}
