@@ -28,7 +28,7 @@ def write(source: str, count: int) -> Conversations:
     Left to itself it asks about few things, so in two batches of three, the user names random words instead.
     """
     options = {"compute_dtype": "bfloat16", "quantization": "int8", "speculation": False}
-    with load(source, device="cpu", **options) as engine:
+    with load(source, device="cpu", kv_cache_tokens=BATCH * 256, **options) as engine:
         hidden = _keep_hidden_states(engine)
         start = _start_of_user_turn(engine)
         engine.score([start[:1]], [start[1:]])
