@@ -15,6 +15,6 @@ def extend_keys(keys: list[bytes], tokens: Sequence[int], block_size: int, salts
     for start in range(len(keys) * block_size, len(tokens) - block_size + 1, block_size):
         parent = keys[-1] if keys else bytes(16)
         block = array("q", tokens[start : start + block_size]).tobytes()
-        if here := [salt for salt in salts if start <= salt[0] < start + block_size]:
+        if salts and (here := [salt for salt in salts if start <= salt[0] < start + block_size]):
             block += repr(sorted(here)).encode()
         keys.append(hashlib.blake2b(parent + block, digest_size=16).digest())

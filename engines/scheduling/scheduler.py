@@ -3,7 +3,7 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from operator import attrgetter
@@ -18,13 +18,15 @@ from megaroll.engines.lora.slot_queue import SlotQueue
 from megaroll.engines.scheduling import prefix_groups
 from megaroll.engines.scheduling.block_pool import BlockPool
 from megaroll.engines.scheduling.cache_sizes import CacheSizes
-from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
+from megaroll.engines.scheduling.sequence import NO_DRAFT, ScheduledChunk, Sequence
 from megaroll.engines.scheduling.side_pool import SidePool
 from megaroll.engines.scheduling.speculation import Drafter
 from megaroll.engines.scheduling.state_slots import StateAccess, StateSlots
 from megaroll.engines.scheduling.waiting import WaitingQueue
 from megaroll.engines.scheduling.window_blocks import WindowBlocks
 from megaroll.models import compat
+
+_guide_of = attrgetter("sequence.request.decoding.guide")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,9 +163,10 @@ class Scheduler(compat.Scheduler):
         side_pools = self._side_pools
         max_chunks = cdiv(min(len(self._sequences), self._max_running), num_stages)
         running = sorted(self._running.values(), key=attrgetter("rank"))
+        max_tokens = self.limits.max_batch_tokens
 
         def has_room() -> bool:
-            return len(step.chunks) < max_chunks and step.num_tokens < self.limits.max_batch_tokens
+            return len(step.chunks) < max_chunks and step.num_tokens < max_tokens
 
         for sequence in running:
             if not sequence.blocks or sequence.in_flight or not has_room():
@@ -209,7 +212,7 @@ class Scheduler(compat.Scheduler):
         self.states.end_step()
         return slots
 
-    def take_decodes(self, sequences: list[Sequence]) -> Step:
+    def take_decodes(self, sequences: Iterable[Sequence]) -> Step:
         """The step that was launched ahead for the sequences' newest tokens, less those that no longer run."""
         block_size = self.limits.block_size
         taken = [sequence for sequence in sequences if sequence.blocks]
@@ -265,10 +268,11 @@ class Scheduler(compat.Scheduler):
             if draft and sequence.blocks and self.states is not None:
                 self._publish(sequence)
                 self.states.accept_draft(sequence)
+        drafter = self._drafter
         for sequence in step.sequences:
             sequence.in_flight = False
-            if self._drafter is not None:
-                self._drafter.learn(sequence)
+            if drafter is not None:
+                drafter.learn(sequence)
             if sequence.abort_after_step:
                 self.finish(sequence, "abort")
 
@@ -386,7 +390,7 @@ class Scheduler(compat.Scheduler):
             end = self.windows.take(sequence, end, step.window_block_copies)
         sequence.num_computed = end
         sequence.in_flight = True
-        step.chunks.append(ScheduledChunk(sequence, start, end, []))
+        step.chunks.append(ScheduledChunk(sequence, start, end, NO_DRAFT))
         step.num_tokens += end - start
         if end // self.limits.block_size > sequence.num_published:
             self._publish(sequence)
@@ -502,7 +506,9 @@ class Scheduler(compat.Scheduler):
 
     def _add_drafts(self, step: Step) -> None:
         """Tokens that a grammar forces are fed as draft tokens too, so that each still gets its log-probability."""
-        drafts = self._drafter.propose(step.chunks) if self._drafter else [[] for _ in step.chunks]
+        if self._drafter is None and not any(map(_guide_of, step.chunks)):
+            return
+        drafts = self._drafter.propose(step.chunks) if self._drafter else [NO_DRAFT] * len(step.chunks)
         for index, (chunk, draft) in enumerate(zip(step.chunks, drafts, strict=True)):
             request = chunk.sequence.request
             guide = request.decoding.guide
@@ -518,7 +524,7 @@ class Scheduler(compat.Scheduler):
             count = end - chunk.end
             if self.states is not None:
                 count = self.states.add_draft(chunk, count, step.states[index])
-            chunk.draft.extend(draft[:count])
+            step.chunks[index] = chunk._replace(draft=draft[:count])
             step.num_tokens += count
         if self._drafter is not None and (depths := self._drafter.depths(step.chunks)) is not None:
             for index, (sequence, _, end, draft) in enumerate(step.chunks):

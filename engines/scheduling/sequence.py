@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from megaroll.controllers.request import Request
 
+NO_DRAFT: list[int] = []  # never changed; a list for each sequence and step would keep the garbage collector busy
+
 
 class Draft(NamedTuple):
     """What an MTP layer expects after a sequence of `length` tokens that ends in `last_token`."""

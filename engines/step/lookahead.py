@@ -5,17 +5,21 @@ that went on as assumed. Any other sequence has ended or been preempted: the ste
 reads, and its output is ignored.
 """
 
+import copy
 import itertools
 from array import array
+from operator import itemgetter
 
 import numpy as np
 
 from megaroll.engines.scheduling.scheduler import Scheduler, Step
 from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
-from megaroll.engines.step.model_input import SampleSlot, StepPlan, send_new_blocks
+from megaroll.engines.step.model_input import ModelInput, StepPlan, decode_slots, send_new_blocks
 from megaroll.engines.step.mtp import MtpInput
 from megaroll.models.stages.batch import Batch, as_numpy
 from megaroll.ops.sampler_types import NONE, LogitsEdits
+
+_sequence_of = itemgetter(0)  # a `SampleSlot`
 
 
 class Lookahead:
@@ -24,7 +28,7 @@ class Lookahead:
     def __init__(self, scheduler: Scheduler, max_sequences: int) -> None:
         self._scheduler = scheduler
         self._max_sequences = max_sequences  # for more, sampling has to wait for the host
-        self._last_positions = np.empty(0)  # for each entry of the newest step
+        self._tokens_left = np.empty(0)  # that each entry of the newest step may sample after that one
 
     def plan_after(self, plan: StepPlan) -> StepPlan | None:
         """The step after `plan`, if it only decodes, and is the one that the scheduler would choose."""
@@ -37,27 +41,28 @@ class Lookahead:
         if len(slots) < len(metadata):  # some ended while it ran ahead
             feed = np.array([slot.first_entry for slot in slots], np.int32)
         if not plan.step.decodes:
-            self._last_positions = np.array([_last_position(slot.sequence) for slot in slots])
-        goes_on = metadata["position"][feed] < self._last_positions[feed]
-        if not goes_on.all():
+            self._tokens_left = np.array([_tokens_left(sequence) for sequence, _, _ in slots])
+        tokens_left = self._tokens_left.take(feed)
+        if np.count_nonzero(tokens_left) < len(slots):
             if scheduler.waiting_request_pool:
                 return None  # another sequence may take the place of one that is about to end
-            slots = list(itertools.compress(slots, goes_on.tolist()))
-            feed = feed[goes_on]
+            slots = list(itertools.compress(slots, tokens_left.tolist()))
+            feed = feed[tokens_left > 0]
+            tokens_left = tokens_left[tokens_left > 0]
         if not slots or scheduler.would_draft(len(slots)):
             return None
-        starts_block = metadata["position"][feed] % scheduler.limits.block_size == 0
-        growing_rows = np.flatnonzero(starts_block).tolist()
+        metadata = metadata.take(feed)
+        growing_rows = (metadata["position"] % scheduler.limits.block_size == 0).nonzero()[0].tolist()
         growing = [slots[row].sequence for row in growing_rows]
         if not scheduler.reserve_next_blocks(growing) or scheduler.would_admit():
             return None
 
-        ahead = StepPlan(Step(), plan.resident)
-        if feed[-1] >= len(feed):
-            slots = [SampleSlot(sequence, entry, draft) for entry, (sequence, _, draft) in enumerate(slots)]
-        ahead.sample_slots = slots
-        self._last_positions = self._last_positions[feed]
-        _advance(plan, ahead, feed)
+        ahead = copy.copy(plan)
+        ahead.step = Step()
+        ahead.drafted_for = []
+        ahead.sample_slots = slots if feed[-1] < len(feed) else decode_slots(map(_sequence_of, slots))
+        self._tokens_left = tokens_left - 1
+        _advance(plan, ahead, feed, metadata)
         batch = ahead.model_input.batch
         for sequence in growing:
             send_new_blocks(sequence, batch, plan.resident.table_width)
@@ -67,7 +72,7 @@ class Lookahead:
 
     def adopt(self, ahead: StepPlan) -> bool:
         """Make `ahead` the scheduler's next step. Returns whether any of it is still wanted."""
-        ahead.step = self._scheduler.take_decodes([slot[0] for slot in ahead.sample_slots])
+        ahead.step = self._scheduler.take_decodes(map(_sequence_of, ahead.sample_slots))
         if len(ahead.step.decodes) < len(ahead.sample_slots):
             ahead.sample_slots = [slot for slot in ahead.sample_slots if slot.sequence.in_flight]
         return bool(ahead.step.decodes)
@@ -89,27 +94,29 @@ class Lookahead:
         ) <= self._max_sequences
 
 
-def _last_position(sequence: Sequence) -> int:
-    """Of the last token that it may sample."""
+def _tokens_left(sequence: Sequence) -> int:
+    """After the one that is being sampled."""
     request = sequence.request
-    return len(request.prompt_tokens) + request.decoding.max_tokens - 1
+    return request.decoding.max_tokens - len(request.generated_tokens) - 1
 
 
-def _advance(plan: StepPlan, ahead: StepPlan, feed: np.ndarray) -> None:
-    """Fill in `ahead` as the entries `feed` of `plan`, one position on. No Python runs for each sequence."""
+def _advance(plan: StepPlan, ahead: StepPlan, feed: np.ndarray, metadata: np.ndarray) -> None:
+    """Fill in `ahead` as the entries `feed` of `plan`, one position on. `metadata` is a copy of those entries."""
     before = plan.model_input.batch
-    metadata = plan.model_input.sampling_metadata.take(feed)
-    last_tokens = as_numpy(before.outputs)[metadata["row"]]
-    positions = as_numpy(before.positions)[last_tokens] + 1
+    last_tokens = as_numpy(before.outputs).take(metadata["row"])
+    positions = _as_array(metadata["position"])
+    position_ids = positions
+    if before.position_ids != before.positions:
+        position_ids = _as_array(as_numpy(before.position_ids)[last_tokens] + 1)
     rows = np.arange(len(feed), dtype=np.int32)
     batch = Batch(
-        tokens=_as_array(np.zeros_like(rows)),
-        position_ids=_as_array(as_numpy(before.position_ids)[last_tokens] + 1),
-        positions=_as_array(positions),
-        table_starts=_as_array(as_numpy(before.table_starts)[last_tokens]),
+        tokens=array("i", [0]) * len(feed),
+        position_ids=position_ids,
+        positions=positions,
+        table_starts=_as_array(as_numpy(before.table_starts).take(last_tokens)),
         table_indexes=array("i"),
         outputs=_as_array(rows),
-        length=int(positions.max()) + 1,
+        length=int(metadata["position"].max()) + 1,
         feed=_as_array(feed),
     )
     if before.slots and (slots := as_numpy(before.slots)[last_tokens]).max() >= 0:
@@ -121,8 +128,17 @@ def _advance(plan: StepPlan, ahead: StepPlan, feed: np.ndarray) -> None:
         batch.state_writes = batch.state_reads[:]
     metadata["row"] = rows
     metadata["position"] += 1
-    ahead.model_input.batch = batch
-    ahead.model_input.sampling_metadata = metadata
+    ahead.model_input = ModelInput(
+        batch=batch,
+        sampling_metadata=metadata,
+        needs_processing=[],
+        edits=None,
+        masks=None,
+        multimodal=None,
+        adapters={},
+        wants_routes=plan.model_input.wants_routes,
+        mtp=None,
+    )
     if plan.model_input.mtp is not None:
         ahead.model_input.mtp = MtpInput(np.zeros_like(rows), rows.astype(np.int64), rows.astype(np.int64), [])
     if (edits := plan.model_input.edits) is not None:
@@ -133,8 +149,7 @@ def _next_edits(entries: np.ndarray, feed: np.ndarray, ahead: StepPlan) -> Logit
     """The device counts the token that it is sampling by itself."""
     has_penalty = entries["has_penalty"] != 0
     entries["feed"] = np.where(has_penalty, feed, NONE)
-    for index in np.flatnonzero(has_penalty).tolist():
-        sequence = ahead.sample_slots[index].sequence
+    for sequence in map(_sequence_of, itertools.compress(ahead.sample_slots, has_penalty.tolist())):
         sequence.num_counted = len(sequence.request.generated_tokens) + 1
     is_early = ahead.model_input.sampling_metadata["position"] < entries["first_stop"]
     entries["slot"][~(has_penalty | is_early | (entries["has_bias"] != 0))] = NONE

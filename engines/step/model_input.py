@@ -1,6 +1,8 @@
 """A scheduled step as the model input that every rank gets, and the leader's notes for reading its output."""
 
+import itertools
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ import numpy as np
 from megaroll.controllers import sampling
 from megaroll.controllers.details import Wanted
 from megaroll.engines.scheduling.scheduler import Step
-from megaroll.engines.scheduling.sequence import ScheduledChunk, Sequence
+from megaroll.engines.scheduling.sequence import NO_DRAFT, ScheduledChunk, Sequence
 from megaroll.engines.scheduling.window_blocks import PASSED
 from megaroll.engines.step import multimodal
 from megaroll.engines.step.mtp import DraftRequest, MtpInput
@@ -51,6 +53,12 @@ class SampleSlot(NamedTuple):
     sequence: Sequence
     first_entry: int
     draft: list[int]
+
+
+def decode_slots(sequences: Iterable[Sequence]) -> list[SampleSlot]:
+    """An entry for each, in order. This way no Python runs for each, as it would in a NamedTuple's constructor."""
+    fields = zip(sequences, itertools.count(), itertools.repeat(NO_DRAFT))
+    return list(map(tuple.__new__, itertools.repeat(SampleSlot), fields))
 
 
 @dataclass
@@ -108,9 +116,8 @@ class StepPlan:
         batch = self._batch
         width = self.resident.table_width
         records: list[bytes] = []
-        tokens = []
+        sequences = []
         positions = []
-        table_starts = []
         for sequence, start, end, draft in self.step.chunks:
             if draft or not start + 1 == end == len(sequence.tokens):
                 break
@@ -125,15 +132,14 @@ class StepPlan:
             request = sequence.request
             if request.decoding.logits_processing is not None and sampling.needs_logits_processing(request):
                 self._needs_processing.append(len(records))
-            self.sample_slots.append(SampleSlot(sequence, len(records), draft))
             records.append(record)
-            tokens.append(sequence.tokens[start])
+            sequences.append(sequence)
             positions.append(start)
-            table_starts.append(sequence.slot * width)
-        batch.tokens.fromlist(tokens)
+        self.sample_slots += decode_slots(sequences)
+        batch.tokens.fromlist([sequence.tokens[-1] for sequence in sequences])
         batch.positions.fromlist(positions)
-        batch.position_ids.fromlist(positions)
-        batch.table_starts.fromlist(table_starts)
+        batch.position_ids += batch.positions
+        batch.table_starts.fromlist([sequence.slot * width for sequence in sequences])
         batch.outputs.fromlist(list(range(len(records))))
         batch.length = max(positions, default=-1) + 1
         self._entries += [()] * len(records)  # they only count

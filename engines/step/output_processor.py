@@ -118,6 +118,7 @@ class OutputProcessor:
         tokens = sampler_output.tokens.tolist()
         log_probs = sampler_output.log_probs.tolist()
         after_token = self._controller.after_token
+        details = self._details
         matching = []
         for slot in sample_slots:
             sequence, index, draft = slot
@@ -128,7 +129,7 @@ class OutputProcessor:
             if (token := tokens[index]) < 0:
                 self._scheduler.finish(sequence, "error", sampling.FAILURES[token])
                 continue
-            if index in self._details and (own := request.decoding.details) and not own.append(self._details[index]):
+            if details and index in details and (own := request.decoding.details) and not own.append(details[index]):
                 self._scheduler.finish(sequence, "error", TOO_MANY_KEPT)
                 continue
             if request.generated_top_logprobs is None and request.routed_experts is None:

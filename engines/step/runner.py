@@ -3,7 +3,7 @@
 from array import array
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -184,10 +184,11 @@ class Runner:
     def _own_modes(self) -> Iterator[None]:
         """Neither our results nor the buffers that we keep may depend on the modes of whoever calls us."""
         self._follow_stream()
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(self.model.device.type, enabled=False),
+        kind = "cuda" if self.model.device.type == "cuda" else "cpu"
+        with (  # a step is short enough for the cost of entering these to show
+            torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
+            torch.set_grad_enabled(False),
+            torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext(),
             native.using_threads(self.num_threads),
         ):
             yield

@@ -17,12 +17,12 @@ class BlockTables:
 
     def __init__(self, num_entries: int, padding_block: int, device: torch.device) -> None:
         self.entries = torch.zeros(min(num_entries, MAX_FIRST_ENTRIES) + 1, dtype=torch.int32, device=device)
-        self.on_host = np.zeros(self.padding_start, np.int32)  # from which attention learns what sequences share
+        self.on_host = np.zeros(len(self.entries) - 1, np.int32)  # from which attention learns what sequences share
         self.set_padding_block(padding_block)
 
     @property
     def padding_start(self) -> int:
-        return len(self.entries) - 1
+        return len(self.on_host)
 
     def set_padding_block(self, block: int) -> None:
         self.entries[-1:].fill_(block)
@@ -39,6 +39,6 @@ class BlockTables:
             self.entries = torch.cat([self.entries[:-1], unused, self.entries[-1:]])
             self.on_host = np.pad(self.on_host, (0, len(unused)))
         self.on_host[indexes] = blocks
-        where, what = runtime.upload(np.stack([indexes, blocks]), self.entries.device)
-        self.entries.index_copy_(0, where.long(), what)
+        where, what = runtime.upload(np.array([indexes, blocks]), self.entries.device).unbind()
+        self.entries.index_put_((where,), what)
         return grows

@@ -34,6 +34,7 @@ from megaroll.ops.recurrence import StateMetadata
 from megaroll.ops.sampler_types import EDITS_NOT_FINITE, SAMPLING_METADATA, LogitsEdits
 
 MIN_SHARDED_ROWS = 16  # for fewer, one gather of the logits is less work than the sampler's three small ones
+_POSITIONS, _TABLE_STARTS = map(DeviceBatch._fields.index, ("positions", "table_starts"))
 
 
 class CudaStage(Stage):
@@ -240,8 +241,9 @@ class CudaStage(Stage):
         return self._step(on_device, len(batch.outputs), hidden, work, cos_sin=cos_sin, chunk_starts=starts)
 
     def _on_host(self, packed: np.ndarray, num_tokens: int) -> work_lists.Step:
-        rows = dict(zip(DeviceBatch._fields, packed.reshape(len(DeviceBatch._fields), -1)[:, :num_tokens], strict=True))
-        step = work_lists.Step(rows["positions"], rows["table_starts"], self._tables.on_host, self._options.block_size)
+        rows = packed.reshape(len(DeviceBatch._fields), -1)
+        positions, table_starts = rows[_POSITIONS, :num_tokens], rows[_TABLE_STARTS, :num_tokens]
+        step = work_lists.Step(positions, table_starts, self._tables.on_host, self._options.block_size)
         return step if self._window_tables is None else step._replace(window_tables=self._window_tables.on_host)
 
     def _replay(self, batch: Batch, hidden: Tensor | None, size: int, others_capture: bool) -> Tensor:
@@ -276,7 +278,9 @@ class CudaStage(Stage):
     def _feed(self, batch: Batch, on_device: DeviceBatch) -> None:
         if count := len(batch.feed):
             assert self._sampled_tokens is not None
-            torch.index_select(self._sampled_tokens, 0, on_device.feed[:count], out=on_device.tokens[:count])
+            assert count == len(batch.tokens)
+            # A padding token gets the first one's, which does as well as any.
+            torch.index_select(self._sampled_tokens, 0, on_device.feed, out=on_device.tokens)
 
     def _step(
         self,

@@ -1,6 +1,9 @@
 """A step's integers as one upload, and the CUDA graphs that read them from a fixed place."""
 
+import functools
+from array import array
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -33,18 +36,24 @@ class DeviceBatch(NamedTuple):
 
 
 _NUM_ROWS = len(DeviceBatch._fields)
+_rows_of = attrgetter(*DeviceBatch._fields)
 
 
 def pack(batch: Batch, stride: int, padding_start: int) -> np.ndarray:
     """For `DeviceBatch.of`. Each padding token is a sequence of its own, at position 0 of a block that nobody reads."""
+    packed = _padding(stride, padding_start)[:]
+    for row, values in enumerate(_rows_of(batch)):
+        packed[row * stride : row * stride + len(values)] = values
+    return as_numpy(packed)
+
+
+@functools.lru_cache(4)
+def _padding(stride: int, padding_start: int) -> "array[int]":
     packed = np.zeros((_NUM_ROWS, stride), np.int32)
     packed[DeviceBatch._fields.index("table_starts")] = padding_start
     packed[DeviceBatch._fields.index("state_reads")] = ZERO_STATE
     packed[DeviceBatch._fields.index("state_writes")] = NO_STATE
-    for name, row in zip(DeviceBatch._fields, packed, strict=True):
-        values = getattr(batch, name)
-        row[: len(values)] = as_numpy(values)
-    return packed.reshape(-1)
+    return array("i", packed.tobytes())
 
 
 def padded_size(num_tokens: int) -> int:

@@ -220,7 +220,7 @@ def plan(shape: Shape, step: Step, rows: int, programs: int, most_records: int) 
     """Items for `programs` that run at once, with tiles of `rows`."""
     step = step._replace(tables=step.tables_for(shape))
     tile_tokens = shape.tile_tokens(rows)
-    firsts = np.flatnonzero(_run_starts(step) | (step.positions % tile_tokens == 0))
+    (firsts,) = (_run_starts(step) | (step.positions % tile_tokens == 0)).nonzero()
     counts = _lengths(firsts, len(step.positions))
     positions = step.positions[firsts].astype(np.int64)
     starts = np.maximum(positions + 1 - (shape.window or NO_WINDOW), 0)
@@ -229,13 +229,16 @@ def plan(shape: Shape, step: Step, rows: int, programs: int, most_records: int) 
 
     # No item should hold up the others. A single token's records are cheap, so it is divided more finely, and most
     # finely if it is much longer than the rest, since programs take equal numbers of items.
-    fair_share = int((ends - starts).sum()) * shape.programs_per_item(rows) // programs
-    usual = int(np.sort(ends - starts)[len(ends) * 7 // 8])
+    lengths = ends - starts
+    fair_share = int(lengths.sum()) * shape.programs_per_item(rows) // programs
+    usual = int(np.sort(lengths)[len(ends) * 7 // 8])
     of_single = min(fair_share // 2, max(fair_share // 8, usual))
     longest = np.maximum(np.where(counts == 1, of_single, fair_share), _RECORD_COST * counts)
+    if not np.count_nonzero(shares | (lengths > longest)):  # as in most large batches
+        return _undivided(firsts, counts, starts, ends)
     last_splits = split_of(ends - 1)
     while True:
-        heads = np.where(ends - starts <= longest, last_splits, split_of(starts + longest) - 1)
+        heads = np.where(lengths <= longest, last_splits, split_of(starts + longest) - 1)
         heads = np.maximum(np.where(shares, 0, heads), split_of(starts))  # the last split of each tile's first piece
         pieces = last_splits - heads + 1
         records = np.where(pieces > 1, pieces * counts, 0)
@@ -260,14 +263,22 @@ def plan(shape: Shape, step: Step, rows: int, programs: int, most_records: int) 
     of_piece, lanes = _expand(counts[tiles])
     of_tile = tiles[of_piece]
     member_records = first_records[of_tile] + lanes * pieces[of_tile] + ordinals[of_piece]
-    members = np.stack([firsts[of_tile] + lanes, np.where(pieces[of_tile] > 1, member_records, DIRECT)], 1)
+    members = _columns(firsts[of_tile] + lanes, np.where(pieces[of_tile] > 1, member_records, DIRECT))
     is_fold = (ordinals[of_piece] == 0) & (pieces[of_tile] > 1)
-    folds = np.column_stack([members[is_fold], pieces[of_tile[is_fold]]])
+    folds = _columns(*members[is_fold].T, pieces[of_tile[is_fold]])
 
-    first_members = np.flatnonzero(lanes == 0)[leaders]
+    first_members = (lanes == 0).nonzero()[0][leaders]
     item_starts = np.minimum.reduceat(piece_starts, leaders)  # a window starts later for a longer sequence
-    items = np.stack([first_members, _lengths(first_members, len(members)), item_starts, piece_ends[leaders]], 1)
+    items = _columns(first_members, _lengths(first_members, len(members)), item_starts, piece_ends[leaders])
     return Plan(items[np.argsort(item_starts - piece_ends[leaders], kind="stable")], members, folds)
+
+
+def _undivided(firsts: np.ndarray, counts: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> Plan:
+    """An item for each tile."""
+    members = np.full((firsts[-1] + counts[-1], 2), DIRECT)
+    members[:, 0] = np.arange(len(members))
+    items = _columns(firsts, counts, starts, ends).take((starts - ends).argsort(kind="stable"), 0)
+    return Plan(items, members, np.empty((0, 3), int))
 
 
 def _run_starts(step: Step) -> np.ndarray:
@@ -284,10 +295,13 @@ def _blocks(step: Step, tokens: np.ndarray, positions: np.ndarray | int) -> np.n
 def _shares_prefix(step: Step, tokens: np.ndarray, may_share: np.ndarray) -> np.ndarray:
     """Whether another of the tokens has the same first split."""
     shares = may_share & (step.positions[tokens] >= SHORT_SPLIT)
-    _, inverse, sharers = np.unique(
-        _blocks(step, tokens[shares], SHORT_SPLIT - 1), return_inverse=True, return_counts=True
-    )
-    shares[np.flatnonzero(shares)] = sharers[inverse] > 1
+    blocks = _blocks(step, tokens[shares], SHORT_SPLIT - 1)
+    order = blocks.argsort()
+    in_order = blocks[order]
+    (twins,) = (in_order[1:] == in_order[:-1]).nonzero()
+    candidates = shares.nonzero()[0][order]
+    shares[:] = False
+    shares[candidates[twins]] = shares[candidates[twins + 1]] = True
     return shares
 
 
@@ -306,10 +320,14 @@ def _join_shared(
 
 
 def _lengths(starts: np.ndarray, end: int) -> np.ndarray:
-    return np.append(starts, end)[1:] - starts
+    return np.concatenate([starts[1:], [end]]) - starts
+
+
+def _columns(*columns: np.ndarray) -> np.ndarray:
+    return np.array(columns).T  # in a fraction of the time of `np.stack`
 
 
 def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Every (i, j) with j < counts[i], in order."""
-    owners = np.repeat(np.arange(len(counts)), counts)
+    owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
