@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,16 +24,15 @@ from megaroll.models.lora.trained import TARGETS
 
 QKV, FC1 = "self_attention.linear_qkv", "mlp.linear_fc1"
 PROJ, FC2 = "self_attention.linear_proj", "mlp.linear_fc2"
-LATENT_QUERY = "self_attention.linear_q_proj"  # PEFT calls it what it calls the first part of QKV
 _MODULES = [f"{block}.{target}" for target, block in TARGETS.items()]
 _TARGETS = "train adapters on the attention, a recurrent block, the dense MLP, the embeddings or the output layer"
 
-# PEFT's module: Megatron's, and which of its parts. None is all the parts of a family that fuses them itself.
-_PEFT_LAYER: dict[str, tuple[str, int | None]] = {
-    name: (module, None if module in (QKV, FC1) and len(names) == 1 else part)
+# PEFT's module and Megatron's: which of its parts. None is all the parts of a family that fuses them itself.
+_PEFT_LAYER: dict[tuple[str, str], int | None] = {
+    (name, module): None if module in (QKV, FC1) and len(names) == 1 else part
     for family in FAMILIES.values()
     for module, names in family.layer_modules.items()
-    if module in _MODULES and module != LATENT_QUERY
+    if module in _MODULES
     for part, name in enumerate(names)
 }
 _PEFT_TABLES = {family.end_modules[EMBEDDING]: EMBEDDING for family in FAMILIES.values()} | {"lm_head": HEAD}
@@ -79,14 +78,15 @@ class SavedAdapter:
     covers_all_layers: bool = False
 
 
-def open_adapter(folder: Path) -> SavedAdapter:
+def open_adapter(folder: Path, tensors: Container[str] = ()) -> SavedAdapter:
+    """The names of the model's `tensors` decide where PEFT has one name for layers of several blocks."""
     if not folder.is_dir():
         raise CheckpointError(f"{folder} is not a folder; give the folder that the adapter was saved to.")
     if not (folder / "adapter_config.json").exists() and runs.iteration_folders(folder):
         _, folder = runs.choose(folder, None)
     if (folder / "adapter_config.json").exists():
         with unchanged(folder, ["adapter_config.json"]):
-            return _open_peft(folder)
+            return _open_peft(folder, tensors)
     if (folder / "run_config.yaml").exists():
         with parsing(folder / "run_config.yaml"), unchanged(folder, ["run_config.yaml", ".metadata"]):
             return _open_megatron(folder, yaml_configs.load(folder / "run_config.yaml").get("peft"))
@@ -99,7 +99,7 @@ def open_adapter(folder: Path) -> SavedAdapter:
     )
 
 
-def _open_peft(folder: Path) -> SavedAdapter:
+def _open_peft(folder: Path, tensors: Container[str]) -> SavedAdapter:
     path = folder / "adapter_config.json"
     config = read_json(path)
     _refuse_peft_kinds(config)
@@ -122,7 +122,8 @@ def _open_peft(folder: Path) -> SavedAdapter:
             rank = checks.integer("r", _by_pattern(config.get("rank_pattern"), label, config.get("r", 8)), 1)
             alpha = _by_pattern(config.get("alpha_pattern"), label, config.get("lora_alpha", 8))
             scale = checks.number("lora_alpha", alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank)
-            saved.pairs.append(Pair(label, *_peft_target(label), *_both(label, pair, "AB", rank), scale, False))
+            target = _peft_target(label, tensors)
+            saved.pairs.append(Pair(label, *target, *_both(label, pair, "AB", rank), scale, False))
         targets = config.get("target_modules")
         by_name = isinstance(targets, list) and not any(re.search(r"\d\.", target) for target in targets)
         some_layers = config.get("layers_to_transform") is not None or config.get("exclude_modules")
@@ -159,14 +160,14 @@ def _split(label: str) -> tuple[str | None, str]:
     return (found[1], found[2]) if found else (None, label)
 
 
-def _peft_target(label: str) -> tuple[str, int | None]:
+def _peft_target(label: str, tensors: Container[str]) -> tuple[str, int | None]:
     layer, name = _split(label)
     if layer is None and name in _PEFT_TABLES:
         return _PEFT_TABLES[name], 0
-    if layer is None or name not in _PEFT_LAYER:
+    found = [(f"decoder.layers.{layer}.{ours}", part) for (theirs, ours), part in _PEFT_LAYER.items() if theirs == name]
+    if layer is None or not found:
         raise UnsupportedError(f"Unknown LoRA target {label}; {_TARGETS}.")
-    module, part = _PEFT_LAYER[name]
-    return f"decoder.layers.{layer}.{module}", part
+    return next((each for each in found if f"{each[0]}.weight" in tensors), found[0])
 
 
 def _by_pattern(patterns: Mapping[str, Any] | None, label: str, default: Any) -> Any:

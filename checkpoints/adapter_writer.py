@@ -22,7 +22,8 @@ def write_peft(
     folder: Path, architecture: Architecture, tensors: Mapping[str, Tensor], rank: int, alpha: float
 ) -> None:
     """`tensors` are whole, under the names of `TrainedAdapter.shapes`. Each projection gets a copy of a shared `a`."""
-    family = _family_of(replace(architecture, vision=None))
+    modules = {name.split(".", 3)[3].rpartition(".")[0] for name in tensors}
+    family = _family_of(replace(architecture, vision=None), modules)
     root = _root(family, architecture)
     saved = {}
     targets = set()
@@ -57,15 +58,14 @@ def _root(family: Family, architecture: Architecture) -> str:
     return "model.text_model" if is_idefics else "model.language_model"
 
 
-def _family_of(architecture: Architecture) -> Family:
+def _family_of(architecture: Architecture, modules: set[str]) -> Family:
     try:
         return FAMILIES[matching_config(architecture).model_type]
     except UnsupportedError:  # transformers cannot run this model, and we read any family's names
-        if architecture.latent is not None:
-            return FAMILIES["deepseek_v3"]
-        return FAMILIES[
-            "nemotron_h" if architecture.is_hybrid else "qwen3_5_text" if architecture.delta_net else "llama"
-        ]
+        for family in [FAMILIES["nemotron_h"]] if architecture.is_hybrid else FAMILIES.values():
+            if family.layer_modules.keys() >= modules:
+                return family
+        raise
 
 
 def _projections(architecture: Architecture, names: list[str], parts: np.ndarray) -> dict[str, np.ndarray]:

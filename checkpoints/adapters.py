@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megaroll.base.errors import CheckpointError, InvalidInputError, UnsupportedError
 from megaroll.base.rounding import cdiv
-from megaroll.checkpoints.adapter_formats import LATENT_QUERY, QKV, Pair, SavedAdapter, open_adapter
+from megaroll.checkpoints.adapter_formats import Pair, SavedAdapter, open_adapter
 from megaroll.checkpoints.checkpoint import WEIGHT_DTYPES
 from megaroll.checkpoints.huggingface.row_orders import fused_rows
 from megaroll.checkpoints.lazy import LazyTensor, as_bytes, row_blocks
@@ -28,7 +28,7 @@ _WRONG_BASE = "It is for another base model; load the model that it was trained 
 
 def read_adapter(folder: Path, architecture: Architecture, max_rank: int, max_added_tokens: int) -> AdapterWeights:
     """Every limit is checked before a factor is read."""
-    saved = open_adapter(folder)
+    saved = open_adapter(folder, tensor_shapes(architecture))
     if not saved.pairs:
         raise CheckpointError(f"{folder} holds no LoRA factors; save the adapter again.")
     largest = max(saved.pairs, key=lambda pair: pair.a.shape[0])
@@ -83,8 +83,6 @@ def _added_rows(saved: SavedAdapter, architecture: Architecture, most: int) -> d
 def _by_module(saved: SavedAdapter, architecture: Architecture, num_added: int) -> dict[str, list[Pair]]:
     shapes, modules = tensor_shapes(architecture), dict[str, list[Pair]]()
     for pair in saved.pairs:
-        if architecture.latent and pair.part == 0:  # here PEFT's q_proj is a layer of its own
-            pair = pair._replace(module=pair.module.replace(QKV, LATENT_QUERY))
         found = pair.b.shape[0], pair.a.shape[1]
         if pair.module in (EMBEDDING, HEAD):
             expected = _table_shape(pair, architecture, num_added)

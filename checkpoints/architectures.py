@@ -7,14 +7,35 @@ from typing import Any
 from megaroll.base.errors import CheckpointError
 from megaroll.models import architecture
 from megaroll.models.architecture import Architecture, YarnScaling
+from megaroll.models.layers.registry import mixer_settings
 
 _CLASS = "class"
 
 
+def fields_of(model: Architecture) -> dict[str, Any]:
+    """With those of its mixer."""
+    return vars(model) | (vars(model.mixer) if model.mixer else {})
+
+
+def with_fields(model: Architecture, values: Mapping[str, Any]) -> Architecture:
+    """`replace`, for the names of `fields_of`."""
+    of_mixer = {name: value for name, value in values.items() if name not in vars(model)}
+    if of_mixer and model.mixer:
+        values = {name: values[name] for name in values.keys() - of_mixer} | {"mixer": replace(model.mixer, **of_mixer)}
+    return replace(model, **values)
+
+
+def changes(before: Architecture, after: Architecture) -> dict[str, Any]:
+    """The fields that `after` has otherwise. Two mixers of one kind differ in their own fields."""
+    old, new = fields_of(before), vars(after)
+    if type(before.mixer) is type(after.mixer):
+        new = fields_of(after) | {"mixer": before.mixer}
+    return {name: value for name, value in new.items() if value != old[name]}
+
+
 def differences(left: Architecture, right: Architecture) -> list[str]:
     """The fields in which two architectures give different outputs."""
-    left, right = _essence(left), _essence(right)
-    return [field.name for field in fields(left) if getattr(left, field.name) != getattr(right, field.name)]
+    return list(changes(_essence(left), _essence(right)))
 
 
 def _essence(model: Architecture) -> Architecture:
@@ -45,7 +66,7 @@ def to_plain(value: Any) -> Any:
 def from_plain(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return tuple(from_plain(each) for each in value) if isinstance(value, list) else value
-    kind = vars(architecture).get(value[_CLASS])
+    kind = (vars(architecture) | {each.__name__: each for each in mixer_settings()}).get(value[_CLASS])
     if kind is None or not _field_names(kind):
         raise CheckpointError(f"The checkpoint's architecture has a {value[_CLASS]!r:.40}; upgrade megaroll.")
     return kind(**{name: from_plain(each) for name, each in value.items() if name != _CLASS})

@@ -16,8 +16,7 @@ from megaroll.checkpoints import unknown_settings
 from megaroll.checkpoints.lazy import LazyTensor
 from megaroll.checkpoints.tokenizers import TokenizerSource, listed_end_tokens
 from megaroll.models.architecture import Architecture, NativeVision, Vision
-from megaroll.models.layers.recurrent import RecurrentMixer
-from megaroll.models.layers.registry import BLOCKS
+from megaroll.models.layers.registry import BLOCKS, blocks_in
 from megaroll.models.shapes import Shapes, tensor_shapes
 
 logger = logging.getLogger(__name__)
@@ -158,10 +157,6 @@ def check_architecture(architecture: Architecture) -> None:
     for name in ("attn_logit_softcapping", "final_logit_softcapping", "post_norm_epsilon"):
         if getattr(architecture, name) is not None:
             checks.positive(name, getattr(architecture, name))
-    if architecture.qk_norm_across_heads and (architecture.qk_l2_norm or not architecture.qk_layernorm):
-        raise UnsupportedError("A QK norm across heads needs qk_layernorm, and no qk_l2_norm.")
-    if architecture.qk_norm_across_heads and architecture.attention_output_gate:
-        raise UnsupportedError("attention_output_gate is not supported with a QK norm across heads.")
     for rope in filter(None, (architecture.rope, architecture.window_rope)):
         checks.positive("the RoPE base", rope.base)
         checks.positive("rotary_percent", rope.percent, 1)
@@ -169,49 +164,14 @@ def check_architecture(architecture: Architecture) -> None:
     if experts := architecture.experts:
         checks.integer("the number of experts", experts.num_experts, 1, MAX_EXPERTS)
         checks.integer("the router's top-k", experts.topk, 1, experts.num_experts)
-        if experts.latent_size is not None:
-            checks.integer("moe_latent_size", experts.latent_size, 1, 2**31 - 1)
-            if architecture.add_bias_linear or experts.shared_gate:
-                raise UnsupportedError("moe_latent_size is not supported with biases or a gated shared expert.")
-        if experts.group_topk:
-            checks.integer("moe_router_num_groups", experts.num_groups, experts.group_topk, experts.num_experts)
-            size, rest = divmod(experts.num_experts, experts.num_groups or 1)
-            if rest or not 0 < (experts.group_best or experts.topk // experts.group_topk) <= size:
-                raise CheckpointError(
-                    f"{experts.num_experts} experts do not make {experts.num_groups} groups, of which "
-                    f"{experts.group_topk} give a top-{experts.topk}; correct the model's settings."
-                )
-    if latent := architecture.latent:
-        if latent.q_lora_rank is not None:
-            checks.integer("q_lora_rank", latent.q_lora_rank, 1, 2**31 - 1)
-        checks.integer("kv_lora_rank", latent.kv_lora_rank, 1, 2**31 - 1)
-        checks.integer("v_head_dim", latent.v_head_dim, 1, 2**31 - 1)
-        if checks.integer("RoPE's channels", latent.qk_pos_emb_head_dim, 2, architecture.kv_channels - 1) % 2:
-            raise CheckpointError("RoPE has an odd number of channels; correct the model's settings.")
-        if architecture.qk_layernorm:
-            checks.number("attention_latent_norm_epsilon", architecture.attention_latent_norm_epsilon, 0)
-    _check_recurrent_blocks(architecture)
+    for block in blocks_in(architecture):
+        block.check(architecture)
     if isinstance(architecture.vision, NativeVision):
         _check_native_vision(architecture.vision, architecture)
     elif architecture.vision is not None:
         _check_vision(architecture.vision, architecture.padded_vocab_size)
     if architecture.speech is not None:
         check_architecture(architecture.speech.fast)
-
-
-def _check_recurrent_blocks(architecture: Architecture) -> None:
-    for name, block in BLOCKS.items():
-        if not issubclass(block, RecurrentMixer) or all(each.mixer != name for each in architecture.blocks):
-            continue
-        if getattr(architecture, name) is None:
-            raise CheckpointError(f"The model has {name} layers, but not their sizes; correct its settings.")
-        shape = block.shape(architecture)
-        for size in ("groups", "heads", "key_size", "value_size", "taps"):
-            checks.integer(f"{size} of the {name} layers", getattr(shape, size), 1, 64 if size == "taps" else 4096)
-        if shape.heads % shape.groups:
-            raise CheckpointError(f"{shape.groups} groups do not divide {shape.heads} {name} heads; correct them.")
-        if shape.delta and (architecture.activation, architecture.normalization) != ("silu", "RMSNorm"):
-            raise UnsupportedError("A gated delta net is supported only with SiLU as the activation, and RMSNorm.")
 
 
 def _check_vision(vision: Vision, rows: int) -> None:

@@ -1,9 +1,9 @@
 """A model's architecture as plain data, under Megatron's names where it has one."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from megaroll.base.errors import UnsupportedError
 
@@ -109,19 +109,39 @@ class Mamba:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Latent:
-    """Multi-latent attention. A head's query and key have `kv_channels`, of which RoPE turns only the last."""
+class MixerSettings:
+    """Of a mixer that takes attention's place in every layer. Its block names the subclass as `settings`.
 
-    q_lora_rank: int | None  # None has no down projection
-    kv_lora_rank: int
-    qk_pos_emb_head_dim: int  # RoPE's channels, of which all heads share the key's
-    v_head_dim: int
+    Its fields are reported and stored among the Architecture's, so their names must differ from those.
+    """
 
+    block: str  # its name in `layers.registry.BLOCKS`
 
-def latent_softmax_scale(kv_channels: int, factor: float, mscale_all_dim: float) -> float | None:
-    """DeepSeek's YaRN also scales the channels that RoPE does not turn. None is the plain scale."""
-    mscale = 1 + 0.1 * mscale_all_dim * math.log(max(factor, 1.0))
-    return None if mscale == 1 else mscale * mscale / math.sqrt(kv_channels)
+    # Fields of Megatron's config. A string lists names.
+    switch: ClassVar[str]  # the one that turns it on
+    defaults: ClassVar[dict[str, Any]]  # those that only it reads, the switch included
+    refused: ClassVar[str] = ""  # beside it
+    harmless: ClassVar[str] = ""
+    set_by_classes: ClassVar[str] = ""  # a family's class in Bridge or NeMo may have other defaults, and not save them
+    has_own_rope: ClassVar[bool] = False  # whether its fields decide `rope` and `softmax_scale`, and GPTModel's do not
+
+    @classmethod
+    def read(cls, model: "Architecture", config: Mapping[str, Any]) -> "Architecture":
+        """`model` with this mixer, as Megatron makes it of `config`, which has all its defaults."""
+        raise NotImplementedError
+
+    def to_args(self, model: "Architecture") -> tuple[dict[str, Any], dict[str, Any]]:
+        """Megatron-LM's arguments beside the switch, and the config fields that no argument can set."""
+        raise NotImplementedError
+
+    @classmethod
+    def optionally_sharded(cls, config: Mapping[str, Any]) -> dict[str, int | None]:
+        """Its modules whose weight we keep whole and some of Megatron's specs shard, with the unsharded rows."""
+        return {}
+
+    def copied(self, theirs: Any, model: "Architecture", config: Mapping[str, Any]) -> Iterable[tuple[str, Any, Any]]:
+        """What a trainer's module has copied from `config`: each attribute, its value, and the value it must have."""
+        return ()
 
 
 class LayerBlocks(NamedTuple):
@@ -171,8 +191,7 @@ class Architecture:
     window_rope: Rope | None = None  # if those layers have another than `rope`
     attn_logit_softcapping: float | None = None  # a score x becomes cap * tanh(x / cap)
     final_logit_softcapping: float | None = None  # and so does a logit
-    latent: Latent | None = None  # then `qk_layernorm` stands for the norms of the two latents
-    attention_latent_norm_epsilon: float | None = None  # theirs
+    mixer: MixerSettings | None = None  # if not plain attention
 
     # Granite's, under transformers' names. Megatron has the first and the last only as a part of muP.
     embedding_multiplier: float = 1.0  # of the first layer's input
@@ -208,14 +227,15 @@ class Architecture:
         """Without one, `ffn_hidden_size` has no bearing on the outputs."""
         return any(self.blocks_of(layer).mlp not in (None, "experts") for layer in range(self.num_layers))
 
+    @property
+    def usual_mixer(self) -> str:
+        return "wide_norm_attention" if self.qk_norm_across_heads else self.mixer.block if self.mixer else "attention"
+
     def blocks_of(self, layer: int) -> LayerBlocks:
         if self.blocks:
             return self.blocks[layer]
         has_experts = self.experts is not None and layer in self.experts.layers
-        mixer = (
-            "wide_norm_attention" if self.qk_norm_across_heads else "latent_attention" if self.latent else "attention"
-        )
-        return LayerBlocks(mixer, "experts" if has_experts else "mlp")
+        return LayerBlocks(self.usual_mixer, "experts" if has_experts else "mlp")
 
     def rope_of(self, layer: int) -> Rope | None:
         if self.rope is None or layer in self.rope.skipped_layers:
@@ -227,7 +247,7 @@ class Architecture:
         if self.is_hybrid:
             raise UnsupportedError("The MTP layers of a HybridModel, such as Nemotron 3's, are not supported.")
         mixers, mlps = zip(*map(self.blocks_of, reversed(range(self.num_layers))), strict=True)
-        mixer = next((name for name in mixers if name and "attention" in name), "attention")
+        mixer = next((name for name in mixers if name and "attention" in name), self.usual_mixer)
         mlp = next(filter(None, mlps), None)
         single = replace(
             self,
@@ -258,16 +278,6 @@ class Architecture:
                 f"This is a speech model, which {user} does not take; use `megaroll speak`, `megaroll serve` "
                 "or the engine of `megaroll.load`."
             )
-
-
-def yarn_mscales(model: Architecture, factor: float) -> tuple[float, float]:
-    """The `mscale` and `mscale_all_dim` that give a latent model its scales, with that scaling factor."""
-    if (growth := 0.1 * math.log(max(factor, 1.0))) == 0:
-        return 1.0, 0.0
-    of_all = math.sqrt(model.softmax_scale * math.sqrt(model.kv_channels)) if model.softmax_scale else 1.0
-    scaling = model.rope.scaling if model.rope else None
-    of_rope = of_all * (scaling.attention_factor if isinstance(scaling, YarnScaling) else 1.0)
-    return round((of_rope - 1) / growth, 12), round((of_all - 1) / growth, 12)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from megaroll.models.architecture import Architecture, NativeVision, Projector, 
 from megaroll.models.config import first_stage_size
 from megaroll.models.layers.block import Shapes, linear_shapes, norm_shapes, under
 from megaroll.models.layers.decoder_layer import layer_shapes
-from megaroll.models.layers.registry import BLOCKS
+from megaroll.models.layers.registry import BLOCKS, blocks_in
 
 __all__ = ["Shapes", "check_deepstack", "check_layout", "tensor_shapes", "tp_axis", "vision_shapes"]
 
@@ -104,11 +104,9 @@ def check_deepstack(vision: NativeVision, num_first_layers: int) -> None:
 
 
 def _sharded_sizes(architecture: Architecture, tp: int) -> dict[str, int]:
-    used = {name for layer in range(architecture.num_layers) for name in architecture.blocks_of(layer)}
     sizes: dict[str, int] = {}
-    for name, block in BLOCKS.items():
-        if name in used:
-            sizes |= block.sharded_sizes(architecture, tp)
+    for block in blocks_in(architecture):
+        sizes |= block.sharded_sizes(architecture, tp)
     return sizes
 
 

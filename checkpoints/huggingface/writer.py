@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megaroll.base.errors import UnsupportedError
-from megaroll.checkpoints.architectures import differences
+from megaroll.checkpoints.architectures import differences, fields_of
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.huggingface import config as hf_config
 from megaroll.checkpoints.huggingface import mtp as hf_mtp
@@ -93,7 +93,7 @@ def matching_config(architecture: Architecture) -> Any:
         if not misfits[model_type]:
             return config
     nearest = min(misfits, key=lambda model_type: len(misfits[model_type]))
-    lacks = ", ".join(f"{name}={getattr(architecture, name)}" for name in misfits[nearest])
+    lacks = ", ".join(f"{name}={fields_of(architecture)[name]}" for name in misfits[nearest])
     raise UnsupportedError(
         f"No Hugging Face family has this architecture: the nearest, {nearest}, cannot have {lacks}. "
         "megaroll runs the checkpoint as it is."

@@ -6,7 +6,7 @@ from typing import Any
 
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.megatron import config as megatron_config
-from megaroll.checkpoints.megatron import hybrids, latent
+from megaroll.checkpoints.megatron import hybrids
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.models.architecture import Architecture, Experts, Llama3Scaling, Rope, YarnScaling, yarn_attention_factor
 
@@ -54,7 +54,12 @@ _SAME_NAMES = (
     "attention_output_gate",
 )
 _DERIVED = ("activation_func", "bias_activation_fusion", "share_embeddings_and_output_weights")
-NAMES = {*_RENAMED, *_SWITCHES, *_SAME_NAMES} | (megatron_settings.DEFAULTS.keys() - {*_RENAMED.values(), *_DERIVED})
+
+
+def names() -> set[str]:
+    """The arguments that we read."""
+    fields = megatron_settings.defaults().keys() - {*_RENAMED.values(), *_DERIVED}
+    return {*_RENAMED, *_SWITCHES, *_SAME_NAMES, *fields}
 
 
 def field_of(name: str) -> str:
@@ -117,19 +122,21 @@ def from_architecture(model: Architecture) -> tuple[dict[str, Any], dict[str, An
         args["attn_logit_softcapping"] = model.attn_logit_softcapping
     if model.experts:
         args |= _expert_args(model.experts, model.num_layers)
-    if model.latent:
-        of_latent, fields = latent.to_args(model)
-        args |= of_latent
-    elif model.rope:
+    has_own_rope = model.mixer is not None and model.mixer.has_own_rope
+    if model.rope and not has_own_rope:
         args |= _rope_args(model.rope, model.num_layers)
         if isinstance(scaling := model.rope.scaling, Llama3Scaling) and not args["use_rope_scaling"]:
             fields = _llama3_fields(scaling)
         if model.learned_positions:
             fields["add_position_table"] = True
+    if model.mixer:
+        of_mixer, more_fields = model.mixer.to_args(model)
+        args |= {model.mixer.switch: True} | of_mixer
+        fields |= more_fields
     said = megatron_config.to_architecture(to_config(args), model.padded_vocab_size, model.vocab_size)
     if (said.activation, said.gated_linear_unit) != (activation, gated):
         fields |= {"activation_func": activation, "gated_linear_unit": gated, "bias_activation_fusion": False}
-    if model.softmax_scale is not None and not model.latent:
+    if model.softmax_scale is not None and not has_own_rope:
         fields["softmax_scale"] = model.softmax_scale
     return args, fields
 

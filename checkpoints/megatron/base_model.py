@@ -6,12 +6,12 @@ Both build the model from a Hugging Face config, so that config gives the archit
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from megaroll.base.errors import CheckpointError, MegarollError, UnsupportedError
-from megaroll.checkpoints import hub, unknown_settings
+from megaroll.checkpoints import architectures, hub, unknown_settings
 from megaroll.checkpoints.checkpoint import Checkpoint
 from megaroll.checkpoints.files import parsing, read_json
 from megaroll.checkpoints.huggingface import native_vision as hf_native
@@ -96,11 +96,9 @@ def open_checkpoint(
     if config_changes:
         with suppress(MegarollError):  # the overrides may be what makes the config readable
             original = hf_reader.read_config(base.folder, base.config_changes).architecture
-    differences = _differences(original, megatron_fields)
-    changes = {
-        name: value for name, value in differences.items() if getattr(architecture, name) == getattr(original, name)
-    }
-    architecture = replace(architecture, **changes)
+    overridden = architectures.changes(original, architecture)
+    changes = {name: value for name, value in _differences(original, megatron_fields).items() if name not in overridden}
+    architecture = architectures.with_fields(architecture, changes)
     warnings = [f"Megatron's saved config differs from config.json, and is followed: {changes}."] if changes else []
     is_scaled = architecture.rope is not None and architecture.rope.scaling is not None
     if base.rope_scaling == "unknown" and is_scaled and not overrides.keys() & _HF_ROPE_KEYS:
@@ -199,9 +197,8 @@ def _of_swift(iteration: Path, arguments: Mapping[str, Any]) -> BaseModel:
             f"{iteration} does not describe its model, and its base model is not at {' or '.join(named)}; "
             f"copy that model's config.json and tokenizer into {run}."
         )
-    stated = {
-        name: value for name, value in arguments.items() if name in megatron_settings.DEFAULTS and value is not None
-    }
+    known = megatron_settings.defaults()
+    stated = {name: value for name, value in arguments.items() if name in known and value is not None}
     extra_fields = arguments.get("megatron_extra_kwargs") or {}
     unknown = {name: value for name, value in arguments.items() if not known_settings.kind_of(name, "ms-swift")}
     # The scaling comes from config.json, so one that these fields set is reported.
@@ -229,9 +226,8 @@ def _differences(architecture: Architecture, megatron_fields: Mapping[str, Any])
     described = megatron_args.to_config(arguments) | extra_fields
     sizes = (architecture.padded_vocab_size, architecture.vocab_size)
     before = megatron_config.to_architecture(described, *sizes)
-    # Unless it says otherwise, Megatron gives the latents' norms the model's epsilon, which transformers does not.
-    after = megatron_config.to_architecture(
-        described | {"attention_latent_norm_epsilon": None, **megatron_fields}, *sizes
-    )
-    names = [each.name for each in fields(after) if getattr(after, each.name) != getattr(before, each.name)]
-    return {name: getattr(after, name) for name in names}
+    # Unless it says otherwise, Megatron derives these of a mixer from other fields, whatever transformers does.
+    own = architecture.mixer.defaults if architecture.mixer else {}
+    derived = {name: None for name in extra_fields if name in own and own[name] is None}
+    after = megatron_config.to_architecture({**described, **derived, **megatron_fields}, *sizes)
+    return architectures.changes(before, after)

@@ -12,8 +12,7 @@ from megaroll.base import checks
 from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.checkpoints.checkpoint import MAX_EXPERTS, MAX_LAYERS
 from megaroll.checkpoints.megatron import hybrids
-from megaroll.checkpoints.megatron.latent import with_latent_attention
-from megaroll.checkpoints.megatron.settings import override_flags, refuse_unsupported, with_defaults
+from megaroll.checkpoints.megatron.settings import chosen_mixer, override_flags, refuse_unsupported, with_defaults
 from megaroll.models.architecture import Architecture, Experts, Llama3Scaling, Rope, YarnScaling, yarn_attention_factor
 
 logger = logging.getLogger(__name__)
@@ -72,7 +71,12 @@ def to_architecture(settings: Mapping[str, Any], rows: int, vocab_size: int) -> 
         attention_output_gate=bool(config["attention_output_gate"]),
     )
     model = hybrids.with_blocks(model, config)
-    return with_latent_attention(model, config) if config["multi_latent_attention"] else model
+    if (mixer := chosen_mixer(config)) is None:
+        return model
+    refuse_unsupported(config, mixer.refused.split())
+    if model.blocks:
+        raise UnsupportedError(f"{mixer.switch} is not supported in a HybridModel, or beside gated delta nets.")
+    return mixer.read(model, config)
 
 
 def _post_norms(config: Mapping[str, Any]) -> bool:

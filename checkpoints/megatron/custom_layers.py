@@ -10,6 +10,7 @@ from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.megatron.settings import override_flags, refuse_unsupported
 from megaroll.checkpoints.megatron.yaml_configs import short_name
 from megaroll.models.architecture import Architecture
+from megaroll.models.layers.registry import mixer_settings
 
 _SLIME_GLM = ("slime_plugins.models.glm4", "get_glm_spec")  # it only passes on the two arguments of sandwich norms
 SLIME_MINIMAX = ("slime_plugins.models.minimax_m2", "get_minimax_m2_layer_spec")
@@ -18,7 +19,7 @@ _GEMMAS = {"gemma2_layer_spec": "Gemma2ModelProvider", "gemma3_layer_spec": "Gem
 _SINCE_BRIDGE_04 = "yarn_beta_fast"
 _SINCE_BRIDGE_06 = "hf_model_revision"
 _TE_NORM_EPSILON = 1e-5  # Bridge passes none when it builds the sandwich norms
-_NOT_IN_THEIR_ATTENTION = ("qk_l2_norm", "attention_output_gate", "multi_latent_attention")
+_NOT_IN_THEIR_ATTENTION = ("qk_l2_norm", "attention_output_gate")
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def read(settings: Mapping[str, Any], overridden: Collection[str] = ()) -> Custo
     slimes_spec = tuple(plain["spec"]) if isinstance(plain.get("spec"), list | tuple) else None
     spec = short_name(plain.get("transformer_layer_spec"))
     if slimes_spec == SLIME_MINIMAX or spec in ("olmoe_layer_spec", "minimax_m2_layer_spec", *_GEMMAS):
-        refuse_unsupported(plain, _NOT_IN_THEIR_ATTENTION)
+        refuse_unsupported(plain, [*_NOT_IN_THEIR_ATTENTION, *(mixer.switch for mixer in mixer_settings())])
     if slimes_spec in (_SLIME_GLM, SLIME_MINIMAX):
         return Customized(plain | {"spec": None}, wide_norms if slimes_spec == SLIME_MINIMAX else {})
     kind = short_name(plain.get("_target_")) or ""

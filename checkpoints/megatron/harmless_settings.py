@@ -158,19 +158,19 @@ _OPERATIONS = """
 # model, or by the scripts of other kinds of model.
 _OF_ABSENT_BLOCKS = """
     actual_vocab_size apply_dsa_kernel_fusion bert_binary_head bert_embedder_type
-    bert_load biencoder_projection_dim biencoder_shared_query_context_model cache_mla_latents
+    bert_load biencoder_projection_dim biencoder_shared_query_context_model
     classes_fraction csa_* data_per_class_fraction dino_* disable_mamba_mem_eff_path dsa_* embedding_path
     experimental_attention_variant_loss_scale_func gdn_* gdp_* hash_moe_vocab_size ict_head_size ict_load
     indexer_batch_size indexer_log_interval iter_per_epoch keep_mtp_in_bf16
-    linear_cp_layout linear_cp_mode mamba_* mask_factor mask_prob mask_type mhc_* mla_down_proj_fusion
-    mla_proj_use_quantization moe_pad_expert_input_to_capacity moe_router_qb_num_bins moe_router_quantile_balancing_ema
+    linear_cp_layout linear_cp_mode mamba_* mask_factor mask_prob mask_type mhc_*
+    moe_pad_expert_input_to_capacity moe_router_qb_num_bins moe_router_quantile_balancing_ema
     moe_router_quantile_balancing_estimation_scope moe_shortcut_disable_mtp moe_shortcut_parallel moe_shortcut_post_norm
     moe_token_drop_policy mrope_interleaved mrope_section mtp_* mup_* num_channels num_classes num_residual_streams
     o_groups o_lora_rank output_bert_embeddings output_projection_groups
     output_projection_lora_rank per_block_parameters query_in_block_prob
     relative_attention_max_distance relative_attention_num_buckets residual_stream_recompute_num_layers
     retriever_report_topk_accuracies retriever_score_scaling retriever_seq_length retro_* rmsnorm_impl
-    sample_rate short_seq_prob swin_backbone_type use_fused_mhc use_fused_mla_kv_rope_quant use_fused_mla_q_uproj
+    sample_rate short_seq_prob swin_backbone_type use_fused_mhc
     use_mamba_mem_eff_path use_one_sent_docs vision_backbone_type vision_pretraining vision_pretraining_type
     wide_residual_learned_retention wide_residual_retention_init wide_residual_retention_max_forget
     wide_residual_streamwise_sigmoid_init_scale

@@ -13,11 +13,11 @@ from megaroll.checkpoints.megatron import (
     trainer_args,
     vision_settings,
 )
+from megaroll.models.layers.registry import mixer_settings
 
 _REFUSED = {*settings.REFUSED, *vision_settings.REFUSED}
 _READ = {
-    *settings.DEFAULTS,
-    *args.NAMES,
+    *args.names(),
     "megatron_extra_kwargs",  # ms-swift 4's, in base_model.py
     "new_special_tokens",
     *trainer_args.NAMES,
@@ -43,9 +43,10 @@ _NOT_READ_IN_NEVA = {*vision_settings.ACTIVATION_FIELDS, "qk_l2_norm", "window_s
 def kind_of(name: str, trainer: str | None = None) -> Literal["read", "refused", "harmless"] | None:
     if name in _REFUSED:
         return "refused"
-    if name in _READ:
+    if name in _READ or name in settings.defaults():
         return "read"
-    return "harmless" if harmless_settings.is_harmless(name, trainer) else None
+    of_mixer = any(name in mixer.harmless.split() for mixer in mixer_settings())
+    return "harmless" if of_mixer or harmless_settings.is_harmless(name, trainer) else None
 
 
 def find_unknown(saved: Mapping[str, object]) -> dict[str, str]:

@@ -14,6 +14,7 @@ from megaroll.checkpoints.megatron import mtp as megatron_mtp
 from megaroll.checkpoints.megatron import settings as megatron_settings
 from megaroll.checkpoints.megatron.names import EXPERT, LAYER, normalize, renumbered
 from megaroll.checkpoints.pickles import load_archive, refuse_tensor_object
+from megaroll.models.layers.registry import mixer_settings
 from megaroll.models.shapes import tp_axis
 from megaroll.ops.recurrence import RecurrentShape
 
@@ -47,10 +48,9 @@ class _Ranks:
         self._expert_tp = (num_experts and config.get("expert_tensor_parallel_size")) or self._tp
         self._local_experts = num_experts // self._ep
         sizes = megatron_settings.with_defaults(config)
-        self._whole_rows = {  # some specs split latent attention's down projections, and others do not
-            "linear_q_down_proj.weight": sizes["q_lora_rank"],
-            "linear_kv_down_proj.weight": sizes["kv_lora_rank"] + sizes["qk_pos_emb_head_dim"],
-        }
+        self._whole_rows: dict[str, int | None] = {}
+        for mixer in mixer_settings():
+            self._whole_rows |= mixer.optionally_sharded(sizes)
         if self._expert_tp > self._tp:
             raise UnsupportedError("Legacy files cannot hold an expert_tensor_parallel_size above TP; use torch_dist.")
 
@@ -104,7 +104,9 @@ class _Ranks:
             raise CheckpointError(f"Only some ranks of {self._folder} hold {name}; copy the checkpoint again.")
         parts = [shard[name] for shard in shards]
         axis = tp_axis(name)
-        if (rows := self._whole_rows.get(name.rpartition("self_attention.")[2])) and parts[0].shape[0] != rows:
+        if (rows := self._whole_rows.get(name.removesuffix(".weight").rpartition(".")[2])) and parts[0].shape[
+            0
+        ] != rows:
             axis = 0
         if axis is None:
             return parts[0]

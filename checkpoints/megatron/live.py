@@ -31,7 +31,6 @@ from megaroll.models.executors.tracing import is_identity, unknown_submodule
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.layers.block import Block
 from megaroll.models.layers.linear import HasMatrix
-from megaroll.models.layers.recurrent import RecurrentMixer
 from megaroll.models.lora import trained
 from megaroll.models.parallel import collectives
 from megaroll.models.parallel.ranks import Ranks
@@ -447,12 +446,7 @@ def _path(name: str, first_layer: int) -> str | None:
 def _check_layer(theirs: torch.nn.Module, ours: torch.nn.Module, path: str) -> None:
     """Looks into the layer and its blocks. What lies inside a linear layer or a norm differs between specs."""
     for name, child in theirs.named_children():
-        if is_identity(child) or name in (
-            "cudagraph_manager",
-            "rotary_pos_emb",
-        ):  # `live_architecture` checks the second
-            continue
-        if isinstance(ours, RecurrentMixer) and name in ("act", "split_conv1d_scan"):  # Mamba's SiLU, and its kernel
+        if is_identity(child) or name in ("cudagraph_manager", *getattr(ours, "extra_modules", ())):
             continue
         our_name = live_architecture.our_name(name, ours)
         counterpart = getattr(ours, our_name, None)

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
-from megaroll.checkpoints import unknown_settings
+from megaroll.checkpoints import architectures, unknown_settings
 from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron import (
     custom_layers,
@@ -25,27 +25,15 @@ from megaroll.checkpoints.megatron import vision as megatron_vision
 from megaroll.models import compat
 from megaroll.models.architecture import Architecture, Llama3Scaling, NativeVision, Vision
 from megaroll.models.layers import activation, rope
+from megaroll.models.layers.block import Block
 from megaroll.models.layers.core_attention import CoreAttention
 from megaroll.models.layers.experts import ExactRouter
 from megaroll.models.layers.recurrent import RecurrentMixer
-from megaroll.models.layers.wide_qk_norm import WideNormAttention
 
 # Arguments of Megatron's recurrent modules that no config has and no tensor shows, with their defaults.
 _MIXER_ARGUMENTS = {"use_qk_l2norm": True, "norm_before_gate": False}
 _COPIED_SETTINGS = frozenset({"eps", "topk", "scale", "softmax_scale", "activation_func", *_MIXER_ARGUMENTS})
 _MAMBA_LAYER = {"mixer": "self_attention", "norm": "input_layernorm"}
-_SLIME_WIDE_NORMS = {"q_norm": "q_layernorm", "k_norm": "k_layernorm"}
-_YARN_SETTINGS = [
-    "rotary_base",
-    "original_max_position_embeddings",
-    "beta_fast",
-    "beta_slow",
-    "mscale",
-    "mscale_all_dim",
-]
-_OTHER_FREQUENCIES = (
-    "The model's RoPE frequencies are not those that its settings give; describe them in config_overrides."
-)
 
 
 def settings_of(config: Any) -> dict[str, Any]:
@@ -77,13 +65,13 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any], warns: bo
     is_native = native_vision.model_type_of(model.config) is not None
     if is_native:
         settings = native_vision.language_settings(settings)
-    if settings.get("multi_latent_attention"):  # its layers have their own RoPE, from the config alone
+    if (kind := megatron_settings.chosen_mixer(settings)) and kind.has_own_rope:  # from the config alone
         settings |= {name: getattr(model.config, name) for name in ("rotary_base", "rotary_percent")}
     if (custom := live_custom_layers.find(model)) is not None:
         custom.check_classes(chunks)
     if custom is live_custom_layers.GEMMA3:
         settings["rotary_base"] = model.config.rotary_base  # GPTModel was built with one of the two
-    checks.known_names("config override", overrides, sorted({*settings, *megatron_settings.DEFAULTS}))
+    checks.known_names("config override", overrides, sorted({*settings, *megatron_settings.defaults()}))
     settings |= overrides
     customized = custom_layers.Customized(settings)
     if custom is not None:  # its warnings guess at the trainer's release, where here the modules tell
@@ -98,34 +86,16 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any], warns: bo
     if custom is live_custom_layers.GEMMA2 or custom is live_custom_layers.GEMMA3:
         _check_gemma(chunks, architecture, is_third=custom is live_custom_layers.GEMMA3)
         return architecture
-    if architecture.latent is not None:
+    if mixer := architecture.mixer:
         for layer in (layer for chunk in chunks for layer in chunk.decoder.layers):
-            _check_latent_attention(layer.self_attention, architecture, settings, layer.layer_number)
+            for name, value, expected in mixer.copied(layer.self_attention, architecture, settings):
+                _check_equal(f"decoder.layers.{layer.layer_number - 1}.self_attention.{name}", value, expected)
+    if (mixer and mixer.has_own_rope) or (model.position_embedding_type != "rope" and not is_native):
         return architecture
-    if model.position_embedding_type != "rope" and not is_native:
-        return architecture
-    theirs = model.rotary_pos_emb.inv_freq.cpu().double()
-    for candidate in _scalings(architecture, theirs):
-        if torch.allclose(_frequencies(candidate), theirs, rtol=1e-5, atol=0):
+    for candidate in _scalings(architecture, model.rotary_pos_emb.inv_freq.cpu().double()):
+        if _rope_of(candidate).matches(model.rotary_pos_emb):
             return candidate
-    raise UnsupportedError(_OTHER_FREQUENCIES)
-
-
-def _check_latent_attention(theirs: Any, architecture: Architecture, settings: Mapping[str, Any], number: int) -> None:
-    """Refuse a scale or a RoPE that was changed after Megatron's module had taken them from the config."""
-    if (rotary := getattr(theirs, "rotary_pos_emb", None)) is None:
-        return
-    path = f"decoder.layers.{number - 1}.self_attention"
-    scale = architecture.softmax_scale or architecture.kv_channels**-0.5
-    _check_equal(f"{path}.softmax_scale", theirs.softmax_scale, scale)
-    kind = "yarn" if hasattr(rotary, "mscale") else "rope"
-    _check_equal(f"{path}.rotary_pos_emb", kind, settings["rope_type"])
-    if kind == "yarn":
-        for name in _YARN_SETTINGS:
-            _check_equal(f"{path}.rotary_pos_emb.{name}", getattr(rotary, name), settings[name])
-        _check_equal(f"{path}.rotary_pos_emb.scaling_factor", rotary.scaling_factor, settings["rotary_scaling_factor"])
-    elif number == 1 and not torch.allclose(_frequencies(architecture), rotary.inv_freq.cpu().double(), 1e-5, 0):
-        raise UnsupportedError(_OTHER_FREQUENCIES)
+    raise UnsupportedError(rope.OTHER_FREQUENCIES)
 
 
 def _post_norm_settings(chunks: list[Any]) -> dict[str, Any]:
@@ -159,9 +129,11 @@ def _check_gemma(chunks: list[Any], architecture: Architecture, is_third: bool) 
     for module, settings in ropes if architecture.window else ropes[:1]:
         assert settings is not None
         theirs = module.inv_freq.cpu().double() / (module.seq_len_interpolation_factor or 1)
-        expected = _frequencies(replace(architecture, rope=settings)) / (settings.interpolation_factor or 1)
+        expected = rope.RotaryEmbedding(settings, architecture.kv_channels).frequencies() / (
+            settings.interpolation_factor or 1
+        )
         if not torch.allclose(expected, theirs, rtol=1e-5, atol=0):
-            raise UnsupportedError(_OTHER_FREQUENCIES)
+            raise UnsupportedError(rope.OTHER_FREQUENCIES)
 
 
 def _gpt_settings(model: Any) -> dict[str, Any]:
@@ -188,9 +160,9 @@ def _hybrid_settings(model: Any) -> dict[str, Any]:
 
 
 def our_name(name: str, ours: Module) -> str:
-    """What `ours` calls the submodule `name` of a Mamba layer, or of slime's MiniMax-M2 attention. Others stay."""
-    if isinstance(ours, WideNormAttention):
-        return _SLIME_WIDE_NORMS.get(name, name)
+    """What `ours` calls the submodule `name` of a Mamba layer, or of a trainer's mixer. Others stay."""
+    if isinstance(ours, Block) and (prefix := ours.other_names.get(f"self_attention.{name}.")):
+        return prefix.split(".")[1]
     return _MAMBA_LAYER.get(name, name) if isinstance(ours, compat.TransformerLayer) else name
 
 
@@ -235,8 +207,7 @@ def of_vision(llava: Any) -> Vision | NativeVision | None:
 def changed_field(before: Architecture, now: Architecture) -> str | None:
     """The first that differs and bears on the language model's outputs."""
     free = {"vocab_size", "vision", "mtp_layers"} | (set() if before.learned_positions else {"max_positions"})
-    names = (field.name for field in fields(before) if field.name not in free)
-    return next((name for name in names if getattr(before, name) != getattr(now, name)), None)
+    return next((name for name in architectures.changes(before, now) if name not in free), None)
 
 
 def check_copied_settings(theirs: Module, ours: Module, architecture: Architecture, path: str) -> None:
@@ -308,14 +279,11 @@ def _scalings(architecture: Architecture, theirs: Tensor) -> Iterator[Architectu
         def scaled(factor: float) -> Architecture:
             return replace(architecture, rope=replace(settings, scaling=replace(scaling, factor=factor)))
 
-        plain, floor = (_frequencies(scaled(factor))[-1].item() for factor in (1, math.inf))
+        plain, floor = (_rope_of(scaled(factor)).frequencies()[-1].item() for factor in (1, math.inf))
         if theirs[-1] > floor:
             yield scaled(float(f"{(plain - floor) / (theirs[-1].item() - floor):.4g}"))
 
 
-def _frequencies(architecture: Architecture) -> Tensor:
+def _rope_of(architecture: Architecture) -> rope.RotaryEmbedding:
     assert architecture.rope is not None
-    settings = replace(architecture.rope, interpolation_factor=None)
-    size = architecture.latent.qk_pos_emb_head_dim if architecture.latent else architecture.kv_channels
-    cosines, sines = rope.RotaryEmbedding(settings, size).table(2, torch.device("cpu"))[1].double()
-    return torch.atan2(sines, cosines)
+    return rope.RotaryEmbedding(architecture.rope, architecture.kv_channels)

@@ -1,6 +1,6 @@
 """The few small weights that a trainer shards across its TP ranks, and that our layers have whole on each.
 
-They are latent attention's down projections under the local spec, and the QK norms of Bridge's MiniMax-M2.
+They are those that a mixer's settings list as `optionally_sharded`, and the QK norms of Bridge's MiniMax-M2.
 Each has a gathered copy, which `gather` brings up to date.
 """
 
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megaroll.checkpoints.megatron import live_custom_layers
+from megaroll.checkpoints.megatron.settings import chosen_mixer, with_defaults
 from megaroll.models.parallel import collectives
 from megaroll.models.training import autograd
 from megaroll.models.weights import Shard
@@ -26,9 +27,8 @@ def find(chunk: Any, tp: int) -> Iterator[tuple[str, Any]]:
     config = chunk.config
     if tp == 1:
         return
-    if config.multi_latent_attention:
-        latent_size = config.kv_lora_rank + config.qk_pos_emb_head_dim
-        sizes = {"linear_q_down_proj": config.q_lora_rank, "linear_kv_down_proj": latent_size}
+    if mixer := chosen_mixer(vars(config)):
+        sizes = mixer.optionally_sharded(with_defaults(vars(config)))
     elif live_custom_layers.MINIMAX.is_of(chunk):
         heads = {"q_layernorm": config.num_attention_heads, "k_layernorm": config.num_query_groups}
         sizes = {name: count * config.kv_channels for name, count in heads.items()}

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from megaroll.base.errors import CheckpointError, UnsupportedError
-from megaroll.checkpoints.megatron.settings import override_flags
+from megaroll.checkpoints.megatron.settings import chosen_mixer, override_flags
 from megaroll.checkpoints.megatron.yaml_configs import imported_tokenizer, short_name
 
 _STACK_SPECS = ("hybrid_stack_spec", "mamba_stack_spec")
@@ -121,9 +121,8 @@ def _refuse_class_defaults(config: Mapping[str, Any]) -> None:
         needed += ["rotary_base", "rotary_percent"]
     if re.match(r"Llama3[123]", kind) and not config.get("rope_scaling"):
         needed.append("scale_factor")
-    if config.get("multi_latent_attention"):
-        needed += ["rotary_scaling_factor", "mscale", "mscale_all_dim", "moe_router_topk", "moe_router_score_function"]
-        needed += ["moe_router_topk_scaling_factor", "moe_router_group_topk"]
+    if mixer := chosen_mixer(config):
+        needed += mixer.set_by_classes.split()
     if lacking := [name for name in needed if name not in config]:
         raise CheckpointError(
             f"The saved config leaves {', '.join(lacking)} to the defaults of its class {kind}; "

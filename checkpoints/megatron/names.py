@@ -1,33 +1,25 @@
 """The many spellings of Megatron's tensors, brought to those of `tensor_shapes`."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from megaroll.base.errors import CheckpointError
 from megaroll.checkpoints.lazy import LazyTensor, concatenate
+from megaroll.models.layers.block import Block
 from megaroll.models.layers.recurrent import DeltaNetMixer, MambaMixer
+from megaroll.models.layers.registry import BLOCKS
 
 Named = Iterator[tuple[str, LazyTensor]]
 
-# Transformer Engine fuses a norm into the linear layer after it. Distributed checkpoints always use these names.
-FUSED_NORMS = {
-    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
-    "self_attention.in_proj.layer_norm_": "input_layernorm.",
+_FUSED_NORMS = {
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
     "encoder.linear_fc1.layer_norm_": "encoder.linear_fc1.layer_norm.",  # a vision projector's
     "encoder.layer_norm_": "encoder.layer_norm.",
 }
-# Those of latent attention. The local spec saves these under its own names.
-LATENT_NORMS = {
-    "self_attention.linear_q_up_proj.layer_norm_": "self_attention.q_layernorm.",
-    "self_attention.linear_kv_up_proj.layer_norm_": "self_attention.kv_layernorm.",
-}
-# What Megatron-Bridge calls sandwich norms, and slime the QK norms across heads.
-_OTHER_NORMS = {
+# What Megatron-Bridge calls sandwich norms.
+_POST_NORMS = {
     "self_attention.linear_proj.post_layernorm.": "post_self_attn_layernorm.",
     "mlp.linear_fc2.post_layernorm.": "post_mlp_layernorm.",
-    "self_attention.q_norm.": "self_attention.q_layernorm.",
-    "self_attention.k_norm.": "self_attention.k_layernorm.",
 }
 LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
 EXPERT = re.compile(r"(?<=\.local_experts\.)\d+")
@@ -65,11 +57,14 @@ def normalize(tensors: Mapping[str, LazyTensor], num_experts: int = 0) -> dict[s
     """
     named: Named = ((_WRAPPERS.sub("", name), tensor) for name, tensor in tensors.items())
     named = ((name, tensor) for name, tensor in named if not (is_harmless(name) or name.startswith("mtp.")))
+    prefixes = fused_norms() | _POST_NORMS
+    for block in BLOCKS.values():
+        prefixes |= block.other_names
     result = {}
     for name, tensor in _single_experts(_single_layers(named), num_experts):
         for pattern, ours in _OTHER_SPELLINGS:
             name = pattern.sub(ours, name)
-        for theirs, local in (*FUSED_NORMS.items(), *LATENT_NORMS.items(), *_OTHER_NORMS.items()):
+        for theirs, local in prefixes.items():
             name = name.replace(theirs, local)
         result[name] = tensor
     # A checkpoint with singleton shards keeps a gated layer's gate in weight_w, and its up rows in weight_v.
@@ -80,6 +75,11 @@ def normalize(tensors: Mapping[str, LazyTensor], num_experts: int = 0) -> dict[s
             if all(f"{whole}.{part}" in result for part in parts):
                 result[whole] = concatenate([result.pop(f"{whole}.{part}") for part in parts])
     return result
+
+
+def fused_norms(blocks: Iterable[type[Block]] = BLOCKS.values()) -> dict[str, str]:
+    """Transformer Engine fuses a norm into the linear layer after it: its prefixes, and ours."""
+    return _FUSED_NORMS | {fused: ours for block in blocks for fused, ours in block.fused_norms.items()}
 
 
 def is_harmless(name: str) -> bool:

@@ -39,7 +39,6 @@ from megaroll.models.architecture import MULTIPLIERS, Architecture, NativeVision
 NOTES_VERSION = 3  # of the "megaroll" entry that our writer adds to the common state
 _EMBEDDINGS = "embedding.word_embeddings.weight"
 _POSITIONS = "embedding.position_embeddings.weight"
-_SWITCHABLE = {*megatron_args.NAMES, *megatron_settings.DEFAULTS}
 _WRONG_TYPE = (TypeError, ValueError, ArithmeticError, LookupError, AttributeError)  # what such a setting leads to
 _TOKENIZER_NAMES = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "tiktoken_pattern")
 
@@ -144,7 +143,9 @@ def _interpret(saved: Saved, folder: Path, iteration: int | str | None, override
     unsaid = saved.notes.get("architecture", {})
     if unsaid and overrides:
         _refuse_lost_overrides(saved, architecture, unsaid)
-    architecture = replace(architecture, **{name: architectures.from_plain(unsaid[name]) for name in unsaid})
+    architecture = architectures.with_fields(
+        architecture, {name: architectures.from_plain(unsaid[name]) for name in unsaid}
+    )
     return Checkpoint(
         path=folder,
         format=saved.format,
@@ -167,7 +168,7 @@ def _refuse_lost_overrides(saved: Saved, overridden: Architecture, unsaid: Mappi
     """The notes replace whole fields, and would undo an override of one."""
     config, _ = _config(saved, saved.settings, {}, is_fork=False)
     as_saved = megatron_config.to_architecture(config, overridden.padded_vocab_size, overridden.vocab_size)
-    if lost := [name for name in unsaid if getattr(as_saved, name) != getattr(overridden, name)]:
+    if lost := [name for name in unsaid if name in architectures.changes(as_saved, overridden)]:
         raise UnsupportedError(
             f"This checkpoint's {lost[0]} is stored outside Megatron's arguments, so config_overrides cannot change "
             "it; convert the checkpoint to Hugging Face's format first."
@@ -180,14 +181,15 @@ def _with_overrides(saved: Saved, overrides: Mapping[str, Any]) -> dict[str, Any
     if megatron_vision.has_tower(saved.tensors):
         names |= vision_settings.NAMES
     if saved.tokenizer is None:
-        checks.known_names("config override", overrides, sorted(names | megatron_args.NAMES))
+        checks.known_names("config override", overrides, sorted(names | megatron_args.names()))
         given = megatron_args.override(saved.settings, overrides)
     else:
-        names |= {*megatron_settings.DEFAULTS, "transformer_layer_spec"}
+        names |= {*megatron_settings.defaults(), "transformer_layer_spec"}
         checks.known_names("config override", overrides, sorted({*names, *saved.tokenizer}))
         given = saved.settings | {name: value for name, value in overrides.items() if name in names}
+    switchable = {*megatron_args.names(), *megatron_settings.defaults()}
     for name, value in given.items():
-        if name in _SWITCHABLE and isinstance(value, str) and value.lower() in ("true", "false"):
+        if name in switchable and isinstance(value, str) and value.lower() in ("true", "false"):
             raise CheckpointError(f"{name} is the text {value!r}; write it without quotes.")
     return given
 

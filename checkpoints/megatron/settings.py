@@ -1,6 +1,7 @@
 """The fields of Megatron's TransformerConfig and GPTModel that we read, and the settings that we refuse.
 
-Every other field or argument that we know is in `harmless_settings.py`. One that is in no table gets a warning.
+A mixer's `MixerSettings` list its own. Every other field or argument that we know is in `harmless_settings.py`.
+One that is in no table gets a warning.
 """
 
 import json
@@ -9,6 +10,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from megaroll.base.errors import UnsupportedError
+from megaroll.models.architecture import MixerSettings
+from megaroll.models.layers.registry import mixer_settings
 
 # Settings that change a model's outputs in ways that we do not implement, whenever they are set.
 REFUSED = (
@@ -82,8 +85,7 @@ _HINTS = {
     ),
 }
 
-# Every setting that we read, with Megatron's default.
-DEFAULTS: dict[str, Any] = dict.fromkeys(REFUSED) | {
+_DEFAULTS: dict[str, Any] = dict.fromkeys(REFUSED) | {
     "num_layers": None,
     "hidden_size": None,
     "ffn_hidden_size": None,
@@ -135,20 +137,6 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(REFUSED) | {
     "attn_logit_softcapping": None,
     "window_size": None,
     "window_attn_skip_freq": None,
-    "multi_latent_attention": False,  # this and the next are MLATransformerConfig's; see latent.py
-    "q_lora_rank": None,
-    "kv_lora_rank": 512,
-    "qk_head_dim": 128,
-    "qk_pos_emb_head_dim": 64,
-    "v_head_dim": 128,
-    "attention_latent_norm_epsilon": None,
-    "rope_type": "yarn",
-    "rotary_scaling_factor": 40.0,
-    "original_max_position_embeddings": 4096,
-    "beta_fast": 32.0,
-    "beta_slow": 1.0,
-    "mscale": 1.0,
-    "mscale_all_dim": 0.0,
     "num_moe_experts": None,
     "moe_ffn_hidden_size": None,
     "moe_layer_freq": 1,
@@ -191,8 +179,22 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(REFUSED) | {
 }
 
 
+def defaults() -> dict[str, Any]:
+    """Every setting that we read, with Megatron's default."""
+    return _DEFAULTS | {name: value for mixer in mixer_settings() for name, value in mixer.defaults.items()}
+
+
 def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return DEFAULTS | {name: value for name, value in settings.items() if value is not None or name not in DEFAULTS}
+    usual = defaults()
+    return usual | {name: value for name, value in settings.items() if value is not None or name not in usual}
+
+
+def chosen_mixer(config: Mapping[str, Any]) -> type[MixerSettings] | None:
+    """The one that `config` puts in place of attention."""
+    chosen = [mixer for mixer in mixer_settings() if config.get(mixer.switch)]
+    if len(chosen) > 1:
+        raise UnsupportedError(f"{chosen[0].switch} is not supported with {chosen[1].switch}; turn one of them off.")
+    return chosen[0] if chosen else None
 
 
 def refuse_unsupported(config: Mapping[str, Any], names: Iterable[str] = REFUSED) -> None:

@@ -4,7 +4,6 @@ The form is that of megatron-core 0.16, which later releases read too.
 """
 
 import argparse
-import functools
 import io
 import json
 import logging
@@ -27,13 +26,13 @@ from megaroll.checkpoints.lazy import Index, row_blocks
 from megaroll.checkpoints.megatron import args as megatron_args
 from megaroll.checkpoints.megatron import config as megatron_config
 from megaroll.checkpoints.megatron import runs, vision_settings
-from megaroll.checkpoints.megatron.names import FUSED_NORMS, LATENT_NORMS
+from megaroll.checkpoints.megatron.names import fused_norms
 from megaroll.checkpoints.megatron.reader import NOTES_VERSION
 from megaroll.checkpoints.staging import staged
 from megaroll.checkpoints.tokenizers import NullTokenizer
-from megaroll.models.architecture import Architecture, LayerBlocks, Vision
-from megaroll.models.layers.decoder_layer import layer_shapes
-from megaroll.models.layers.registry import BLOCKS
+from megaroll.models.architecture import Architecture, Vision
+from megaroll.models.layers.block import Block
+from megaroll.models.layers.registry import mixer_of
 from megaroll.models.shapes import tensor_shapes
 
 logger = logging.getLogger(__name__)
@@ -52,8 +51,7 @@ _IN_MTP = re.compile(r"mtp\.layers\.\d+\.transformer_layer\.")
 _EXPERT = re.compile(r"local_experts\.(\d+)\.")
 # Modules that have an `_extra_state`, with either spec or only with Transformer Engine's. Loading asks for each.
 _STATEFUL = re.compile(
-    r"(.*\.(linear_(qkv|\w*proj|fc1|fc2)|(q|k|kv|input|final|pre_mlp|post_\w+)_layernorm|encoder|eh_proj|[eh]norm"
-    r"|(in|out|fc[12]_latent)_proj|(out|final)_norm))\.weight"
+    r"(.*\.(linear_\w+|\w+_layernorm|encoder|(eh|in|out|\w+_latent)_proj|(e|h|out_|final_)norm))\.weight"
 )
 
 
@@ -127,7 +125,7 @@ def _unsaid(architecture: Architecture, args: Mapping[str, Any], fields: Mapping
         "run it with megaroll, or convert it to Hugging Face's format.",
         ", ".join(names),
     )
-    unsaid = {name: architectures.to_plain(getattr(architecture, name)) for name in names}
+    unsaid = {name: architectures.to_plain(architectures.fields_of(architecture)[name]) for name in names}
     if unsaid.keys() <= architecture.multipliers.keys():
         return {"version": 2, "multipliers": unsaid}
     return {"version": NOTES_VERSION, "architecture": unsaid}
@@ -171,8 +169,9 @@ def _write_tensors(file: IO[bytes], architecture: Architecture, read: Read) -> t
 
 def _parts(name: str, shape: Index, architecture: Architecture) -> dict[str, int]:
     """What each run of a tensor's rows adds to its keys, and its height."""
-    if (layer := _LAYER.match(name)) and (mixer := architecture.blocks_of(int(layer[1])).mixer):
-        parts = BLOCKS[mixer].stored_parts(architecture).get(name[layer.end() :].removeprefix("self_attention."))
+    if layer := _LAYER.match(name):
+        mixer = mixer_of(architecture, int(layer[1]))
+        parts = mixer.stored_parts(architecture).get(name[layer.end() :].removeprefix("self_attention."))
         if parts:
             return {f".{part}": height for part, height in parts.items()}
     return {"": shape[0]}
@@ -194,17 +193,15 @@ def _stored_as(name: str, architecture: Architecture) -> tuple[list[str], Index,
         name = _EXPERT.sub("experts.", name)
         position, stack = (*position, int(expert[1])), (*stack, experts.num_experts)
     key = name
-    fused_norms = _fused_norms(architecture, architecture.blocks_of(int(layer[1]))) if layer else FUSED_NORMS
-    for fused, local in fused_norms.items():
+    mixer = mixer_of(architecture, int(layer[1])) if layer else Block
+    for fused, local in fused_norms([mixer]).items():
         key = key.replace(local, fused)
-    if layer and architecture.blocks_of(int(layer[1])).mixer == "mamba":
-        key = key.replace(".self_attention.", ".mixer.")
+    key = key.replace("self_attention.", mixer.saved_as)
     if architecture.is_hybrid:
         key = key.replace(".final_layernorm.", ".final_norm.")
-    # The two specs disagree about the norm before experts, so both keys point at its bytes.
+    # Where the two specs disagree about a norm, as before experts, both keys point at its bytes.
     twice = layer and experts and int(layer[1]) in experts.layers and "pre_mlp_layernorm" in name
-    twice = twice or (architecture.latent is not None and key != name)  # and about fused norms beside MLA
-    return [key, name] if twice else [key], position, stack
+    return [key, name] if twice or (mixer.saved_unfused and key != name) else [key], position, stack
 
 
 def _layers_are_alike(architecture: Architecture) -> bool:
@@ -215,24 +212,13 @@ def _layers_are_alike(architecture: Architecture) -> bool:
     return architecture.experts is None or len(architecture.experts.layers) == architecture.num_layers
 
 
-@functools.lru_cache(maxsize=16)
-def _fused_norms(architecture: Architecture, blocks: LayerBlocks) -> dict[str, str]:
-    """A norm takes the name of a mixer's linear layer only if this mixer has that layer."""
-    shapes = layer_shapes(architecture, blocks)
-    return {
-        fused: local
-        for fused, local in (FUSED_NORMS | LATENT_NORMS).items()
-        if not fused.startswith("self_attention.") or fused.replace("layer_norm_", "weight") in shapes
-    }
-
-
 def _stored_in_llava(name: str, language: Architecture, tower: Architecture) -> tuple[list[str], Index, Index]:
     in_tower = name.startswith("vision_model.")
     prefix = "vision_model." if in_tower else "" if name.startswith("vision_projection.") else "language_model."
     keys, position, stack = _stored_as(name.removeprefix(prefix), tower if in_tower else language)
     # LLaVA's local specs keep their own names for the norms, so those point at the same bytes.
     if prefix:
-        keys += [keys[0].replace(fused, local) for fused, local in FUSED_NORMS.items() if fused in keys[0]]
+        keys += [keys[0].replace(fused, local) for fused, local in fused_norms().items() if fused in keys[0]]
     return [prefix + key for key in dict.fromkeys(keys)], position, stack
 
 

@@ -286,7 +286,8 @@ def describe(architecture: Architecture) -> dict[str, Any]:
         description["post_norm_epsilon"] = None
     if description["vision"]:
         del description["vision"]["image_token"]  # it has no bearing on the weights
-    return description
+    mixer = description.pop("mixer")
+    return description | (mixer or {})
 
 
 def check_description(ours: Architecture, theirs: Mapping[str, Any], knows_vocab_size: bool) -> None:

@@ -30,6 +30,7 @@ class Attention(compat.SelfAttention, Block):
         "core_attention.softmax_offset": 0,
         "linear_proj.weight": 1,
     }
+    fused_norms: ClassVar = {"self_attention.linear_qkv.layer_norm_": "input_layernorm."}
 
     @classmethod
     def tensor_shapes(cls, architecture: Architecture) -> Shapes:

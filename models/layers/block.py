@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from megaroll.models.architecture import Architecture
+from megaroll.models.architecture import Architecture, MixerSettings
 from megaroll.models.executors.protocol import Executor, Value
 from megaroll.models.state import State
 
@@ -17,11 +17,20 @@ class Block:
     Our models run a block's `emit`. The `forward` that it may inherit from Megatron runs only under `rl.layer_spec`.
     """
 
+    settings: ClassVar[type[MixerSettings] | None] = None  # the class of `Architecture.mixer`, if it reads that
     # The axis along which TP shards a tensor, by the last two or three parts of its name. Others are whole.
     tp_axes: ClassVar[dict[str, int]] = {}
-    # Of a mixer: prefixes in its layer that Megatron's checkpoints spell otherwise than in a layer of attention.
-    stored_names: ClassVar[dict[str, str]] = {}
-    lora_targets: ClassVar[tuple[str, ...]] = ()  # of a mixer: its own kinds of linear layer that take adapters
+    # Of a mixer: other prefixes in its layer, and ours for each. Transformer Engine fuses a norm into a linear layer.
+    fused_norms: ClassVar[dict[str, str]] = {}
+    other_names: ClassVar[dict[str, str]] = {}  # these are only read
+    saved_unfused: ClassVar[bool] = False  # whether Megatron's local spec saves that layer's norms under our names
+    saved_as: ClassVar[str] = "self_attention."
+    lora_targets: ClassVar[tuple[str, ...]] = ()  # its own kinds of linear layer that take adapters
+    extra_modules: ClassVar[tuple[str, ...]] = ()  # those of Megatron's module whose work ours does without them
+
+    @classmethod
+    def check(cls, architecture: Architecture) -> None:
+        """Refuse settings that it cannot run, and numbers that no model has."""
 
     @classmethod
     def tensor_shapes(cls, architecture: Architecture) -> Shapes:

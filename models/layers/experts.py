@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megaroll.base.errors import UnsupportedError
+from megaroll.base import checks
+from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.models.architecture import Architecture
 from megaroll.models.compat import (
     BaseMoELayer,
@@ -126,6 +127,23 @@ class ExpertLayer(MoELayer, Block):
     """Megatron's experts under its own names, without its dispatchers, which need CUDA and add in no fixed order."""
 
     tp_axes: ClassVar = MLP.tp_axes
+
+    @classmethod
+    def check(cls, architecture: Architecture) -> None:
+        experts = architecture.experts
+        assert experts is not None
+        if experts.latent_size is not None:
+            checks.integer("moe_latent_size", experts.latent_size, 1, 2**31 - 1)
+            if architecture.add_bias_linear or experts.shared_gate:
+                raise UnsupportedError("moe_latent_size is not supported with biases or a gated shared expert.")
+        if experts.group_topk:
+            checks.integer("moe_router_num_groups", experts.num_groups, experts.group_topk, experts.num_experts)
+            size, rest = divmod(experts.num_experts, experts.num_groups or 1)
+            if rest or not 0 < (experts.group_best or experts.topk // experts.group_topk) <= size:
+                raise CheckpointError(
+                    f"{experts.num_experts} experts do not make {experts.num_groups} groups, of which "
+                    f"{experts.group_topk} give a top-{experts.topk}; correct the model's settings."
+                )
 
     @classmethod
     def tensor_shapes(cls, architecture: Architecture) -> Shapes:

@@ -11,12 +11,15 @@ from typing import Any, ClassVar
 import torch.distributed as dist
 from torch import Tensor
 
+from megaroll.base import checks
+from megaroll.base.errors import CheckpointError
 from megaroll.models import compat
 from megaroll.models.architecture import Architecture
 from megaroll.models.executors.autograd import AutogradExecutor
 from megaroll.models.executors.protocol import Executor, Value
 from megaroll.models.layers.block import Block, Shapes, linear_shapes, norm_shapes, under
 from megaroll.models.layers.core_attention import CoreAttention
+from megaroll.models.layers.latent_settings import Latent
 from megaroll.models.layers.linear import ColumnLinear, RowLinear
 from megaroll.models.layers.norm import Norm
 from megaroll.models.layers.rope import RotaryEmbedding
@@ -68,19 +71,38 @@ class QueryNorm(Norm):
 class LatentAttention(compat.MegatronModule, Block):
     """A query head ends in RoPE's channels, and so does the down projection. An up head is a key, then a value."""
 
+    settings = Latent
     tp_axes: ClassVar = {
         "linear_q_proj.weight": 0,
         "linear_q_up_proj.weight": 0,
         "linear_kv_up_proj.weight": 0,
         "linear_proj.weight": 1,
     }
-    stored_names: ClassVar = {"input_layernorm.": "input_layernorm."}  # no linear layer has it fused in
+    fused_norms: ClassVar = {
+        "self_attention.linear_q_up_proj.layer_norm_": "self_attention.q_layernorm.",
+        "self_attention.linear_kv_up_proj.layer_norm_": "self_attention.kv_layernorm.",
+    }
+    saved_unfused = True
     lora_targets: ClassVar = tuple(f"linear_{name}_proj" for name in ("q", "q_down", "q_up", "kv_down", "kv_up"))
+    extra_modules = ("rotary_pos_emb",)  # which `Latent.copied` checks
+
+    @classmethod
+    def check(cls, architecture: Architecture) -> None:
+        sizes = architecture.mixer
+        assert isinstance(sizes, Latent)
+        if sizes.q_lora_rank is not None:
+            checks.integer("q_lora_rank", sizes.q_lora_rank, 1, 2**31 - 1)
+        checks.integer("kv_lora_rank", sizes.kv_lora_rank, 1, 2**31 - 1)
+        checks.integer("v_head_dim", sizes.v_head_dim, 1, 2**31 - 1)
+        if checks.integer("RoPE's channels", sizes.qk_pos_emb_head_dim, 2, architecture.kv_channels - 1) % 2:
+            raise CheckpointError("RoPE has an odd number of channels; correct the model's settings.")
+        if architecture.qk_layernorm:
+            checks.number("attention_latent_norm_epsilon", sizes.attention_latent_norm_epsilon, 0)
 
     @classmethod
     def tensor_shapes(cls, architecture: Architecture) -> Shapes:
-        sizes = architecture.latent
-        assert sizes is not None
+        sizes = architecture.mixer
+        assert isinstance(sizes, Latent)
         hidden_size = architecture.hidden_size
         num_heads = architecture.num_attention_heads
         queries = num_heads * architecture.kv_channels
@@ -115,8 +137,8 @@ class LatentAttention(compat.MegatronModule, Block):
         **_: Any,
     ) -> None:
         super().__init__(config)
-        sizes = architecture.latent
-        assert sizes is not None and architecture.rope is not None
+        sizes = architecture.mixer
+        assert isinstance(sizes, Latent) and architecture.rope is not None
         self.tp_group = pg_collection.tp
         shapes = self.tensor_shapes(architecture)
         # With sequence parallelism the tokens are gathered on entry, so only the last layer runs with it.
@@ -130,7 +152,7 @@ class LatentAttention(compat.MegatronModule, Block):
 
         def norm(name: str, kind: type[Norm]) -> Any:
             shape = shapes.get(f"{name}.weight")
-            epsilon = architecture.attention_latent_norm_epsilon
+            epsilon = sizes.attention_latent_norm_epsilon
             return None if shape is None or epsilon is None else kind(inner, shape[0], epsilon)
 
         self.linear_q_proj = column("linear_q_proj", ColumnLinear)

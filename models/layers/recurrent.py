@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from megaroll.base.errors import UnsupportedError
+from megaroll.base import checks
+from megaroll.base.errors import CheckpointError, UnsupportedError
 from megaroll.models import compat
 from megaroll.models.architecture import Architecture
 from megaroll.models.executors.autograd import AutogradExecutor
@@ -44,6 +45,9 @@ class RecurrentMixer(Module, Block):
         f"self_attention.{name}": int(name == "out_proj.weight")
         for name in ("in_proj.weight", "conv1d.weight", "conv1d.bias", "A_log", "dt_bias", "out_proj.weight")
     }
+    fused_norms: ClassVar = {"self_attention.in_proj.layer_norm_": "input_layernorm."}
+    extra_modules = ("act", "split_conv1d_scan")  # SiLU, and Mamba's kernel
+    field: ClassVar[str]  # of the Architecture, with its sizes
     # What Megatron's distributed checkpoints call the parts.
     projected_names: ClassVar[tuple[str, ...]]
     convolved_names: ClassVar[tuple[str, ...]]
@@ -52,6 +56,19 @@ class RecurrentMixer(Module, Block):
     def shape(cls, architecture: Architecture) -> RecurrentShape:
         """Unsharded."""
         raise NotImplementedError
+
+    @classmethod
+    def check(cls, architecture: Architecture) -> None:
+        name = cls.field
+        if getattr(architecture, name) is None:
+            raise CheckpointError(f"The model has {name} layers, but not their sizes; correct its settings.")
+        shape = cls.shape(architecture)
+        for size in ("groups", "heads", "key_size", "value_size", "taps"):
+            checks.integer(f"{size} of the {name} layers", getattr(shape, size), 1, 64 if size == "taps" else 4096)
+        if shape.heads % shape.groups:
+            raise CheckpointError(f"{shape.groups} groups do not divide {shape.heads} {name} heads; correct them.")
+        if shape.delta and (architecture.activation, architecture.normalization) != ("silu", "RMSNorm"):
+            raise UnsupportedError("A gated delta net is supported only with SiLU as the activation, and RMSNorm.")
 
     @classmethod
     def tensor_shapes(cls, architecture: Architecture) -> Shapes:
@@ -168,9 +185,10 @@ class RecurrentMixer(Module, Block):
 class DeltaNetMixer(RecurrentMixer):
     """Megatron's GatedDeltaNet."""
 
+    field = "delta_net"
+    lora_targets = ("in_proj", "out_proj")
     projected_names = ("query", "key", "value", "z", "beta", "alpha")
     convolved_names = ("query", "key", "value")
-    stored_names: ClassVar = {"input_layernorm.": "self_attention.in_proj.layer_norm_"}
 
     @classmethod
     def shape(cls, architecture: Architecture) -> RecurrentShape:
@@ -205,9 +223,11 @@ class MambaMixer(RecurrentMixer):
     """A HybridModel has it at `mixer`, where our layers have `self_attention`."""
 
     tp_axes: ClassVar = RecurrentMixer.tp_axes | {"self_attention.D": 0, "self_attention.norm.weight": 0}
+    field = "mamba"
+    lora_targets = ("in_proj",)  # PEFT would refuse an adapter of `out_proj`
     projected_names = ("z", "x", "B", "C", "dt")
     convolved_names = ("x", "B", "C")
-    stored_names: ClassVar = {"input_layernorm.": "mixer.in_proj.layer_norm_", "self_attention.": "mixer."}
+    saved_as = "mixer."
 
     @classmethod
     def shape(cls, architecture: Architecture) -> RecurrentShape:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,10 @@ from torch import Tensor
 
 from megaroll.models.architecture import Llama3Scaling, Rope, YarnScaling
 from megaroll.ops.interface import CosSin
+
+OTHER_FREQUENCIES = (
+    "The model's RoPE frequencies are not those that its settings give; describe them in config_overrides."
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,16 @@ class RotaryEmbedding:
         angles = np.outer(positions, frequencies.astype(np.float32)).astype(np.float64)
         table = torch.from_numpy((np.stack([np.cos(angles), np.sin(angles)], axis=1) * amplitude).astype(np.float32))
         return (table.bfloat16().float() if rope.bfloat16 else table).to(device)
+
+    def frequencies(self) -> Tensor:
+        """float64. As in Megatron's `inv_freq`, positions are not interpolated."""
+        plain = replace(self, rope=replace(self.rope, interpolation_factor=None))
+        cosines, sines = plain.table(2, torch.device("cpu"))[1].double()
+        return torch.atan2(sines, cosines)
+
+    def matches(self, theirs: Any) -> bool:
+        """Whether Megatron's module has these frequencies."""
+        return torch.allclose(self.frequencies(), theirs.inv_freq.cpu().double(), rtol=1e-5, atol=0)
 
     def gather(self, table: Tensor, position_ids: Tensor) -> CosSin:
         """`position_ids` are [tokens], or [tokens, pairs] where pairs turn with different axes, as in mRoPE."""

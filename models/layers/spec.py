@@ -44,17 +44,15 @@ def trainer_spec(
 
 
 def _submodules(architecture: Architecture, blocks: LayerBlocks) -> compat.TransformerLayerSubmodules:
-    submodules = compat.TransformerLayerSubmodules(
-        # Checkpoints spell the norms as Transformer Engine does.
-        sharded_state_dict_keys_map={
-            "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
-            "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
-        },
-    )
+    keys = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}  # checkpoints spell norms as Transformer Engine does
+    submodules = compat.TransformerLayerSubmodules(sharded_state_dict_keys_map=keys)
     if blocks.mixer is not None:
-        submodules.sharded_state_dict_keys_map |= BLOCKS[blocks.mixer].stored_names
+        mixer = BLOCKS[blocks.mixer]
+        for fused, ours in () if mixer.saved_unfused else mixer.fused_norms.items():
+            keys[ours] = fused.replace("self_attention.", mixer.saved_as)
+        keys["self_attention."] = mixer.saved_as  # last, as the first prefix that matches is taken
         submodules.input_layernorm = Norm
-        submodules.self_attention = compat.ModuleSpec(BLOCKS[blocks.mixer], {"architecture": architecture})
+        submodules.self_attention = compat.ModuleSpec(mixer, {"architecture": architecture})
         submodules.self_attn_bda = compat.get_bias_dropout_add
     if blocks.mlp is not None:
         submodules.pre_mlp_layernorm = Norm

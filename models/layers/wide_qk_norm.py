@@ -1,11 +1,12 @@
 """The attention of OLMoE and MiniMax-M2: one norm over all of a token's queries, and one over all its keys."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from megaroll.base.errors import UnsupportedError
 from megaroll.models import compat
 from megaroll.models.architecture import Architecture
 from megaroll.models.executors.protocol import Executor, Value
@@ -18,6 +19,15 @@ from megaroll.ops.program import Program, Rows
 
 class WideNormAttention(Attention):
     """Every rank has both norms whole, and applies them to the gathered heads, so that TP changes no sum."""
+
+    other_names: ClassVar = {f"self_attention.{each}_norm.": f"self_attention.{each}_layernorm." for each in "qk"}
+
+    @classmethod
+    def check(cls, architecture: Architecture) -> None:
+        if architecture.qk_l2_norm or not architecture.qk_layernorm:
+            raise UnsupportedError("A QK norm across heads needs qk_layernorm, and no qk_l2_norm.")
+        if architecture.attention_output_gate:
+            raise UnsupportedError("attention_output_gate is not supported with a QK norm across heads.")
 
     @classmethod
     def tensor_shapes(cls, architecture: Architecture) -> Shapes:

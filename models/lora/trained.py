@@ -19,7 +19,7 @@ from megaroll.base.errors import InvalidInputError, UnsupportedError
 from megaroll.models import weights
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.layers.linear import RowLinear
-from megaroll.models.layers.registry import BLOCKS
+from megaroll.models.layers.registry import BLOCKS, mixer_of
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives
 from megaroll.models.shapes import Shapes, tensor_shapes, tp_axis
@@ -27,9 +27,8 @@ from megaroll.ops.adapters import MAX_PARTS, Bank, Groups, LowRank, Part
 from megaroll.ops.backends import kernels_for
 
 # Megatron's name for each layer that can be adapted, and its block. Experts have longer paths, and are left out.
-TARGETS = {"linear_qkv": "self_attention", "linear_proj": "self_attention", "linear_fc1": "mlp", "linear_fc2": "mlp"}
-TARGETS |= {"in_proj": "self_attention", "out_proj": "self_attention"}
-TARGETS |= {name: "self_attention" for block in BLOCKS.values() for name in block.lora_targets}
+_USUAL = {"linear_qkv": "self_attention", "linear_proj": "self_attention", "linear_fc1": "mlp", "linear_fc2": "mlp"}
+TARGETS = _USUAL | {name: "self_attention" for block in BLOCKS.values() for name in block.lora_targets}
 _FOLLOWED = "followed_adapter"
 
 
@@ -100,13 +99,10 @@ class TrainedAdapter(torch.nn.Module):
         base_shapes = tensor_shapes(model.architecture)
         ours = {shard.name: shard for shard in weights.shards(model)}
         for layer in range(model.architecture.num_layers):
-            for name in (
-                f"decoder.layers.{layer}.{TARGETS[target]}.{target}" for target in TARGETS if target in targets
-            ):
-                if (shape := base_shapes.get(f"{name}.weight")) is None:
+            for target in (*_USUAL, *mixer_of(model.architecture, layer).lora_targets):
+                name = f"decoder.layers.{layer}.{TARGETS[target]}.{target}"
+                if target not in targets or (shape := base_shapes.get(f"{name}.weight")) is None:
                     continue
-                if name.endswith(".out_proj") and model.architecture.blocks_of(layer).mixer == "mamba":
-                    continue  # PEFT would refuse the adapter
                 self.shapes |= {f"{name}.lora_a": (rank, shape[1]), f"{name}.lora_b": (shape[0], rank)}
                 if (base := ours.get(f"{name}.weight")) is not None:
                     whole_a = _initial_a(name, rank, shape[1], seed)

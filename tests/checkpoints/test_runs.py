@@ -147,7 +147,7 @@ def test_a_pickle_cannot_point_a_tensor_at_another_file(legacy, trained):
 def test_fuzzed_settings_run_or_give_our_error(trained):
     """Any value for any setting: never another exception, in the reader or in the model built from it."""
     source, rng = trained(stock.MOE_ARGS), random.Random(0)
-    names = sorted({*source.args, *megatron_args.NAMES} - {*megatron_settings.REFUSED})
+    names = sorted({*source.args, *megatron_args.names()} - {*megatron_settings.REFUSED})
     values = [None, 0, 1, -1, 3, 2**40, 0.3, float("nan"), True, "", "rope", [], [1, 0], (2, 0), {"a": 1}]
     faults = []
     for _ in range(120):

@@ -8,7 +8,8 @@ from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints.huggingface import key_sets
 from megaroll.checkpoints.huggingface.families.family import Family, Tensors
-from megaroll.models.architecture import Architecture, Experts, Latent, YarnScaling, latent_softmax_scale, yarn_mscales
+from megaroll.models.architecture import Architecture, Experts, YarnScaling
+from megaroll.models.layers.latent_settings import Latent, softmax_scale, yarn_mscales
 
 _LATENT_EPSILON = 1e-6  # transformers' own, whatever `rms_norm_eps` says
 _KEYS = (
@@ -50,26 +51,24 @@ class _DeepSeek(Family):
         epsilon = getattr(config, "attention_latent_norm_epsilon", None)
         return replace(
             model,
-            latent=Latent(
+            mixer=Latent(
                 q_lora_rank=config.q_lora_rank,
                 kv_lora_rank=config.kv_lora_rank,
                 qk_pos_emb_head_dim=config.qk_rope_head_dim,
                 v_head_dim=config.v_head_dim,
+                attention_latent_norm_epsilon=_LATENT_EPSILON if epsilon is None else epsilon,
             ),
             qk_layernorm=True,
-            attention_latent_norm_epsilon=_LATENT_EPSILON if epsilon is None else epsilon,
             num_query_groups=model.num_attention_heads,
             kv_channels=kv_channels,
             rope=rope,
-            softmax_scale=latent_softmax_scale(
-                kv_channels, scaling.get("factor") or 1, scaling.get("mscale_all_dim") or 0
-            ),
+            softmax_scale=softmax_scale(kv_channels, scaling.get("factor") or 1, scaling.get("mscale_all_dim") or 0),
             experts=self._experts(config),
         )
 
     def settings(self, model: Architecture) -> dict[str, Any]:
-        latent, experts = model.latent, model.experts
-        assert latent is not None
+        latent, experts = model.mixer, model.experts
+        assert isinstance(latent, Latent)
         settings: dict[str, Any] = super().settings(model) | {
             "q_lora_rank": latent.q_lora_rank,
             "kv_lora_rank": latent.kv_lora_rank,
@@ -81,8 +80,7 @@ class _DeepSeek(Family):
         }
         del settings["head_dim"]  # here it means RoPE's channels
         if model.rope and isinstance(yarn := model.rope.scaling, YarnScaling):
-            mscale, mscale_all_dim = yarn_mscales(model, yarn.factor)
-            settings["rope_parameters"] |= {"mscale": mscale, "mscale_all_dim": mscale_all_dim}
+            settings["rope_parameters"] |= yarn_mscales(model, yarn.factor)
         if experts is None:
             return settings
         return settings | {
@@ -96,7 +94,7 @@ class _DeepSeek(Family):
         }
 
     def may_fit(self, model: Architecture) -> bool:
-        return model.latent is not None
+        return isinstance(model.mixer, Latent)
 
     def from_stored(self, model: Architecture, tensors: Tensors) -> Tensors:
         """With no shared experts, transformers saves empty ones."""

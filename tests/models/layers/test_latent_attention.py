@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import forked, kernel_cases, live_checks, lora
+from support import forked, kernel_cases, live_checks, lora, trainer_runs
 from support import stock_megatron as stock
 from support.checkpoint_runs import PROMPT, assert_matches, greedy
 from support.results import bits
@@ -21,6 +21,7 @@ from megaroll.ops import cpu, native
 from megaroll.ops.interface import AttentionMetadata, Softmax
 
 SMALL = {"device": "cpu", "kv_cache_tokens": 512}
+EPSILON = "attention_latent_norm_epsilon"
 
 
 def edited(source, folder, **changes):
@@ -92,6 +93,22 @@ def test_transformer_engines_names_and_the_latents_epsilon(tmp_path):
     folder = convert(run, tmp_path / "hf", to="hf", config_overrides={"attention_latent_norm_epsilon": 1e-6})
     as_trained = open_checkpoint(folder, config_overrides={"attention_latent_norm_epsilon": 1e-5}).architecture
     assert replace(as_trained, max_positions=64) == checkpoint.architecture
+
+
+@pytest.mark.heavy
+def test_verls_model_has_megatrons_epsilon_unless_it_is_overridden(tiny, tmp_path):
+    base = tiny("deepseek_v3", rms_norm_eps=1e-4, first_k_dense_replace=2)
+    converted = convert(base, tmp_path / "run", to="megatron") / "iter_0000000"
+    actor = tmp_path / "global_step_1" / "actor"
+    with stock.on_cpu():
+        model = stock.build(vars(torch.load(converted / "common.pt", weights_only=False)["args"]))
+        trainer_runs.save_dist(stock.sharded(model), actor / "dist_ckpt")
+    shutil.copytree(base, actor / "huggingface", ignore=shutil.ignore_patterns("*.safetensors"))
+    scaling = {"rope_scaling": json.loads((base / "config.json").read_text())["rope_parameters"]}
+    trained = open_checkpoint(actor, config_overrides=scaling)
+    assert trained.architecture.mixer == replace(open_checkpoint(base).architecture.mixer, **{EPSILON: 1e-4})
+    assert f"{{'{EPSILON}': 0.0001}}" in trained.warnings[0]
+    assert vars(open_checkpoint(actor, config_overrides=scaling | {EPSILON: 0.5}).architecture.mixer)[EPSILON] == 0.5
 
 
 def test_a_kimi_folder_with_a_prediction_layer_is_deepseek_v3(tiny, tmp_path):
