@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints import image_processors, native_processors
 from megaroll.checkpoints.huggingface import config as hf_config
-from megaroll.checkpoints.huggingface import spellings, vision_names
+from megaroll.checkpoints.huggingface import spellings, vision_layers, vision_names
 from megaroll.checkpoints.huggingface.config import NATIVE_FAMILIES
 from megaroll.checkpoints.lazy import LazyTensor, concatenate, stack
 from megaroll.models.architecture import Architecture, NativeVision
@@ -72,24 +73,17 @@ def of_config(model_type: str, given: Any, tokens: Mapping[str, Any], section: A
     if rope.get("rope_type", "axial") != "axial":
         raise UnsupportedError(f"rope_type={rope['rope_type']!r} is not supported in a vision tower.")
     is_older = model_type == "qwen2_5_vl"
-    tower = Architecture(
+    tower = vision_layers.of_sizes(
         num_layers=given.depth,
         hidden_size=given.hidden_size,
         ffn_hidden_size=given.intermediate_size,
-        num_attention_heads=given.num_heads,
-        num_query_groups=given.num_heads,
-        kv_channels=given.hidden_size // given.num_heads,
-        vocab_size=1,
-        padded_vocab_size=1,
-        max_positions=1,
-        normalization="RMSNorm" if is_older else "LayerNorm",
-        layernorm_epsilon=1e-6,
-        activation=spellings.read_activation(given.hidden_act),
-        gated_linear_unit=is_older,
-        add_bias_linear=True,
+        num_heads=given.num_heads,
+        hidden_act=given.hidden_act,
+        epsilon=1e-6,
     )
     own: dict[str, Any] = {name: tokens[key] for key, name in TOKENS.items()}
     if is_older:
+        tower = replace(tower, normalization="RMSNorm", gated_linear_unit=True)
         own["window"] = given.window_size // given.spatial_merge_size // given.patch_size
         own["full_attention_layers"] = tuple(sorted({*given.fullatt_block_indexes} & {*range(given.depth)}))
         own["tokens_per_second"] = checks.positive("tokens_per_second", given.tokens_per_second)

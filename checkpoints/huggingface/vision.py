@@ -13,7 +13,7 @@ from megaroll.base import checks
 from megaroll.base.errors import UnsupportedError
 from megaroll.checkpoints import image_processors
 from megaroll.checkpoints.huggingface import config as hf_config
-from megaroll.checkpoints.huggingface import native_vision, spellings, vision_names
+from megaroll.checkpoints.huggingface import native_vision, spellings, vision_layers, vision_names
 from megaroll.checkpoints.lazy import LazyTensor, in_memory
 from megaroll.models.architecture import Architecture, NativeVision, Projector, Vision
 
@@ -162,21 +162,13 @@ def _vision(config: Any, projector: Projector) -> Vision:
         raise UnsupportedError(f"The vision tower {given.model_type!r} is not supported; these are: CLIP, SigLIP.")
     if given.num_channels != 3:
         raise UnsupportedError(f"num_channels={given.num_channels} is not supported; images must be RGB.")
-    tower = Architecture(
+    tower = vision_layers.of_sizes(
         num_layers=given.num_hidden_layers,
         hidden_size=given.hidden_size,
         ffn_hidden_size=given.intermediate_size,
-        num_attention_heads=given.num_attention_heads,
-        num_query_groups=given.num_attention_heads,
-        kv_channels=given.hidden_size // given.num_attention_heads,
-        vocab_size=1,
-        padded_vocab_size=1,
-        max_positions=1,
-        normalization="LayerNorm",
-        layernorm_epsilon=given.layer_norm_eps,
-        activation=spellings.read_activation(given.hidden_act),
-        gated_linear_unit=False,
-        add_bias_linear=True,
+        num_heads=given.num_attention_heads,
+        hidden_act=given.hidden_act,
+        epsilon=given.layer_norm_eps,
     )
     return Vision(
         kind="clip" if kind == "clip" else "siglip",
