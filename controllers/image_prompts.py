@@ -80,22 +80,22 @@ def from_chat(
     another placeholder than PLACEHOLDER, which is then plain text unless something is `given`.
     """
     contents = [_parts(message) for message in messages]
-    sources: list[Any] = []
+    places: list[Mapping[str, Any]] = []  # the parts of images and videos; a placeholder in a text is an empty one
     for part in (part for parts in contents for part in parts or ()):
         if part["type"] != "text":
-            sources.append(_with_settings(part))
+            places.append(part)
         elif marker is None:
-            sources += [None] * part["text"].count(PLACEHOLDER)
+            places += [{}] * part["text"].count(PLACEHOLDER)
         elif given:
             part["text"] = part["text"].replace(PLACEHOLDER, marker(False))
-            sources += [None] * (part["text"].count(marker(False)) + part["text"].count(marker(True)))
-    open_places = sum(source is None for source in sources)
+            places += [{}] * (part["text"].count(marker(False)) + part["text"].count(marker(True)))
+    open_places = sum(source_of(part) is None for part in places)
     users = [at for at, parts in enumerate(contents) if parts is not None and messages[at].get("role") == "user"]
-    if given and not sources and users:
+    if given and not places and users:
         contents[users[0]] = [{"type": "video" if _is_video(each) else "image"} for each in given] + (
             contents[users[0]] or []
         )
-        sources = [None] * len(given)
+        places = [{}] * len(given)
         open_places = len(given)
     if open_places != len(given):
         raise mismatch(open_places, len(given))
@@ -104,7 +104,8 @@ def from_chat(
         message if parts is None else {**message, "content": _content(parts, as_parts, marker)}
         for message, parts in zip(messages, contents, strict=True)
     ]
-    return rewritten, [next(filling) if source is None else source for source in sources]
+    sources = [_filled(part, next(filling)) if source_of(part) is None else _with_settings(part) for part in places]
+    return rewritten, sources
 
 
 def named_in(prompt: Any) -> list[Any]:
@@ -149,10 +150,22 @@ def _is_video(given: Any) -> bool:
 def _with_settings(part: Mapping[str, Any]) -> Any:
     """The part's image or video, in a form that `unpacked` reads."""
     source = source_of(part)
-    settings = {name: part[name] for name in SETTINGS if part.get(name) is not None}
+    settings = _settings_of(part)
     is_video = part["type"] in VIDEO_PART_TYPES
     is_bare = source is None or not (settings or is_video)
     return source if is_bare else {"video" if is_video else "image": source, **settings}
+
+
+def _filled(part: Mapping[str, Any], given: Any) -> Any:
+    """`given`, with the settings of the empty part that it fills. Its own take precedence."""
+    if not (settings := _settings_of(part)):
+        return given
+    source, is_video, own = unpacked(given)
+    return {"video" if is_video else "image": source, **settings, **own}
+
+
+def _settings_of(part: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: part[name] for name in SETTINGS if part.get(name) is not None}
 
 
 def source_of(part: Mapping[str, Any]) -> Any:

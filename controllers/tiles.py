@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 import threading
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megaroll.base import checks
 from megaroll.base.caches import lru_by_bytes
 from megaroll.base.errors import InvalidInputError
 from megaroll.checkpoints.image_processors import placeholder_token
@@ -17,6 +19,8 @@ from megaroll.controllers import image_prompts, pictures
 from megaroll.controllers.request import MultimodalPlaceholder
 from megaroll.controllers.tokenizer import Tokenizer
 from megaroll.models.architecture import Architecture, Vision
+
+logger = logging.getLogger(__name__)
 
 CACHE_BYTES = 512 << 20  # of processed pixels; an evicted image is processed again when a step needs it
 # Idefics3's markers.
@@ -76,6 +80,7 @@ class TileReader:
         self.aliases = {token for token in (self.token, Vision.image_token, self.spelled_token) if token is not None}
         self._cache: MutableMapping[bytes, _Processed] = lru_by_bytes(CACHE_BYTES, lambda entry: entry.num_bytes)
         self._lock = threading.Lock()
+        self._ignored_settings: set[str] = set()
 
     def expand(
         self, tokens: list[int], images: Any, max_length: int | None = None, from_text: bool = False
@@ -135,10 +140,11 @@ class TileReader:
             raise image_prompts.mismatch(placeholders, len(images))
         tiles = []
         length = 0
-        for number, (image, is_video, _) in enumerate(map(image_prompts.unpacked, images), 1):
+        for number, (image, is_video, settings) in enumerate(map(image_prompts.unpacked, images), 1):
             if is_video:
                 raise InvalidInputError("This model takes no video; pass some of its frames as images.")
             try:
+                self._ignore(settings)
                 tiles.append(self._processed(pictures.read(image)).tiles)
             except InvalidInputError as error:
                 raise InvalidInputError(f"Cannot use image {number}{pictures.label(image)}: {error}") from error
@@ -149,6 +155,19 @@ class TileReader:
                     "send fewer, cut them into fewer tiles with processor_options, or raise max_length."
                 )
         return tiles
+
+    def _ignore(self, settings: Mapping[str, Any]) -> None:
+        """Chats that were written for Qwen-VL run on any model, so its settings get one warning and no error."""
+        checks.known_names("setting of an image", settings, image_prompts.SETTINGS)
+        with self._lock:
+            new = sorted(settings.keys() - self._ignored_settings)
+            self._ignored_settings.update(new)
+        if new:
+            logger.warning(
+                "This model cuts images into tiles of one size, and ignores an image's %s; "
+                "set the number of tiles with processor_options (--processor-option).",
+                " and ".join(new),
+            )
 
     def _processed(self, picture: pictures.Picture) -> _Processed:
         with self._lock:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import forked, qwen_vl_ranks
+from support import command, forked, qwen_vl_ranks
 from support.results import bits
 from support.tiny_qwen_vl import END_TOKEN, IMAGE_TOKEN, MODELS, START_TOKEN, VIDEO_TOKEN, Reference
 from support.tiny_vlm import chat, picture
@@ -81,7 +81,9 @@ def test_the_limits_on_pixels_are_honoured(qwen):
         with megaroll.load(qwen("qwen3_vl")) as engine:
             own = chat("Why?", image)
             own[0]["content"][0] |= limits
-            assert bits(engine.generate(own, None, PARAMS)) == bits([result])
+            empty = chat("Why?", None)
+            empty[0]["content"][0] |= limits
+            assert bits(engine.generate([own, empty], [None, image], PARAMS)) == bits([result] * 2)
         counts.append(result.prompt_tokens.count(IMAGE_TOKEN))
     assert counts == [8, 84]
 
@@ -127,6 +129,23 @@ def test_converting_and_updating_keep_the_results(qwen, tmp_path, kind):
         assert bits(updated.generate(question, None, PARAMS)) != bits([result])
         updated.update_weights(Reference(qwen(kind)).model)
         assert bits(updated.generate(question, None, PARAMS)) == bits([result])
+
+
+@heavy
+def test_the_command_line_generates_and_evaluates(qwen, tmp_path, capfd):
+    folder, short = qwen("qwen3_5"), ["--chat", "--max-tokens", 4, "--temperature", 0]
+    with megaroll.load(folder, processor_options={"max_pixels": 640}) as engine:
+        (expected,) = engine.generate(chat("Why?", IMAGES[0]), None, SamplingParams.greedy(max_tokens=4))
+    short += ["--processor-option", "max_pixels=640"]
+    for index, image in enumerate(IMAGES[:2]):
+        image.save(tmp_path / f"{index}.png")
+    done = command.run_here(capfd, "generate", folder, *short, "--image", tmp_path / "0.png", "--prompt", "Why?")
+    assert command.parse_rows(done.stdout)[0]["tokens"] == expected.generated_tokens
+    rows = [{"image": f"{index}.png", "question": "Why?", "answer": expected.generated_text} for index in (0, 1)]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    done = command.run_here(capfd, "eval", folder, *short, "--answers", path, "--output", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    assert command.parse_rows((tmp_path / "out" / "results.jsonl").read_text())[0]["value"] == 0.5
 
 
 @heavy

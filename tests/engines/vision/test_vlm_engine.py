@@ -163,6 +163,16 @@ def test_every_form_of_image_and_chat_agrees(engine, tmp_path):
     assert found == found[:1] * len(cases) and found[0][5] is None
 
 
+def test_the_settings_of_qwen_vl_are_ignored_with_one_warning(engine, caplog):
+    limited = chat("Why?", A)
+    limited[0]["content"][0] |= {"min_pixels": 4, "max_pixels": 64}
+    prompts, images = [chat("Why?", A), limited, limited, "<image>"], [None] * 3 + [{"image": A, "tiles": 1}]
+    plain, *others, unknown = engine.generate(prompts, images, SEEDED)
+    assert bits(others) == bits([plain] * 2) and plain.error is None
+    assert caplog.text.count("ignores an image's max_pixels and min_pixels") == 1
+    assert "'tiles'" in unknown.error
+
+
 def test_a_bad_request_fails_alone(engine, expected, tmp_path):
     A.save(path := tmp_path / "a.jpg")
     cases = {
