@@ -102,17 +102,32 @@ def save_tiny_qwen_vl(model_type, folder, seed=0):
     return folder
 
 
-def video_file(count, rate=10, width=48, height=32, container="mp4"):
+def video_file(count, rate=10, width=48, height=32, container="mp4", codec="mpeg4"):
     """A square that moves over a ramp."""
     import av
 
     file = io.BytesIO()
     with av.open(file, "w", format=container) as output:
-        stream = output.add_stream("mpeg4", rate=Fraction(rate))
+        stream = output.add_stream(codec, rate=Fraction(rate))
+        stream.pix_fmt = "rgb8" if codec == "gif" else "yuv420p"
         stream.width, stream.height = width, height
         for index in range(count):
             pixels = np.zeros((height, width, 3), np.uint8) + np.arange(width, dtype=np.uint8)[:, None] * 3
             pixels[4:20, index % width : index % width + 8] = 250, 40, index * 5 % 256
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        output.mux(stream.encode())
+    return file.getvalue()
+
+
+def lossless_file(frames, rate):
+    """A Matroska file that any FFmpeg decodes to these very pixels."""
+    import av
+
+    file = io.BytesIO()
+    with av.open(file, "w", format="matroska") as output:
+        stream = output.add_stream("ffv1", rate=Fraction(rate))
+        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "bgr0"
+        for pixels in frames:
             output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
         output.mux(stream.encode())
     return file.getvalue()

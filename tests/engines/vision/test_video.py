@@ -1,6 +1,8 @@
-"""Video for Qwen-VL. transformers' video processors need torchvision, so the tests of their pixels skip without it."""
+"""Video for Qwen-VL. transformers' video processors need torchvision, so digests of their outputs stand in for them."""
 
 import base64
+import copy
+import hashlib
 import io
 
 import av
@@ -11,12 +13,14 @@ import transformers
 from support.limits import limit
 from support.results import bits
 from support.server import serving
-from support.tiny_qwen_vl import PIXELS, VIDEO_TOKEN, Reference, video_file
+from support.tiny_qwen_vl import PIXELS, VIDEO_TOKEN, Reference, lossless_file, tokenizer, video_file
 from support.tiny_vlm import chat, picture
 
 import megaroll
 from megaroll import SamplingParams
 from megaroll.base.errors import InvalidInputError
+from megaroll.checkpoints import image_processors
+from megaroll.checkpoints.source import open_checkpoint
 from megaroll.controllers import videos
 
 KINDS = ["qwen2_5_vl", "qwen3_vl"]
@@ -62,28 +66,78 @@ def test_a_still_video_has_the_pixels_of_its_image(loaded):
     torch.testing.assert_close(still, loaded[2].images(image, return_tensors="pt").pixel_values)
 
 
-@pytest.mark.parametrize("options", [{}, {"cap_pixels_per_frame": True, "max_video_tokens": 9}, {"num_frames": 6}])
-def test_tokens_and_pixels_are_those_of_transformers_processor(qwen, loaded, options):
+OPTIONS = {
+    "default": {},
+    "capped": {"cap_pixels_per_frame": True, "max_video_tokens": 9},
+    "counted": {"num_frames": 6},
+    "enlarged": {"size": {"shortest_edge": 50_000, "longest_edge": 90_000}, "fps": 1},
+    "bounded": {"fps": 5, "max_frames": 7},
+}
+# Of the tokens and pixels that transformers 5.27 gave with torchvision 0.28.
+DIGESTS = {
+    "qwen2_5_vl": ["ce1f776eee3e", "7eb89d509276", "8fafa18d979e", "b76ddcdb58fd", "75047afa6df4"],
+    "qwen3_vl": ["66432e1ddc4d", "df4582612ee9", "26a3a972aac0", "6138f4a96f5b", "bd516d9bb176"],
+}
+NOISE = np.stack([picture(seed, 70, 38) for seed in range(47)])
+
+
+def digest(inputs):
+    found = hashlib.sha256()
+    for tokens, tensors in inputs:
+        found.update(repr(tokens).encode())
+        for name in ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts"):
+            if name in tensors:
+                found.update(torch.as_tensor(tensors[name]).float().numpy().tobytes())
+    return found.hexdigest()[:12]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", KINDS)
+def test_tokens_and_pixels_are_those_of_transformers_processor(qwen, kind):
+    checkpoint, clips, found = open_checkpoint(qwen(kind)), [FRAMES, lossless_file(NOISE, rate=7)], {}
+    with megaroll.load(qwen(kind)) as engine:
+        for name, options in OPTIONS.items():
+            processor = image_processors.build(
+                engine.model.vision, checkpoint.image_settings, {"video_processor": options}
+            )
+            controller = megaroll.VLMTextGenerationController(engine.model, tokenizer(), processor)
+            found[name] = digest(controller.tokenize_prompt(question(video)) for video in clips)
+    assert found == dict(zip(OPTIONS, DIGESTS[kind], strict=True))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_digests_are_those_of_transformers_processor(qwen, kind):
     pytest.importorskip("torchvision")
-    kind, _, reference = loaded
+    reference, found = Reference(qwen(kind)), {}
     names = ("Qwen2VL", "Qwen2_5_VL") if kind == "qwen2_5_vl" else ("Qwen3VL", "Qwen3VL")
-    their_videos = getattr(transformers, f"{names[0]}VideoProcessor")(
-        **PIXELS, **{"fps": None if "num_frames" in options else 2} | options
-    )
-    processor = getattr(transformers, f"{names[1]}Processor")(reference.images, reference.tokenizer, their_videos)
-    content = video_file(47, rate=7, width=70, height=38)
-    cases = [
-        (FRAMES, np.stack(FRAMES), {"fps": 2, "frames_indices": list(range(5))}, False),
-        (content, decoded(content), {"fps": 7}, True),
-    ]
-    with megaroll.load(qwen(kind), processor_options={"video_processor": options}) as engine:
-        for video, array, metadata, samples in cases:
-            tokens, ours = engine.text_generation_controller.tokenize_prompt(question(video))
-            text = reference.tokenizer.apply_chat_template(question(None), add_generation_prompt=True, tokenize=False)
-            inputs = {"videos": [array], "video_metadata": [metadata | {"total_num_frames": len(array)}]}
-            theirs = processor(text=text, images=[picture(7)], do_sample_frames=samples, return_tensors="pt", **inputs)
-            assert tokens == theirs.input_ids[0].tolist()
-            assert all(torch.equal(ours[name], theirs[name]) for name in ours)
+    text = reference.tokenizer.apply_chat_template(question(None), add_generation_prompt=True, tokenize=False)
+    for name, options in OPTIONS.items():
+        settings = copy.deepcopy(PIXELS | {"fps": None if "num_frames" in options else 2} | options)
+        their_videos = getattr(transformers, f"{names[0]}VideoProcessor")(**settings)
+        processor = getattr(transformers, f"{names[1]}Processor")(reference.images, reference.tokenizer, their_videos)
+        listed = {"fps": settings["fps"] or 2, "frames_indices": list(range(len(FRAMES)))}
+        outputs = [
+            processor(
+                text=text,
+                images=[picture(7)],
+                videos=[array],
+                video_metadata=[metadata | {"total_num_frames": len(array)}],
+                do_sample_frames=array is NOISE,
+                return_tensors="pt",
+            )
+            for array, metadata in ((np.stack(FRAMES), listed), (NOISE, {"fps": 7}))
+        ]
+        found[name] = digest((each.input_ids[0].tolist(), each) for each in outputs)
+    assert found == dict(zip(OPTIONS, DIGESTS[kind], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("mp4", "mpeg4"), ("webm", "libvpx"), ("avi", "mpeg4"), ("gif", "gif")]
+)
+def test_a_file_gives_the_pixels_of_its_frames(loaded, container, codec):
+    content, controller = video_file(4, 2, container=container, codec=codec), loaded[1].text_generation_controller
+    of_file, of_frames = (controller.tokenize_prompt(question(each)) for each in (content, decoded(content)))
+    assert digest([of_file]) == digest([of_frames])
 
 
 def test_a_bad_video_fails_alone(loaded, tmp_path, monkeypatch):
