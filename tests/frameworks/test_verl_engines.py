@@ -13,9 +13,10 @@ import torch.distributed as dist
 from support import ray_cluster, tiny_qwen_vl, verl_ranks
 from support.tiny_vlm import picture
 from support.verl_jobs import MEGATRON, ROLLOUT, TIMEOUT, configured
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoProcessor, Qwen3VLProcessor
 from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.tokenizer import build_multimodal_processor_inputs
 from verl.workers.utils.losses import ppo_loss
 
 import megaroll
@@ -165,3 +166,15 @@ def test_images_reach_the_engine_and_the_training_pass(one_rank, tmp_path):
     tu.assign_non_tensor_stack(data, "multi_modal_inputs", inputs)
     for scores, output in zip(worker.infer_batch(data)["log_probs"].unbind(), outputs, strict=True):
         assert scores[-len(output.token_ids) - 1 : -1].tolist() == output.log_probs
+
+
+def test_verls_processor_takes_the_text_that_its_agent_loop_gives_it(tmp_path, monkeypatch):
+    """That text has no placeholders. The processor has no part for video here, since that needs torchvision."""
+    folder = tiny_qwen_vl.save_tiny_qwen_vl("qwen3_vl", tmp_path)
+    reference = tiny_qwen_vl.Reference(folder)
+    monkeypatch.setattr(Qwen3VLProcessor, "check_argument_for_proper_class", lambda *_: None)
+    theirs = Qwen3VLProcessor(reference.images, reference.tokenizer)
+    monkeypatch.setattr(AutoProcessor, "from_pretrained", lambda *_, **__: theirs)
+    processor = omega_conf_to_dataclass(configured(folder, {}).actor_rollout_ref.model).processor
+    inputs = build_multimodal_processor_inputs(processor, text=["Why?"], images=[picture(0)])
+    assert inputs["pixel_values"].equal(reference.images(picture(0), return_tensors="pt").pixel_values)

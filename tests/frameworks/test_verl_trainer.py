@@ -9,6 +9,8 @@ import pytest
 from support import verl_jobs
 from support.paths import ROOT
 from support.tiny_hf import VOCAB_SIZE
+from support.tiny_qwen_vl import save_tiny_qwen_vl
+from support.tiny_vlm import picture
 from support.verl_jobs import MEGATRON, ROLLOUT, train
 
 import megaroll
@@ -67,6 +69,27 @@ def test_one_rank_with_a_reference_policy_saves_and_resumes(cluster, tiny, tmp_p
 
 def test_dp_2_with_the_tool_loop(cluster, tiny, tmp_path):
     steps = train(cluster, tmp_path, tiny(), TWO_NODES | TOOLS)
+    assert_exact(steps)
+    assert all(metrics["training/num_turns/max"] == 6 for metrics in steps.values())
+
+
+@pytest.mark.slow
+def test_images_in_prompts_and_from_a_tool(cluster, tmp_path):
+    for package in ("torchvision", "qwen_vl_utils"):  # verl's processor and its data set need them
+        pytest.importorskip(package)
+    model = save_tiny_qwen_vl("qwen3_vl", tmp_path / "model")
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):  # verl looks for Qwen's end token
+        (model / name).write_text((model / name).read_text().replace("<|end|>", "<|im_end|>"))
+    rows = []
+    for number in range(6):
+        picture(number, 33 + 4 * number, 21).save(path := tmp_path / f"{number}.png")
+        rows.append(verl_jobs.row(number, "<image>Why?", images=[{"bytes": path.read_bytes()}]))
+    settings = TOOLS | {
+        f"{ROLLOUT}.multi_turn.function_tool_path": ROOT / "tests/support/verl_image_tools.py",
+        f"{ROLLOUT}.multi_turn.format": "always_look",
+        "data.max_response_length": 192,
+    }
+    steps = train(cluster, tmp_path, model, settings, rows)
     assert_exact(steps)
     assert all(metrics["training/num_turns/max"] == 6 for metrics in steps.values())
 

@@ -1,11 +1,13 @@
 """The entry point, which every process that imports verl loads. It registers names, and leaves the rest for later."""
 
+import functools
 import importlib
 
 from hydra.core.config_store import ConfigStore
+from verl.workers.config import model
 from verl.workers.rollout import base, replica
 
-from megaroll.frameworks.verl import cpu_platform
+from megaroll.frameworks.verl import cpu_platform, images
 
 _PACKAGE = "megaroll.frameworks.verl"
 _ACTOR = "actor_rollout_ref.actor.megatron"
@@ -26,6 +28,7 @@ def _add_model_engine(name: str, config_class: str, **settings: object) -> None:
 
 
 cpu_platform.register()
+model.hf_processor = functools.partial(images.new_processor, model.hf_processor)
 replica.RolloutReplicaRegistry.register("megaroll", lambda: importlib.import_module(f"{_PACKAGE}.replica").Replica)
 base._ROLLOUT_REGISTRY["megaroll", "async"] = f"{_PACKAGE}.rollout.Rollout"
 _add_model_engine("megaroll", "MegarollConfig", dtype="auto", compute_dtype="auto", use_distributed_optimizer=False)
