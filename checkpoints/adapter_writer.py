@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,7 @@ def write_peft(
 ) -> None:
     """`tensors` are whole, under the names of `TrainedAdapter.shapes`. Each projection gets a copy of a shared `a`."""
     modules = {name.split(".", 3)[3].rpartition(".")[0] for name in tensors}
-    family = _family_of(replace(architecture, vision=None), modules)
+    family = _family_of(architecture, modules)
     root = _root(family, architecture)
     saved = {}
     targets = set()

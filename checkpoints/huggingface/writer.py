@@ -32,7 +32,7 @@ def save_huggingface(
 ) -> None:
     """Fill `folder`. Padding rows are left out, since transformers would sample them."""
     architecture = replace(checkpoint.architecture, padded_vocab_size=checkpoint.architecture.vocab_size)
-    config, vision = matching_config(replace(architecture, vision=None)), architecture.vision
+    config, vision = matching_config(architecture), architecture.vision
     tokens = {
         "bos_token_id": getattr(tokenizer, "bos_token_id", None),
         "eos_token_id": end_tokens[0] if len(end_tokens) == 1 else end_tokens or None,
@@ -81,11 +81,15 @@ def save_huggingface(
 
 
 def matching_config(architecture: Architecture) -> Any:
-    """The config of the first family that reads back as this architecture."""
+    """The config of the first family that reads back as this architecture's language model."""
+    vision, architecture = architecture.vision, replace(architecture, vision=None)
+    if isinstance(vision, NativeVision):  # each tower goes with one family, though others may compute the same
+        candidates = [hf_config.NATIVE_FAMILIES[hf_native.model_type_of(vision, architecture)]]
+    else:
+        candidates = [model_type for model_type, family in FAMILIES.items() if family.may_fit(architecture)]
     misfits = {}
-    for model_type, family in FAMILIES.items():
-        if not family.may_fit(architecture):
-            continue
+    for model_type in candidates:
+        family = FAMILIES[model_type]
         # A family's defaults may lie outside the vocabulary.
         no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
         config = hf_config.parse_config({"model_type": model_type, **no_tokens, **family.settings(architecture)})

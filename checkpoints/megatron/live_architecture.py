@@ -65,6 +65,8 @@ def of_language_model(chunks: list[Any], overrides: Mapping[str, Any], warns: bo
     is_native = native_vision.model_type_of(model.config) is not None
     if is_native:
         settings = native_vision.language_settings(settings)
+        # Qwen3-VL's max_sequence_length is a default of 2,048 that limits nothing.
+        settings["seq_length"] = settings.get("max_position_embeddings") or model.config.seq_length
     if (kind := megatron_settings.chosen_mixer(settings)) and kind.has_own_rope:  # from the config alone
         settings |= {name: getattr(model.config, name) for name in ("rotary_base", "rotary_percent")}
     if (custom := live_custom_layers.find(model)) is not None:

@@ -38,7 +38,7 @@ _PROVIDERS = {
 # The providers' own fields. We read the first line; their models read the rest only for speed, or not at all.
 _FIELDS = re.compile(
     r"vision_config|hf_text_config|mrope_section|(image|video|vision_start|vision_end)_token_id"
-    r"|(bos|eos|vision)_token_id|language_max_sequence_length|head_dim|pretrained_model_name|return_dict"
+    r"|(audio|bos|eos|vision)_token_id|language_max_sequence_length|head_dim|pretrained_model_name|return_dict"
     r"|(temporal_)?patch_size|in_channels|spatial_merge_size|num_position_embeddings|out_hidden_size"
     r"|deepstack_visual_indexes|mlp_only_layers|decoder_sparse_step|apply_rotary_pos_emb_in_fp32|use_hf_vision_model"
     r"|freeze_(language|vision)_\w+|vision_dp_when_cp|dist_train|add_(en|de)coder|(max_)?vision_cuda_graph_\w+"

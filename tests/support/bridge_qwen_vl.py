@@ -1,31 +1,56 @@
-"""Megatron-Bridge's own Qwen-VL models on a CPU, from their source in ../shared. Nothing of megaroll is imported here.
+"""Megatron-Bridge's own Qwen-VL bridges, providers and models on a CPU. Nothing of megaroll is imported here.
 
-Megatron's local layers stand in for Transformer Engine's, and a config with a provider's name and fields for Bridge's.
+Megatron's local layers stand in for Transformer Engine's, and mocks for the modules that need Megatron-LM's trainer.
 """
 
 import contextlib
 import dataclasses
+import enum
 import importlib
 import inspect
+import os
+import re
 import sys
-from types import ModuleType
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
-import yaml
-from megatron.core import dist_checkpointing
-from megatron.core.models.gpt import GPTModel
+import transformers
+from megatron.core import parallel_state
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.vision.vit_layer_specs import get_vit_layer_with_local_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
-from support import stock_megatron, tiny_qwen_vl
-from support.paths import SHARED
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from safetensors.torch import load_file
+from support import stock_hybrids
 
-SOURCE = SHARED / "upstream" / "bridge-qwen-vl"
-_QWEN3 = "megatron.bridge.models.qwen_vl.modelling_qwen3_vl"
-_ABSENT = ("models.gpt_provider", "utils.cuda_graph", "utils.vocab_utils", "utils.common_utils")
+SOURCE = Path(os.environ.get("MEGAROLL_TRAINER_SOURCES") or Path(sys.prefix, "sources"), "megatron", "bridge")
+_BRIDGES = {
+    "qwen2_5_vl": "qwen25_vl_bridge.Qwen25VLBridge",
+    "qwen3_vl": "qwen3_vl_bridge.Qwen3VLBridge",
+    "qwen3_vl_moe": "qwen3_vl_bridge.Qwen3VLMoEBridge",
+    "qwen3_5": "qwen35_vl_bridge.Qwen35VLBridge",
+    "qwen3_5_moe": "qwen35_vl_bridge.Qwen35VLMoEBridge",
+}
+_ABSENT = (
+    *("bridge.models.model_provider", "bridge.models.gpt.model_config", "bridge.models.conversion.peft_bridge"),
+    *("bridge.models.hf_pretrained.causal_lm", "bridge.models.hf_pretrained.token_classification"),
+    *("bridge.utils.vocab_utils", "bridge.utils.common_utils", "training.models.base"),
+)
+_ON_CPU = {
+    "use_cpu_initialization": True,
+    "perform_initialization": False,
+    "deterministic_mode": True,
+    "gdn_kernel_backend": "torch",
+    "transformer_impl": "local",
+    "moe_token_dispatcher_type": "allgather",
+    **dict.fromkeys(("moe_grouped_gemm", "moe_permute_fusion", "masked_softmax_fusion", "persist_layer_norm"), False),
+}
+_EXPERT = re.compile(r"(?<=local_experts\.)\d+")
 
 
 class PackedAttention(torch.nn.Module):
@@ -47,86 +72,112 @@ def _tower_spec():
     return spec
 
 
+def _layer_spec(num_experts, qk_layernorm, **_):
+    return get_gpt_layer_local_spec(num_experts, qk_layernorm=qk_layernorm, normalization="RMSNorm")
+
+
+def _hybrid_spec(config, **_):
+    mlp = "E" if config.num_moe_experts else "-"
+    layers = [stock_hybrids._layer(config, "G" if mark else "*", mlp) for mark in config.linear_attention_freq]
+    return TransformerBlockSubmodules(layers, stock_hybrids.Norm)
+
+
+def _module(name):
+    return importlib.import_module(f"megatron.bridge.models.{name}")
+
+
+def _stand_ins():
+    """Its packages without their `__init__`, which import every model."""
+    modules = {}
+    for path in SOURCE.rglob("__init__.py"):
+        name = ".".join(("megatron.bridge", *path.parent.relative_to(SOURCE).parts))
+        modules[name] = ModuleType(name)
+        modules[name].__path__ = [str(path.parent)]
+    absent = mock.MagicMock(
+        ModelProviderMixin=type("Mixin", (), {"__class_getitem__": classmethod(lambda kind, _: kind)}),
+        MegatronPeftBridge=type("Peft", (), {}),
+        extract_expert_number_from_param=lambda name: int(_EXPERT.search(name)[0]),
+    )
+    return modules | {f"megatron.{name}": absent for name in _ABSENT}
+
+
 @contextlib.contextmanager
 def installed(**layout):
-    package = ModuleType("megatron.bridge")
-    package.__path__ = [str(SOURCE)]
-    modules = {"megatron.bridge": package} | {f"megatron.bridge.{name}": mock.MagicMock() for name in _ABSENT}
-    sys.modules.update(modules)
+    sys.modules.update(_stand_ins())
     try:
         with (
-            stock_megatron.on_cpu(**layout),
+            stock_hybrids.on_cpu(**layout),
             mock.patch("torch.cuda.nvtx"),
             mock.patch.object(sys, "dont_write_bytecode", True),
         ):
-            model = importlib.import_module(f"{_QWEN3}.model")
-            vars(model).update(TENorm=WrappedTorchNorm, get_vit_layer_with_transformer_engine_spec=_tower_spec)
-            vars(model).update(TEColumnParallelLinear=ColumnParallelLinear, TERowParallelLinear=RowParallelLinear)
-            vars(sys.modules[f"{_QWEN3}.attention"]).update(TEDotProductAttention=PackedAttention)
+            model = vars(_module("qwen_vl.modelling_qwen3_vl.model"))
+            model.update(TENorm=WrappedTorchNorm, get_vit_layer_with_transformer_engine_spec=_tower_spec)
+            model.update(TEColumnParallelLinear=ColumnParallelLinear, TERowParallelLinear=RowParallelLinear)
+            _module("qwen_vl.modelling_qwen3_vl.attention").TEDotProductAttention = PackedAttention
+            for name in ("gpt_provider", "qwen_vl.qwen3_vl_provider"):
+                _module(name).get_gpt_layer_with_transformer_engine_spec = _layer_spec
+            hybrids = _module("qwen_vl.qwen35_vl_provider")
+            hybrids.get_transformer_block_with_experimental_attention_variant_spec = _hybrid_spec
             yield
     finally:
-        for name in [name for name in sys.modules if name.startswith("megatron.bridge")]:
+        for name in [name for name in sys.modules if name.startswith(("megatron.bridge", "megatron.training"))]:
             del sys.modules[name]
 
 
-def _provider(kind, layout):
-    theirs = tiny_qwen_vl.config_of(kind)
-    text = theirs.text_config
-    base = importlib.import_module(f"{_QWEN3}.transformer_config").Qwen3VLTransformerConfig
-    name = "Qwen25VLModelProvider" if kind == "qwen2_5_vl" else "Qwen3VLModelProvider"
-    config = type(name, (base,), {})(
-        num_layers=text.num_hidden_layers,
-        hidden_size=text.hidden_size,
-        ffn_hidden_size=text.intermediate_size,
-        num_attention_heads=text.num_attention_heads,
-        num_query_groups=text.num_key_value_heads,
-        normalization="RMSNorm",
-        activation_func=F.silu,
-        gated_linear_unit=True,
-        add_bias_linear=False,
-        add_qkv_bias=kind == "qwen2_5_vl",
-        qk_layernorm=kind != "qwen2_5_vl",
-        vocab_size=text.vocab_size,
-        rotary_base=100,
-        mrope_section=text.rope_parameters["mrope_section"],
-        use_cpu_initialization=True,
-        pipeline_dtype=torch.float32,
-        **layout,
-    )
-    vars(config).update(tiny_qwen_vl.TOKENS, vision_config=theirs.vision_config, position_embedding_type="mrope")
-    config.seq_length, config.return_dict = 1024, True
-    return config
+class Imported:
+    """What Bridge makes of a Hugging Face folder, within `installed`."""
+
+    def __init__(self, folder, **layout):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        tensors = load_file(folder / "model.safetensors")
+        file, name = _BRIDGES[config.model_type].split(".")
+        bridge = getattr(_module(f"qwen_vl.{file}"), name)()
+        state = SimpleNamespace(source=SimpleNamespace(get_all_keys=tensors.keys))
+        bridge.hf_pretrained = SimpleNamespace(config=config, state=state)
+        provider = bridge.provider_bridge(bridge.hf_pretrained)
+        provider.mrope_section = config.text_config.rope_parameters["mrope_section"]  # Qwen2.5-VL's is a constant
+        vars(provider).update(layout)
+        self.fields = _as_saved(provider)  # as on a GPU
+        vars(provider).update({name: value for name, value in _ON_CPU.items() if hasattr(provider, name)})
+        provider._pg_collection = ProcessGroupCollection.use_mpu_process_groups()
+        provider.finalize()
+        self.model = provider.provide(pre_process=True, post_process=True).eval().requires_grad_()
+        self.mappings = bridge.mapping_registry()
+        self._load(tensors)
+
+    def _load(self, tensors):
+        config = self.model.config
+        first = (config.num_moe_experts or 0) // config.expert_model_parallel_size
+        first *= parallel_state.get_expert_model_parallel_rank()
+        for path, parameter in self.model.named_parameters():
+            mapping = self.mappings.megatron_to_hf_lookup(_EXPERT.sub(lambda found: str(first + int(found[0])), path))
+            names = mapping.hf_param
+            given = tensors[names] if isinstance(names, str) else {key: tensors[name] for key, name in names.items()}
+            module = self.model.get_submodule(path.rpartition(".")[0])
+            vars(module).setdefault("config", config)  # as Bridge's loader does
+            parameter.copy_(mapping.hf_to_megatron(given, module))
 
 
-def build(kind, seed=0, **layout):
-    """Within `installed`. Its weights are random, and equal on all ranks."""
-    config = _provider(kind, layout)
-    spec = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
-    if kind == "qwen2_5_vl":
-        positions = {"position_embedding_type": "mrope", "rotary_base": config.rotary_base}
-        config.provide_language_model = lambda **stage: GPTModel(
-            config, spec, config.vocab_size, 1024, **positions, **stage
-        )
-        model = importlib.import_module("megatron.bridge.models.qwen_vl.modeling_qwen25_vl").Qwen25VLModel(config)
-        del config.provide_language_model
-    else:
-        model = importlib.import_module(f"{_QWEN3}.model").Qwen3VLModel(config, spec, config.vision_config)
-    generator = torch.Generator().manual_seed(seed)
-    for name, tensor in model.named_parameters():
-        tensor.normal_(float(tensor.ndim == 1 and name.endswith("weight")), 0.15, generator=generator)
-    return model.eval()
+def _as_saved(value):
+    """In the form of Bridge's run_config.yaml."""
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value) if not field.name.startswith("_")]
+        if isinstance(value, transformers.PreTrainedConfig):
+            names += [name for name in vars(value) if not name.startswith("_")]
+        return {"_target_": _path(type(value))} | {name: _as_saved(getattr(value, name)) for name in names}
+    if isinstance(value, dict):
+        return {key: _as_saved(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_saved, value))
+    if isinstance(value, enum.Enum):
+        return {"_target_": _path(type(value)), "_call_": True, "_args_": [value.value], "_name_": value.name}
+    if isinstance(value, torch.dtype) or callable(value):
+        return {"_target_": _path(value) if callable(value) else str(value), "_call_": False}
+    return value
 
 
-def save(model, run):
-    """As Bridge lays an iteration out."""
-    config, folder = model.config, stock_megatron.start_iteration(run, 1)
-    dist_checkpointing.save(stock_megatron.sharded(model), str(folder))
-    fields = {name: value for name, value in vars(config).items() if isinstance(value, int | float | str | list | None)}
-    fields |= {"_target_": f"megatron.bridge.models.qwen_vl.{type(config).__name__}"}
-    fields |= {"activation_func": {"_call_": False, "_target_": "torch.nn.functional.silu"}}
-    fields["vision_config"] = {"_target_": "transformers.AnyConfig", **dataclasses.asdict(config.vision_config)}
-    (folder / "run_config.yaml").write_text(yaml.safe_dump({"model": fields, "tokenizer": {}}))
-    return folder
+def _path(value):
+    return f"{value.__module__}.{value.__qualname__}"
 
 
 def log_probs(model, prompt, continuation, pixels):
