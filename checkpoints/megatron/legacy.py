@@ -104,9 +104,8 @@ class _Ranks:
             raise CheckpointError(f"Only some ranks of {self._folder} hold {name}; copy the checkpoint again.")
         parts = [shard[name] for shard in shards]
         axis = tp_axis(name)
-        if (rows := self._whole_rows.get(name.removesuffix(".weight").rpartition(".")[2])) and parts[0].shape[
-            0
-        ] != rows:
+        rows = self._whole_rows.get(name.removesuffix(".weight").rpartition(".")[2])
+        if rows and parts[0].shape[0] != rows:
             axis = 0
         if axis is None:
             return parts[0]

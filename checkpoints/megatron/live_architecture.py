@@ -112,10 +112,10 @@ def _check_gemma(chunks: list[Any], architecture: Architecture, is_third: bool) 
     for layer in (layer for chunk in chunks for layer in chunk.decoder.layers):
         path, core = f"decoder.layers.{layer.layer_number - 1}", layer.self_attention.core_attention
         theirs = core.config.window_size if is_third else core.window_size
-        ours = architecture.window if layer.layer_number - 1 in architecture.window_layers else None
-        if (window := theirs[0] + 1 if theirs and theirs[0] >= 0 else None) != ours:
+        expected = architecture.window if layer.layer_number - 1 in architecture.window_layers else None
+        if (window := theirs[0] + 1 if theirs and theirs[0] >= 0 else None) != expected:
             raise UnsupportedError(
-                f"{path} has a window of {window} tokens, but the model's config gives {ours}. Before 0.4, "
+                f"{path} has a window of {window} tokens, but the model's config gives {expected}. Before 0.4, "
                 "Megatron-Bridge made Gemma 3's one too long; upgrade it, or give window_size in config_overrides."
             )
         if not is_third:
@@ -131,10 +131,8 @@ def _check_gemma(chunks: list[Any], architecture: Architecture, is_third: bool) 
     for module, settings in ropes if architecture.window else ropes[:1]:
         assert settings is not None
         theirs = module.inv_freq.cpu().double() / (module.seq_len_interpolation_factor or 1)
-        expected = rope.RotaryEmbedding(settings, architecture.kv_channels).frequencies() / (
-            settings.interpolation_factor or 1
-        )
-        if not torch.allclose(expected, theirs, rtol=1e-5, atol=0):
+        ours = rope.RotaryEmbedding(settings, architecture.kv_channels).frequencies()
+        if not torch.allclose(ours / (settings.interpolation_factor or 1), theirs, rtol=1e-5, atol=0):
             raise UnsupportedError(rope.OTHER_FREQUENCIES)
 
 
