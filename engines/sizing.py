@@ -14,7 +14,7 @@ from megaroll.engines.scheduling.window_blocks import blocks_per_sequence
 from megaroll.engines.step import multimodal
 from megaroll.models.architecture import NativeVision
 from megaroll.models.language_model import LanguageModel
-from megaroll.models.parallel.groups import GATHERED_TOKENS
+from megaroll.models.parallel.groups import GATHERED_BYTES, GATHERED_TOKENS
 from megaroll.models.state import Recurrent, bytes_per_token, windowed
 from megaroll.models.vision.model import GPU_ROWS, VisionLanguageModel
 from megaroll.ops import native
@@ -184,13 +184,15 @@ def step_bytes(options: EngineOptions, model: LanguageModel) -> int:
         inner = max(inner, experts.topk * experts.ffn_hidden_size)
         outer = experts.topk * outer
     logits = min(tokens, _GPU.logits_rows) * shape.padded_vocab_size * (2 if shards == 1 else 3)
-    tokens = max(tokens, min(tokens * model.config.expert_model_parallel_size, GATHERED_TOKENS))
+    token_floats = 2 * inner // shards + outer
+    gathered = max(GATHERED_TOKENS * token_floats, GATHERED_BYTES // 4)
+    layer = max(tokens * token_floats, min(tokens * token_floats * model.config.expert_model_parallel_size, gathered))
     sequences = options.max_batch_size or _GPU.batch_size
     edits = 3 * min(sequences, _GPU.logits_rows) * shape.vocab_size  # token counts, biases and edited logits
     length = power_of_two(min(options.max_length or shape.max_positions, 1 << 20))
     cos_sin = sum(rope.head_size for rope in set(model.ropes))
     tables = length * cos_sin + min(sequences * length // options.block_size, 1 << 25)
-    passing = 4 * (tokens * (2 * inner // shards + outer) + logits)
+    passing = 4 * (layer + logits)
     if isinstance(model, VisionLanguageModel) and model.pre_process:
         tower, embeddings = vision_bytes(options, model)
         passing = max(passing, tower) + embeddings  # the tower is done before the layers start

@@ -83,7 +83,7 @@ class Lookahead:
         model_input = plan.model_input
         if model_input.needs_processing or model_input.multimodal or plan.scorings:
             return False
-        if model_input.wants_routes or model_input.wanted_details or model_input.masks is not None:
+        if model_input.wanted_details or model_input.masks is not None:
             return False
         if model_input.batch.slots and any(map(_needs_token_on_host, chunks)):
             return False

@@ -4,7 +4,7 @@ import logging
 from collections import deque
 
 from megaroll.base.errors import Failure, FailureKind
-from megaroll.engines.scheduling.scheduler import Scheduler
+from megaroll.engines.scheduling.scheduler import Scheduler, Step
 from megaroll.engines.step.lookahead import Lookahead
 from megaroll.engines.step.model_input import StepPlan
 from megaroll.engines.step.output_processor import OutputProcessor
@@ -27,6 +27,7 @@ class StepLoop:
         self._ep_leaders = self._ranks.ep_leaders
         self._lookahead = Lookahead(scheduler, runner.sampler.max_rows) if runner.can_run_ahead else None
         self._ahead: StepPlan | None = None  # a step that has been launched before the scheduler knows of it
+        self._held_back: StepPlan | None = None  # one that would have been, but another replica could not join it
 
     def step(self) -> None:
         """Fill the pipeline, and commit its oldest step. The lock is free while the model runs."""
@@ -54,19 +55,29 @@ class StepLoop:
 
     def _plan(self) -> StepPlan | None:
         with self.scheduler.lock:
-            plan = self._plan_class(self.scheduler.schedule(self._ranks.num_stages), self.runner.resident)
-        if not self.any_in_ep_group(bool(plan.step.chunks))[0]:
+            plan = self._held_back
+            self._held_back = None
+            if plan is None or self._lookahead is None or not self._lookahead.adopt(plan):
+                plan = self._plan_class(self.scheduler.schedule(self._ranks.num_stages), self.runner.resident)
+        if not self.any_in_ep_group(bool(plan.step.chunks or plan.step.decodes))[0]:
             return None
         self._in_flight.append(plan)
         return plan
 
     def _launch_ahead(self) -> None:
+        """The replicas that share experts do so together or not at all. One with no requests only serves the others."""
         if self._lookahead is None or not self._in_flight:
             return
+        plan = self._in_flight[0]
         with self.scheduler.lock:
-            self._ahead = self._lookahead.plan_after(self._in_flight[0])
-        if self._ahead is not None:
+            ahead = self._lookahead.plan_after(plan) if plan.sample_slots else None
+            is_behind = ahead is None and bool(self.scheduler.requests)
+        any_ahead, any_behind = self.any_in_ep_group(ahead is not None, is_behind)
+        if any_ahead and not any_behind:
+            self._ahead = ahead or self._plan_class(Step(), self.runner.resident)
             self.runner.launch(self._ahead.model_input)
+        else:
+            self._held_back = ahead  # planning it has taken blocks, so it cannot be dropped
 
     def _adopt_ahead(self) -> None:
         if self._lookahead is None or self._ahead is None:
@@ -74,10 +85,11 @@ class StepLoop:
         ahead = self._ahead
         self._ahead = None
         with self.scheduler.lock:
-            if self._lookahead.adopt(ahead):
-                self._in_flight.append(ahead)
-            else:
-                self.runner.forget_outputs()
+            is_wanted = self._lookahead.adopt(ahead)
+        if self.any_in_ep_group(is_wanted)[0]:
+            self._in_flight.append(ahead)
+        else:
+            self.runner.forget_outputs()
 
     def _finish_oldest(self) -> None:
         if not self._in_flight:

@@ -64,8 +64,7 @@ class Runner:
         self.sampler = Sampler(self.stage, self.adapters, defaults.logits_rows, self.num_threads)
         self._transport = Transport(model)
         self._outputs: deque[PendingOutput | None] = deque()  # None while the last stage has yet to send it
-        # A pipeline overlaps its steps anyway, and the replicas of an EP group must agree on each step.
-        self.can_run_ahead = self.stage.runs_ahead and ranks.num_stages == 1 and ranks.ep_group == ranks.replica
+        self.can_run_ahead = self.stage.runs_ahead and ranks.num_stages == 1  # a pipeline overlaps its steps anyway
 
     def warm_up(self) -> None:
         """All ranks must call."""
@@ -171,13 +170,13 @@ class Runner:
             with self.adapters.applied(batch), routed_experts.recorded(model, model_input) as routes:
                 hidden = self.stage.forward(batch, self._embed(model_input) if model.pre_process else hidden)
             if routes is not None and not model.pre_process:
-                routes |= self._transport.receive_routes()
+                routes.of_earlier_stages = self._transport.receive_routes()
             if model.post_process:
                 output = self._sample(hidden, model_input) if self._mtp is None else self._draft(hidden, model_input)
                 return output if routes is None else output._replace(routes=routes)
             self._transport.send_hidden(hidden)
             if routes is not None:
-                self._transport.send_routes(routes)
+                self._transport.send_routes(routes.wait())
             return None
 
     @contextmanager

@@ -11,7 +11,7 @@ from megaroll.controllers.details import Detail, Wanted
 from megaroll.engines.scheduling.sequence import Draft
 from megaroll.engines.step.details import SampledLogits
 from megaroll.engines.step.model_input import ModelInput
-from megaroll.engines.step.routed_experts import Routes
+from megaroll.engines.step.routed_experts import PendingRoutes, Routes
 from megaroll.models.lora.slots import AdapterSlots, output_slots
 from megaroll.models.stages.stage import Stage
 from megaroll.ops import native
@@ -31,12 +31,13 @@ class PendingOutput(NamedTuple):
 
     sampler_output: SamplerFuture
     raw_logits: dict[int, np.ndarray]
-    routes: Routes | None = None
+    routes: PendingRoutes | Routes | None = None
     drafts: Sequence[Draft] = ()
     details: dict[int, Detail] | None = None
 
     def wait(self) -> ModelOutput:
-        return ModelOutput(self.sampler_output.wait(), self.raw_logits, self.routes, self.drafts, self.details)
+        routes = self.routes.wait() if isinstance(self.routes, PendingRoutes) else self.routes
+        return ModelOutput(self.sampler_output.wait(), self.raw_logits, routes, self.drafts, self.details)
 
 
 class Sampler:
@@ -57,6 +58,8 @@ class Sampler:
         needs_logits = model_input.needs_processing or model_input.wanted_details
         if 0 < len(hidden) <= self.max_rows and not needs_logits and slots is None:  # nearly always
             return PendingOutput(self._stage.sample(hidden, model_input.sampling_metadata, model_input.masks), {})
+        if self._stage.samples_any_rows and not needs_logits and slots is None:
+            return self._sample_many_rows(hidden, model_input)
         return self._sample_in_parts(hidden, model_input, slots)
 
     def sample_processed(
@@ -81,6 +84,21 @@ class Sampler:
             return SampledLogits(self._stage, logits, edited, masks, num_added_tokens).details(
                 metadata, indexes, wanted
             )
+
+    def _sample_many_rows(self, hidden: Tensor, model_input: ModelInput) -> PendingOutput:
+        """As when scoring a long text. The stage need not gather the logits, and is waited for only at the end."""
+        parts, rows = np.divmod(model_input.sampling_metadata["row"], self.max_rows)
+        pending = []
+        for part in np.unique(parts).tolist():
+            indexes = np.flatnonzero(parts == part)
+            metadata = model_input.sampling_metadata[indexes]
+            metadata["row"] = rows[indexes]
+            some = hidden[part * self.max_rows : (part + 1) * self.max_rows]
+            pending.append((indexes, self._stage.sample(some, metadata, model_input.masks)))
+        output = SamplerOutput.empty(model_input.sampling_metadata)
+        for indexes, future in pending:
+            output.put(indexes, future.wait())
+        return PendingOutput(output, {})
 
     def _sample_in_parts(self, hidden: Tensor, model_input: ModelInput, slots: np.ndarray | None) -> PendingOutput:
         output = SamplerOutput.empty(model_input.sampling_metadata)

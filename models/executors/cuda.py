@@ -1,10 +1,10 @@
 """The GPU's fast path: few kernel launches a layer, which a CUDA graph can capture.
 
-Nothing here waits for the GPU, unless experts are spread over ranks and the step is not for a graph.
+Nothing here waits for the GPU, but for the steps with expert parallelism that `FusedExperts.can_gather` refuses.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -20,27 +20,19 @@ from megaroll.models.layers.norm import Norm
 from megaroll.models.layers.recurrent_core import RecurrentCore
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives
-from megaroll.models.parallel.cuda_collectives import OwnRows, Share, exchange_parts
+from megaroll.models.parallel.cuda_collectives import OwnRows, PartialSums, Share, exchange_parts
 from megaroll.ops.cuda import attention, cache, latent, products, rowwise
 from megaroll.ops.cuda.experts import Shared
 from megaroll.ops.cuda.work_lists import Shape, WorkLists
 from megaroll.ops.interface import Activation
-
-
-class PartialSums(NamedTuple):
-    """A `row_linear` whose terms are yet to be added, which the kernel of `add_norm` does on its way."""
-
-    parts: Tensor  # [parts, tokens, width]
-    bias: Tensor | None
-    dtype: torch.dtype  # of the finished sum
-    group: collectives.Group = None  # the ranks whose parts join ours
-
 
 CudaValue = Tensor | PartialSums | OwnRows
 
 
 class CudaExecutor:
     """An `Executor` that launches kernels. It holds the addresses of experts' weights: make a new one if they move."""
+
+    ep_tokens: Sequence[int] = ()  # set before a step without a graph: the tokens of each rank of the EP group
 
     # Of the `run` in progress.
     _batch: PagedBatch
@@ -72,10 +64,19 @@ class CudaExecutor:
         """
         self._batch = batch
         self._work = work
+        self._start(hidden, for_graph)
+        return finished(decoder_stack(self, self._layers, cast(CudaValue, hidden), final_norm, deepstack))
+
+    def serve_experts(self, no_rows: Tensor) -> None:
+        """In place of a `run` without a graph, for a rank that only has to run its experts for the others."""
+        self._start(no_rows, False)
+        for layer in self._experts:
+            self.experts(no_rows, layer)
+
+    def _start(self, hidden: Tensor, for_graph: bool) -> None:
         self._for_graph = for_graph
         if self._experts:
             self._counts = hidden.new_zeros(len(self._experts), self._most_experts, dtype=torch.int32)
-        return finished(decoder_stack(self, self._layers, cast(CudaValue, hidden), final_norm, deepstack))
 
     def report_routes(self, size: int, num_tokens: int) -> None:
         """After a graph of `size` has run: add its real tokens' experts to each layer's `routes`, if that is a list."""
@@ -162,16 +163,20 @@ class CudaExecutor:
         assert isinstance(layer, ExpertLayer)
         x = finished(x)
         experts = self._experts[layer]
-        if collectives.size_of(layer.ep_group) > 1 and not self._for_graph:
-            return layer(x, partials=experts.partials)[0]  # it sends only the rows that have to travel
+        sizes: Sequence[int] = [len(x)] * collectives.size_of(layer.ep_group)
+        if len(sizes) > 1 and not self._for_graph:
+            sizes = self.ep_tokens
+            if not experts.can_gather(sum(sizes)):
+                return layer(x, partials=experts.partials)[0]  # it sends only the rows that have to travel
         shared = None
-        if (mlp := layer.shared_experts) is not None:
+        if (mlp := layer.shared_experts) is not None and len(x):
             activated = self.column_linear(x, mlp.linear_fc1, activation_of(mlp))
             output = finished(self.row_linear(activated, mlp.linear_fc2)._replace(bias=None))
             shared = Shared(output, x, mlp.gate_weight)
+        counts = self._counts[experts.index]
         if layer.fc2_latent_proj is None:
-            return experts.run(x, shared, self._counts[experts.index], self._for_graph)
-        out = layer.fc2_latent_proj(finished(experts.run(x, None, self._counts[experts.index], self._for_graph)))
+            return experts.run(x, shared, counts, sizes, self._for_graph)
+        out = layer.fc2_latent_proj(finished(experts.run(x, None, counts, sizes, self._for_graph)))
         return out if shared is None else out + shared.out
 
     def call(self, function: Callable[[Tensor], Tensor], x: CudaValue, width: int) -> Tensor:

@@ -15,12 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megaroll.models import compat
-from megaroll.models.executors.cuda import CudaExecutor, CudaValue, PartialSums, finished
+from megaroll.models.executors.cuda import CudaExecutor, CudaValue, finished
 from megaroll.models.layers.decoder_layer import DecoderLayer
 from megaroll.models.layers.linear import ColumnLinear, RowLinear
 from megaroll.models.layers.norm import L2Norm, Norm
 from megaroll.models.lora import active
 from megaroll.models.parallel import collectives
+from megaroll.models.parallel.cuda_collectives import PartialSums
 from megaroll.ops.cuda import rowwise
 from megaroll.ops.interface import Activation
 

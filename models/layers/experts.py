@@ -230,9 +230,7 @@ class ExpertLayer(MoELayer, Block):
         inputs = autograd.spread(routed, order, inverse, experts.shape[1]), _permuted(weights.flatten(), order, inverse)
         rows, scales = (mappings.scale_grad(part, self.copies) for part in inputs)
         outputs = mappings.scale_grad(run(rows, scales, counts, partials or self._own_partials), 1 / self.copies)
-        out, *later = _permuted(outputs, inverse, order).unflatten(0, experts.shape).unbind(1)
-        for output in later:
-            out = out + output
+        out = grouped_experts.add_outputs(_permuted(outputs, inverse, order), experts, self.config.num_moe_experts)
         if self.fc2_latent_proj is not None:
             out = self.fc2_latent_proj(out)
         if self.shared_experts is not None:
@@ -266,10 +264,10 @@ class ExpertLayer(MoELayer, Block):
         local = self.num_local_experts
         ones = [1] * collectives.size_of(group)
         arriving = collectives.exchange_rows(counts.view(-1, local), ones, ones, group)  # [rank, our expert]
-        sent = counts.view(-1, local).sum(1).tolist()
-        received = arriving.sum(1).tolist()
+        sent, received = torch.stack([counts.view(-1, local), arriving]).sum(2).tolist()  # the one wait for a GPU
         rows, weights = (mappings.exchange_rows(part, sent, received, group) for part in (rows, weights))
-        experts = torch.arange(local, device=rows.device).repeat(len(ones)).repeat_interleave(arriving.flatten())
+        experts = torch.arange(local, device=rows.device).repeat(len(ones))
+        experts = experts.repeat_interleave(arriving.flatten(), output_size=len(rows))
         order = experts.argsort(stable=True)
         inverse = order.argsort()
         rows, weights = (_permuted(part, order, inverse) for part in (rows, weights))

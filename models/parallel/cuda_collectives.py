@@ -1,10 +1,11 @@
 """The collectives of the GPU's fast path. They have fixed shapes and only move bytes: kernels do the adding, in order.
 
-A small sum over the TP ranks is bound by latency, and takes one all-gather of the float32 parts. In a large one, each
-rank gets all parts of its share of the rows, and later gathers the finished rows in the activations' precision. That
-is 1.5 times the bytes of a bfloat16 all-reduce.
+A small sum over the TP ranks is bound by latency, and takes one all-gather of the float32 parts: TP times the bytes of
+a bfloat16 all-reduce. In a large one, each rank gets all parts of its share of the rows, and later gathers the finished
+rows in the activations' precision. That is two collectives, and 1.5 times those bytes.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from megaroll.base.rounding import cdiv
 from megaroll.models.parallel.collectives import Group, exchange_rows, rank_in, size_of
 from megaroll.ops.cuda import products
 
-GATHERED_BYTES = 2 << 20  # up to here, the extra bytes should take NVLink less time than a second collective does
+COLLECTIVE_BYTES = 2 << 20  # NVLink should move these in about the 6 µs that a further collective takes
 
 # torch 2.13 renamed it.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -62,11 +63,33 @@ class OwnRows(NamedTuple):
     share: Share
 
 
+class PartialSums(NamedTuple):
+    """A sum whose terms are yet to be added, which the kernel of `add_norm` does on its way."""
+
+    parts: Tensor  # [parts, tokens, width]
+    bias: Tensor | None
+    dtype: torch.dtype  # of the finished sum
+    group: Group = None  # the ranks whose parts join ours
+
+
 def all_gather(rows: Tensor, group: Group) -> Tensor:
     """The ranks' `rows`, end to end."""
     out = rows.new_empty(size_of(group) * len(rows), *rows.shape[1:])
     _all_gather(out, rows.contiguous(), group=group)
     return out
+
+
+def gather_uneven(rows: Tensor, sizes: Sequence[int], group: Group) -> Tensor:
+    """`all_gather`, where rank r has `sizes[r]` rows."""
+    if len(set(sizes)) == 1:
+        return all_gather(rows, group)
+    return exchange_rows(rows.repeat(len(sizes), 1), [len(rows)] * len(sizes), list(sizes), group)
+
+
+def to_owners(x: Tensor, sizes: Sequence[int], group: Group) -> Tensor:
+    """Rank r gets the next `sizes[r]` rows of every rank's `x`, as [ranks, rows, width]."""
+    ours = sizes[rank_in(group)]
+    return exchange_rows(x, list(sizes), [ours] * len(sizes), group).view(len(sizes), ours, x.shape[1])
 
 
 def exchange_parts(parts: Tensor, group: Group, unit: int = 1) -> tuple[Tensor, Share]:
@@ -79,9 +102,8 @@ def exchange_parts(parts: Tensor, group: Group, unit: int = 1) -> tuple[Tensor, 
     if ranks == 1:
         return parts, Share(rows // unit)
     partial = products.add_parts(parts, torch.float32)
-    if ranks * partial.nbytes <= GATHERED_BYTES:
+    extra_bytes = (ranks - 1) * (1 - 1.5 / ranks) * partial.nbytes  # of one collective, over those of two
+    if extra_bytes <= COLLECTIVE_BYTES:
         return all_gather(partial, group).view(ranks, rows, width), Share(rows // unit)
     share = Share(rows // unit, group)
-    sent = [share.size(rank) * unit for rank in range(ranks)]
-    ours = sent[rank_in(group)]
-    return exchange_rows(partial, sent, [ours] * ranks, group).view(ranks, ours, width), share
+    return to_owners(partial, [share.size(rank) * unit for rank in range(ranks)], group), share

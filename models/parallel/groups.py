@@ -12,6 +12,7 @@ from megaroll.models.parallel.collectives import Group
 
 # In a CUDA graph, each rank of an EP group has room for the tokens of all. Beyond these, the step runs without one.
 GATHERED_TOKENS = 4096
+GATHERED_BYTES = 4 << 30  # the most that such room may take in a step without a graph
 
 
 def check_world(layout: Layout) -> None:

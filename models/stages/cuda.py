@@ -17,7 +17,8 @@ from megaroll.models.executors.vendor import VendorExecutor
 from megaroll.models.language_model import LanguageModel
 from megaroll.models.layers.rope import RotaryEmbedding
 from megaroll.models.lora import active
-from megaroll.models.parallel import collectives, mappings
+from megaroll.models.parallel import collectives
+from megaroll.models.parallel.cuda_collectives import Share, all_gather, to_owners
 from megaroll.models.parallel.groups import GATHERED_TOKENS
 from megaroll.models.stages.batch import NO_STATE, ZERO_STATE, Batch, as_numpy
 from megaroll.models.stages.block_tables import BlockTables
@@ -28,7 +29,7 @@ from megaroll.ops.cuda import runtime, sampling, work_lists
 from megaroll.ops.cuda.cache import PagedCache
 from megaroll.ops.cuda.edits import LogitsEditor
 from megaroll.ops.cuda.recurrence import StateSlots
-from megaroll.ops.cuda.sampling import PendingSamplerOutput
+from megaroll.ops.cuda.sampling import OwnEntries, PendingSamplerOutput
 from megaroll.ops.interface import AttentionMetadata, CosSin
 from megaroll.ops.recurrence import StateMetadata
 from megaroll.ops.sampler_types import EDITS_NOT_FINITE, SAMPLING_METADATA, LogitsEdits
@@ -39,6 +40,7 @@ _POSITIONS, _TABLE_STARTS = map(DeviceBatch._fields.index, ("positions", "table_
 
 class CudaStage(Stage):
     runs_ahead = True
+    samples_any_rows = True
 
     def __init__(self, model: LanguageModel, options: StageOptions) -> None:
         super().__init__(model, options)
@@ -96,27 +98,53 @@ class CudaStage(Stage):
             self._run(Batch(), None)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return mappings.gather_from_region(self._logits_shard(hidden), self.model.pg_collection.tp, -1)
+        shard = self._logits_shard(hidden)
+        if collectives.size_of(self.model.pg_collection.tp) == 1:
+            return shard
+        return self._stacked(shard).transpose(0, 1).flatten(1)
 
     def _logits_shard(self, hidden: Tensor) -> Tensor:
         head = self.model.output_layer
         return head.capped(self._executor.logits(hidden, head))
 
     def sample(self, hidden: Tensor, metadata: np.ndarray, masks: np.ndarray | None = None) -> PendingSamplerOutput:
-        """Does not wait. Every rank samples the same tokens, and so can `feed` them to its next step."""
-        tp = self.model.pg_collection.tp
+        """Does not wait. Every rank gets the same tokens, and so can `feed` them to its next step."""
         is_plain = masks is None and not self.banned_tokens and sampling.works_on_shards(metadata)
-        if collectives.size_of(tp) > 1 and len(hidden) >= MIN_SHARDED_ROWS and is_plain:
-            shards = sampling.Shards(collectives.rank_in(tp), lambda x: torch.stack(collectives.gather(x, tp)))
+        if is_plain and self._keeps_sharded(hidden):
+            shards = sampling.Shards(collectives.rank_in(self.model.pg_collection.tp), self._stacked)
             return self._sample(self._logits_shard(hidden), metadata, shards=shards)
-        return self._sample(self.logits(hidden), metadata, masks=masks)
+        logits, metadata, ours = self._whole_rows(hidden, metadata)
+        return self._sample(logits, metadata, None, masks, ours)
 
     def edit_and_sample(
         self, hidden: Tensor, metadata: np.ndarray, edits: LogitsEdits, masks: np.ndarray | None
     ) -> PendingSamplerOutput:
-        logits = self.logits(hidden)
-        metadata, edited = self._editor.edit(logits, metadata, edits, self._sampled_tokens, bool(self.banned_tokens))
-        return self._sample(logits, metadata, edited, masks)
+        logits, metadata, ours = self._whole_rows(hidden, metadata)
+        indexes = None if ours is None else ours.indexes
+        copies_all = bool(self.banned_tokens)
+        metadata, edited = self._editor.edit(logits, metadata, edits, self._sampled_tokens, copies_all, indexes)
+        return self._sample(logits, metadata, edited, masks, ours)
+
+    def _keeps_sharded(self, hidden: Tensor) -> bool:
+        return collectives.size_of(self.model.pg_collection.tp) > 1 and len(hidden) >= MIN_SHARDED_ROWS
+
+    def _whole_rows(self, hidden: Tensor, metadata: np.ndarray) -> tuple[Tensor, np.ndarray, OwnEntries | None]:
+        """Logits over the whole vocabulary, and their entries. With TP, only those of this rank's share of the rows."""
+        if not self._keeps_sharded(hidden):
+            return self.logits(hidden), metadata, None
+        tp = self.model.pg_collection.tp
+        share = Share(len(hidden), tp)
+        sizes = [share.size(rank) for rank in range(collectives.size_of(tp))]
+        logits = to_owners(self._logits_shard(hidden), sizes, tp).transpose(0, 1).flatten(1)
+        owners, rows = np.divmod(metadata["row"], share.most)
+        indexes = np.flatnonzero(owners == collectives.rank_in(tp))
+        ours = metadata[indexes]
+        ours["row"] = rows[indexes]
+        return logits, ours, OwnEntries(indexes, metadata, self._stacked)
+
+    def _stacked(self, x: Tensor) -> Tensor:
+        """Every TP rank's `x`."""
+        return all_gather(x[None], self.model.pg_collection.tp)
 
     def _sample(
         self,
@@ -124,7 +152,7 @@ class CudaStage(Stage):
         metadata: np.ndarray,
         edited: Tensor | None = None,
         masks: np.ndarray | None = None,
-        shards: sampling.Shards | None = None,
+        shards: sampling.Shards | OwnEntries | None = None,
     ) -> PendingSamplerOutput:
         metadata, edited = self._without_banned_tokens(logits[:, : self.vocab_size], metadata, edited)
         sizes = self.vocab_size, self.softmax_size
@@ -192,15 +220,17 @@ class CudaStage(Stage):
         size = None if needs_launches else padded_size(len(batch.tokens))
         others_capture = False
         if self._spreads_experts:
-            size, others_capture = self._agree_on_graph(size)
+            size, others_capture = self._agree_on_graph(size, len(batch.tokens))
         if size is not None:
             return self._replay(batch, hidden, size, others_capture)
         if batch.tokens:
             return self._run_eagerly(batch, hidden)
-        self.model.serve_experts()
-        return torch.empty(0)
+        model = self.model
+        no_rows = torch.empty(0, model.config.hidden_size, dtype=model.activation_dtype, device=model.device)
+        self._executor.serve_experts(no_rows)
+        return no_rows
 
-    def _agree_on_graph(self, size: int | None) -> tuple[int | None, bool]:
+    def _agree_on_graph(self, size: int | None, num_tokens: int) -> tuple[int | None, bool]:
         """The ranks that share experts all run the largest of their graphs, or all run none.
 
         Also returns whether any of them has yet to capture it. Then all must, as in `_find_weights`.
@@ -208,8 +238,11 @@ class CudaStage(Stage):
         ranks = self.model.ranks
         replays = {} if self._graphs is None else self._graphs.replays
         captured = {key.num_tokens for key in replays if key == _graph_key(key.num_tokens)}
-        sizes, all_captured = zip(*ranks.exchange(ranks.stage_peers, (size, captured)), strict=True)
-        if None in sizes or max(sizes) * collectives.size_of(self.model.pg_collection.ep) > GATHERED_TOKENS:
+        sizes, all_captured, tokens = zip(*ranks.exchange(ranks.stage_peers, (size, captured, num_tokens)), strict=True)
+        ep = self.model.pg_collection.ep
+        if None in sizes or max(sizes) * collectives.size_of(ep) > GATHERED_TOKENS:
+            peers = dist.get_process_group_ranks(ep)
+            self._executor.ep_tokens = [tokens[ranks.stage_peers.index(rank)] for rank in peers]
             return None, False
         largest = max(sizes)
         return largest, any(largest not in each for each in all_captured)

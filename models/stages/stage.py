@@ -47,6 +47,7 @@ class Stage:
     """
 
     runs_ahead = False  # whether a batch may `feed` on tokens that `sample` has yet to deliver
+    samples_any_rows = False  # whether `sample` also takes a part of the rows that `forward` has returned
     resident = Resident()
     first_positions = 2048  # of the cos/sin cache
 

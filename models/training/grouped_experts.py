@@ -13,6 +13,7 @@ from megaroll.models.layers.linear import ColumnLinear, HasMatrix, RowLinear
 from megaroll.models.layers.mlp import activation_of
 from megaroll.models.lora import active
 from megaroll.models.training import autograd
+from megaroll.ops.backends import uses_triton
 from megaroll.ops.training import training_kernels_for
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -41,6 +42,29 @@ def partials(experts: Sequence[Any], rows: Tensor, weights: Tensor, counts: Tens
         hidden = hidden + biases.repeat_interleave(counts, 0, output_size=len(rows)).to(hidden.dtype)
     hidden = (autograd.activate(hidden, activation_of(experts[0])) * weights[:, None]).to(rows.dtype)
     return _multiply(second, hidden, counts, second[0].leaves, wide=True)
+
+
+def add_outputs(rows: Tensor, experts: Tensor, num_experts: int) -> Tensor:
+    """The sum of each token's consecutive `rows`, which its `experts` [tokens, k] gave, in the engine's order."""
+    if uses_triton(rows.device):
+        return _AddInTree.apply(rows, experts, num_experts)
+    out, *later = rows.unflatten(0, experts.shape).unbind(1)
+    for output in later:
+        out = out + output
+    return out
+
+
+class _AddInTree(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, experts: Tensor, num_experts: int) -> Tensor:
+        from megaroll.ops.cuda.experts import Held, combine
+
+        ctx.topk = experts.shape[1]
+        return combine(rows.contiguous()[None], experts.contiguous(), None, rows.dtype, Held.all_of(num_experts))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.repeat_interleave(ctx.topk, 0), None, None
 
 
 def _multiply(linears: Sequence[HasMatrix], x: Tensor, counts: Tensor, leaves: int, wide: bool) -> Tensor:

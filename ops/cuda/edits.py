@@ -36,11 +36,18 @@ class LogitsEditor:
         self._biases = torch.empty(1, self._vocab_size, dtype=torch.float32, device=self._device)
 
     def edit(
-        self, logits: Tensor, metadata: np.ndarray, edits: LogitsEdits, sampled: Tensor | None, copies_all: bool
+        self,
+        logits: Tensor,
+        metadata: np.ndarray,
+        edits: LogitsEdits,
+        sampled: Tensor | None,
+        copies_all: bool,
+        ours: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Tensor]:
         """The metadata with `edited_row` set, and those rows. `sampled` are the previous step's tokens.
 
-        With `copies_all`, an entry with no edit gets a row too.
+        With `copies_all`, an entry with no edit gets a row too. `metadata` may be only the entries at `ours`; the
+        tokens of all are counted.
         """
         self._start(edits.new_slots)
         if edits.new_tokens:
@@ -50,11 +57,12 @@ class LogitsEditor:
             sources = np.stack([fed["slot"].astype(np.int64) * self._vocab_size, fed["feed"]])
             starts, indexes = runtime.upload(sources, self._device)
             self._count(starts + sampled.index_select(0, indexes).clamp(min=0))  # one that failed ends its sequence
-        chosen = np.flatnonzero((edits.entries["slot"] >= 0) | copies_all)
+        entries = edits.entries if ours is None else edits.entries[ours]
+        chosen = np.flatnonzero((entries["slot"] >= 0) | copies_all)
         metadata = metadata.copy()
         metadata["edited_row"][chosen] = np.arange(len(chosen))
         sources = np.stack([metadata["row"][chosen], metadata["position"][chosen]], axis=1)
-        tables = (runtime.upload(table, self._device) for table in (edits.entries[chosen].view(np.int32), sources))
+        tables = (runtime.upload(table, self._device) for table in (entries[chosen].view(np.int32), sources))
         out = self._biases.new_empty(len(chosen), self._vocab_size)
         block = min(2048, power_of_two(self._vocab_size))
         runtime.launch(

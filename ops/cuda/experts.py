@@ -1,9 +1,13 @@
 """The two ends of a mixture of experts: routing, and the ordered sum of a token's outputs.
 
-They follow `models/layers/experts.py` operation for operation. Row `token * topk + slot` is a token's copy for the
+Routing follows `models/layers/experts.py` operation for operation. Row `token * topk + slot` is a token's copy for the
 slot-th of its experts. No row is ever moved: the products find an expert's rows in its list of members.
+
+The experts are divided into up to 32 equal runs. A token's outputs are added in expert order within a run, and the runs
+in a balanced tree. A rank of an EP group then holds a subtree, and sends one row for each token.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -18,6 +22,7 @@ from megaroll.ops.cuda.products import Stack
 from megaroll.ops.cuda.runtime import launch
 from megaroll.ops.experts import RouterSettings
 
+_MAX_RUNS = 32
 _LOWEST = constexpr(-(1 << 63))
 
 
@@ -27,11 +32,16 @@ class Routing(NamedTuple):
     members: Tensor  # int32 [local experts, tokens]: each one's rows, in any order
 
 
-class Biases(NamedTuple):
-    """Those of the second product, for the experts from `first_expert` on."""
+class Held(NamedTuple):
+    """The experts whose rows are there to be added, of a layer's `total`, and the biases of their second product."""
 
-    stack: Stack
-    first_expert: int = 0
+    total: int
+    experts: range
+    biases: Stack | None = None
+
+    @classmethod
+    def all_of(cls, total: int) -> "Held":
+        return cls(total, range(total))
 
 
 class Shared(NamedTuple):
@@ -74,40 +84,49 @@ def route(
     return routing
 
 
+def holds_subtrees(num_experts: int, ranks: int) -> bool:
+    """Whether the balanced sum of what `combine` gives each of so many ranks is what it would give one."""
+    return math.gcd(num_experts, _MAX_RUNS) % ranks == 0
+
+
 def combine(
     parts: Tensor,
-    experts: Tensor,
-    weights: Tensor,
+    experts: Tensor | None,
+    weights: Tensor | None,
     dtype: torch.dtype,
-    biases: Biases | None = None,
+    held: Held,
     shared: Shared | None = None,
     experts_per_part: int = 0,
 ) -> Tensor:
-    """Add each token's rows in order, with their experts' weighted `biases`, and then `shared`.
+    """Add each token's rows, with their experts' biases times `weights`, and then `shared`.
 
     A row is the balanced sum of its `parts` [parts, rows, width]. With `experts_per_part`, the parts come from the
     ranks that hold so many experts each, and a row is read from its expert's part alone.
+    With no `experts`, each token has one row.
     """
-    tokens, topk = experts.shape
-    width = parts.shape[2]
-    assert parts.is_contiguous() and parts.shape[1] == tokens * topk
-    assert biases is None or biases.stack.like.dtype == dtype
+    _, num_rows, width = parts.shape
+    tokens, topk = (num_rows, 1) if experts is None else experts.shape
+    assert parts.is_contiguous() and num_rows == tokens * topk
+    assert held.biases is None or held.biases.like.dtype == dtype
     out = parts.new_empty(tokens, width, dtype=dtype)
-    has_gate = shared is not None and shared.gate_weight is not None
-    columns = power_of_two(width) if has_gate else min(1024, power_of_two(width))
+    columns = min(1024, power_of_two(width))
     rows = max(1, 1024 // columns)
+    runs = math.gcd(held.total, _MAX_RUNS) if topk > 2 else 1  # two terms have only one order
     launch(
         _combine,
         (cdiv(tokens, rows), cdiv(width, columns)),
         *(parts, experts, weights, *(shared or (None, None, None)), out, tokens),
-        *((biases.stack.addresses, biases.first_expert, len(biases.stack.addresses)) if biases else (None, 0, 0)),
+        *(held.biases and held.biases.addresses, held.experts.start, len(held.experts)),
         WIDTH=width,
         TOPK=topk,
         PARTS=len(parts),
         EXPERTS_PER_PART=experts_per_part,
+        RUN=held.total // runs,
+        LEVELS=runs.bit_length() - 1,
         ROWS=rows,
         COLUMNS=columns,
-        num_warps=min(16, max(4, columns // 512)),
+        ALL_COLUMNS=power_of_two(width),
+        num_warps=8,
     )
     return out
 
@@ -248,6 +267,22 @@ def _route(
     tl.store(members + local.to(tl.int64) * count + places, rows, ours)
 
 
+@triton.jit
+def _leave_run(total: tensor, lefts: tl.tuple, changed: tensor, DTYPE: constexpr) -> tuple[tensor, tl.tuple]:
+    """Go on to a later run, whose number differs in the bits `changed`, or stay if there are none.
+
+    `total` is the sum of the present run. `lefts[level]` is the finished subtree to its left at that level, or zero.
+    """
+    kept = ()
+    for level in tl.static_range(len(lefts)):
+        merged = rounded(lefts[level] + total, DTYPE)  # replayed experts may come in any order, and none is lost
+        is_complete = (changed >> level) > 1
+        left = tl.where((changed >> level) == 1, merged, tl.where(is_complete, 0.0, lefts[level]))
+        kept += (left,)  # type: ignore[assignment]
+        total = tl.where(is_complete, merged, total)
+    return tl.where(changed > 0, 0.0, total), kept
+
+
 @triton.jit(
     do_not_specialize=["count", "first_expert", "local_experts"], do_not_specialize_on_alignment=["experts", "weights"]
 )
@@ -267,8 +302,11 @@ def _combine(
     TOPK: constexpr,
     PARTS: constexpr,
     EXPERTS_PER_PART: constexpr,
+    RUN: constexpr,
+    LEVELS: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
+    ALL_COLUMNS: constexpr,
 ) -> None:
     DTYPE: constexpr = out.dtype.element_ty
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -277,26 +315,39 @@ def _combine(
     inside = real & (columns < WIDTH)
     stride = count.to(tl.int64) * (TOPK * WIDTH)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    lefts = ()
+    for _ in tl.static_range(LEVELS):
+        lefts += (total,)  # type: ignore[assignment]
+    expert = tl.zeros((ROWS, 1), tl.int32)
     for slot in tl.static_range(TOPK):
         rows = tokens * TOPK + slot
-        expert = tl.load(experts + rows, real, 0)
+        previous = expert
+        if experts is not None:
+            expert = tl.load(experts + rows, real, 0).to(tl.int32)
+        local = expert - first_expert
+        is_held = real & (local >= 0) & (local < local_experts)
+        wanted = inside & is_held  # the other rows were never written
         first = parts + rows * WIDTH + columns
         if EXPERTS_PER_PART > 0:
-            output = tl.load(first + expert // EXPERTS_PER_PART * stride, inside, 0.0).to(tl.float32)
+            output = tl.load(first + expert // EXPERTS_PER_PART * stride, wanted, 0.0).to(tl.float32)
         else:
-            output = tree_sum(first, stride, inside, PARTS)
+            output = tree_sum(first, stride, wanted, PARTS)
         output = rounded(output, DTYPE)
         if biases is not None:
-            local = tl.minimum(tl.maximum(expert - first_expert, 0), local_experts - 1)  # others' rows are never used
-            bias = tl.load(tl.load(biases + local).to(out.dtype) + columns, inside, 0.0).to(tl.float32)
-            output = rounded(output + bias * tl.load(weights + rows, real, 0.0), DTYPE)
+            bias = tl.load(tl.load(biases + tl.where(is_held, local, 0)).to(out.dtype) + columns, wanted, 0.0)
+            output = rounded(output + bias.to(tl.float32) * tl.load(weights + rows, is_held, 0.0), DTYPE)
+        if LEVELS > 0 and slot > 0:
+            total, lefts = _leave_run(total, lefts, (previous // RUN) ^ (expert // RUN), DTYPE)
         total = rounded(total + output, DTYPE)
+    for level in tl.static_range(LEVELS):
+        total = rounded(lefts[level] + total, DTYPE)
     places = tokens * WIDTH + columns
     if shared is not None:
         output = tl.load(shared + places, inside, 0.0).to(tl.float32)
         if gate_weight is not None:
-            gate = tl.load(gate_weight + columns, columns < WIDTH, 0.0).to(tl.float32)
-            terms = tl.load(x + places, inside, 0.0).to(tl.float32) * gate
+            every = tl.arange(0, ALL_COLUMNS)[None, :]  # each program of a row works the gate out for itself
+            gate = tl.load(gate_weight + every, every < WIDTH, 0.0).to(tl.float32)
+            terms = tl.load(x + tokens * WIDTH + every, real & (every < WIDTH), 0.0).to(tl.float32) * gate
             output = rounded(output * applied(_halving_sum(terms, WIDTH), "sigmoid"), DTYPE)
         total += output
     tl.store(out + places, total, inside)

@@ -21,12 +21,13 @@ def row_sums(x: tensor) -> tensor:
 
 @triton.jit
 def tree_sum(first: tensor, stride: tensor, inside: tensor, PARTS: constexpr) -> tensor:
-    """The balanced sum of PARTS tiles in memory, `stride` apart."""
+    """The balanced sum of PARTS tiles in memory, `stride` apart. Each addition is rounded to their type."""
     if PARTS == 1:
         total = tl.load(first, inside, 0.0).to(tl.float32)
     else:
         total = tree_sum(first, stride, inside, PARTS // 2)
         total += tree_sum(first + PARTS // 2 * stride, stride, inside, PARTS - PARTS // 2)
+        total = rounded(total, first.dtype.element_ty)
     return total
 
 

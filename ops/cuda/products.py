@@ -25,7 +25,7 @@ from megaroll.ops.interface import Activation
 from megaroll.ops.reference import PlainMatrix
 
 _MOST_LEAVES = 4  # in one program of a full tile: a deeper tree would need more registers than a multiprocessor has
-_SHORT_SUM = 2048  # inputs
+SHORT_SUM = 2048  # inputs. Up to here, a large product on tensor cores has one part
 
 
 class Stack:
@@ -105,7 +105,11 @@ def multiply(
     experts = 1 if routed is None else len(routed.counts)
     members = None if routed is None else routed.members
     tile = _tile_for(x, matrix, leaves, is_gated, routed)
-    token_tiles = cdiv(rows, tile.tokens) if routed is None else min(rows, rows // tile.tokens + experts)
+    # A program with no tile still holds up a multiprocessor. So there are enough for twice this rank's share of the
+    # rows, and they repeat if it gets more.
+    repeats = routed is not None and routed.ranks > 2
+    likely = cdiv(2 * rows, routed.ranks) if routed is not None and repeats else rows
+    token_tiles = cdiv(rows, tile.tokens) if routed is None else min(rows, likely // tile.tokens + experts)
     unit = math.gcd(inputs // leaves, tile.inputs)  # tells the compiler how well the leaves are aligned
     out = x.new_empty(tile.parts, rows, outputs, dtype=dtype if tile.parts == 1 else torch.float32)
     runtime.launch(
@@ -118,6 +122,7 @@ def multiply(
         *(out, rows, token_tiles, experts, outputs, inputs, matrix.stride(0), inputs // leaves // unit),
         **activation_settings(activation),
         COPIES=1 if routed is None else routed.copies,
+        REPEATS=repeats,
         LEAVES=leaves // tile.parts,
         UNIT=unit,
         EXPERTS=power_of_two(experts),
@@ -171,7 +176,7 @@ def _choose_tile(
         stages = 4
     parts = cdiv(leaves, _MOST_LEAVES)
     # Float32 parts of a short sum take longer to write than to compute. Half a tile has the registers for all leaves.
-    if parts > 1 and on_tensor_cores and inputs <= _SHORT_SUM:
+    if parts > 1 and on_tensor_cores and inputs <= SHORT_SUM:
         tokens = min(tokens, 64)
         parts = 1
     if (whole := math.gcd(inputs // leaves, depth)) >= 32:  # so that no leaf ends in a half-empty step
@@ -187,12 +192,9 @@ def _choose_tile(
 
 
 @triton.jit
-def _expert_rows(
-    counts: tensor, experts: tensor, tile: tensor, EXPERTS: constexpr, TOKENS: constexpr
-) -> tuple[tensor, tensor, tensor, tensor]:
+def _expert_rows(sizes: tensor, tile: tensor, TOKENS: constexpr) -> tuple[tensor, tensor, tensor, tensor]:
     """The expert of a tile, the tile's first sorted row, and the start and the end of that expert's."""
-    each = tl.arange(0, EXPERTS)
-    sizes = tl.load(counts + each, each < experts, 0).to(tl.int32)
+    each = tl.arange(0, sizes.shape[0])
     tiles = (sizes + TOKENS - 1) // TOKENS
     before = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(before.to(tl.int32), 0)
@@ -243,6 +245,7 @@ def _multiply(
     FUNCTION: constexpr,
     GATED: constexpr,
     COPIES: constexpr,
+    REPEATS: constexpr,
     LEAVES: constexpr,
     UNIT: constexpr,
     EXPERTS: constexpr,
@@ -255,75 +258,84 @@ def _multiply(
     band_programs = 8 * ((outputs + OUTPUTS - 1) // OUTPUTS)
     band, place = tl.program_id(0) // band_programs * 8, tl.program_id(0) % band_programs
     height = tl.minimum(token_tiles - band, 8)
-    first_row, end_row = (band + place % height) * TOKENS, rows
+    first_tile = band + place % height
+    turns = 1  # as a constant, it leaves no loop
     if counts is not None:
-        expert, first_row, start_row, end_row = _expert_rows(counts, experts, band + place % height, EXPERTS, TOKENS)
-        if expert >= experts:
+        sizes = tl.load(counts + tl.arange(0, EXPERTS), tl.arange(0, EXPERTS) < experts, 0).to(tl.int32)
+        num_tiles = tl.sum((sizes + TOKENS - 1) // TOKENS, 0)
+        if first_tile >= num_tiles:
             return
-        weight = tl.load(weight + expert).to(x.dtype)
-        if ALIGNED:
-            weight = tl.multiple_of(weight, 16)
-        if bias is not None:
-            bias = tl.load(bias + expert).to(x.dtype)
-
-    tokens = first_row + tl.arange(0, TOKENS)[None, :]
-    columns = place // height * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-    real_tokens, real_columns = tokens < end_row, columns < outputs
-    if members is not None:
-        tokens = tl.load(members + expert.to(tl.int64) * capacity + (tokens - start_row), real_tokens, 0)
-    depths, leaf_size = tl.arange(0, INPUTS), leaf_units * UNIT
-    first_input = tl.program_id(1) * LEAVES * leaf_size
-    x_tile = x + (tokens // COPIES).to(tl.int64) * inputs + first_input + depths[:, None]
-    weight_tile = weight + columns.to(tl.int64) * weight_stride + first_input + depths[None, :]
-    up_offset = tl.cast(outputs, tl.int64) * weight_stride
-
-    sums = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-    ups, pair, quad, half = sums, sums, sums, sums
-    steps = (leaf_size + INPUTS - 1) // INPUTS
-    # One loop over all the leaves, so that the loads run ahead across their borders.
-    for step in range(LEAVES * steps):
-        if UNIT == INPUTS:
-            at, x_mask, weight_mask = step * INPUTS, real_tokens, real_columns
-        else:
-            at, within = step // steps * leaf_size + step % steps * INPUTS, step % steps * INPUTS + depths < leaf_size
-            x_mask, weight_mask = real_tokens & within[:, None], real_columns & within[None, :]
-        values = tl.load(x_tile + at, x_mask, 0.0)
-        sums = accumulate(tl.load(weight_tile + at, weight_mask, 0.0), values, sums)
-        if GATED:
-            ups = accumulate(tl.load(weight_tile + up_offset + at, weight_mask, 0.0), values, ups)
-        if LEAVES > 1:  # noqa: SIM102 (this one is decided when compiling)
-            if (step + 1) % steps == 0:
-                pair += sums
-                sums *= (
-                    0.0  # plain zeros would become a select, which the compiler puts before its wait for the product
-                )
-                if LEAVES > 2:  # noqa: SIM102
-                    if (step + 1) % (2 * steps) == 0:
-                        quad += pair
-                        pair = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-                        if LEAVES > 4:  # noqa: SIM102
-                            if step + 1 == 4 * steps:
-                                half = quad
-                                quad = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-    if LEAVES > 4:
-        sums = half + quad
-    elif LEAVES > 2:
-        sums = quad
-    elif LEAVES > 1:
-        sums = pair
+        if REPEATS:
+            turns = (num_tiles - first_tile + token_tiles - 1) // token_tiles
 
     DTYPE: constexpr = out.dtype.element_ty
-    if FUNCTION is not None:
-        sums = _biased(sums, bias, columns, real_columns, DTYPE)
-        if GATED:
-            sums = gated(
-                sums, _biased(ups, bias, outputs + columns, real_columns, DTYPE), clamp, offset, FUNCTION, DTYPE
-            )
-        else:
-            sums = applied(sums, FUNCTION)
-    elif bias is not None:
-        sums += tl.load(bias + columns, real_columns, 0.0).to(tl.float32)
-    if scales is not None:
-        sums = rounded(sums, DTYPE) * tl.load(scales + tokens, real_tokens, 0.0).to(tl.float32)
-    out_rows = tl.program_id(1).to(tl.int64) * rows + tokens
-    tl.store(out + out_rows * outputs + columns, sums, real_tokens & real_columns)
+    for turn in range(turns):
+        first_row, end_row, matrix, biases = first_tile * TOKENS, rows, weight, bias
+        if counts is not None:
+            expert, first_row, start_row, end_row = _expert_rows(sizes, first_tile + turn * token_tiles, TOKENS)
+            matrix = tl.load(weight + expert).to(x.dtype)
+            if ALIGNED:
+                matrix = tl.multiple_of(matrix, 16)
+            if bias is not None:
+                biases = tl.load(bias + expert).to(x.dtype)
+
+        tokens = first_row + tl.arange(0, TOKENS)[None, :]
+        columns = place // height * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+        real_tokens, real_columns = tokens < end_row, columns < outputs
+        if members is not None:
+            tokens = tl.load(members + expert.to(tl.int64) * capacity + (tokens - start_row), real_tokens, 0)
+        depths, leaf_size = tl.arange(0, INPUTS), leaf_units * UNIT
+        first_input = tl.program_id(1) * LEAVES * leaf_size
+        x_tile = x + (tokens // COPIES).to(tl.int64) * inputs + first_input + depths[:, None]
+        weight_tile = matrix + columns.to(tl.int64) * weight_stride + first_input + depths[None, :]
+        up_offset = tl.cast(outputs, tl.int64) * weight_stride
+
+        sums = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+        ups, pair, quad, half = sums, sums, sums, sums
+        steps = (leaf_size + INPUTS - 1) // INPUTS
+        # One loop over all the leaves, so that the loads run ahead across their borders.
+        for step in range(LEAVES * steps):
+            if UNIT == INPUTS:
+                at, x_mask, weight_mask = step * INPUTS, real_tokens, real_columns
+            else:
+                at = step // steps * leaf_size + step % steps * INPUTS
+                within = step % steps * INPUTS + depths < leaf_size
+                x_mask, weight_mask = real_tokens & within[:, None], real_columns & within[None, :]
+            values = tl.load(x_tile + at, x_mask, 0.0)
+            sums = accumulate(tl.load(weight_tile + at, weight_mask, 0.0), values, sums)
+            if GATED:
+                ups = accumulate(tl.load(weight_tile + up_offset + at, weight_mask, 0.0), values, ups)
+            if LEAVES > 1:  # noqa: SIM102 (this one is decided when compiling)
+                if (step + 1) % steps == 0:
+                    pair += sums
+                    # Plain zeros would become a select, which the compiler puts before its wait for the product.
+                    sums *= 0.0
+                    if LEAVES > 2:  # noqa: SIM102
+                        if (step + 1) % (2 * steps) == 0:
+                            quad += pair
+                            pair = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+                            if LEAVES > 4:  # noqa: SIM102
+                                if step + 1 == 4 * steps:
+                                    half = quad
+                                    quad = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+        if LEAVES > 4:
+            sums = half + quad
+        elif LEAVES > 2:
+            sums = quad
+        elif LEAVES > 1:
+            sums = pair
+
+        if FUNCTION is not None:
+            sums = _biased(sums, biases, columns, real_columns, DTYPE)
+            if GATED:
+                sums = gated(
+                    sums, _biased(ups, biases, outputs + columns, real_columns, DTYPE), clamp, offset, FUNCTION, DTYPE
+                )
+            else:
+                sums = applied(sums, FUNCTION)
+        elif bias is not None:
+            sums += tl.load(biases + columns, real_columns, 0.0).to(tl.float32)
+        if scales is not None:
+            sums = rounded(sums, DTYPE) * tl.load(scales + tokens, real_tokens, 0.0).to(tl.float32)
+        out_rows = tl.program_id(1).to(tl.int64) * rows + tokens
+        tl.store(out + out_rows * outputs + columns, sums, real_tokens & real_columns)

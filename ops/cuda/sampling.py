@@ -48,6 +48,20 @@ class Shards(NamedTuple):
     gather: Callable[[Tensor], Tensor]  # every rank's tensor, stacked
 
 
+class OwnEntries(NamedTuple):
+    """Of logits and metadata that are this rank's part of a step's rows, with all of the vocabulary."""
+
+    indexes: np.ndarray  # of our entries, in `of_all`
+    of_all: np.ndarray  # the metadata of the whole step
+    gather: Callable[[Tensor], Tensor]
+
+    def joined(self, results: Tensor) -> Tensor:
+        """The results of all entries, from ours."""
+        placed = results.new_zeros(len(self.of_all), *results.shape[1:])
+        placed.index_copy_(0, runtime.upload(self.indexes, results.device), results)
+        return self.gather(placed).sum(0, dtype=torch.int32)
+
+
 def works_on_shards(metadata: np.ndarray) -> bool:
     return not (_has_filter(metadata) or metadata["num_top"].any())
 
@@ -68,7 +82,7 @@ class PendingSamplerOutput:
         softmax_size: int,
         edited: Tensor | None = None,
         masks: np.ndarray | None = None,
-        shards: Shards | None = None,
+        shards: Shards | OwnEntries | None = None,
         edits_failure: int = records.NOT_FINITE,
     ) -> None:
         """`edits_failure` takes the place of a token whose edited logits are not finite, though its own are."""
@@ -79,7 +93,13 @@ class PendingSamplerOutput:
             metadata["edited_row"] = records.NONE
         if masks is not None and metadata["mask_row"].max(initial=-1) >= 0:
             metadata, edited = _masked(logits, edited, metadata, vocab_size, masks)
-        results = _launch(logits, edited, metadata, vocab_size, softmax_size, shards, edits_failure)
+        sizes = vocab_size, softmax_size
+        if isinstance(shards, OwnEntries):
+            results = shards.joined(
+                _launch(logits, edited, metadata, *sizes, _width(shards.of_all), None, edits_failure)
+            )
+        else:
+            results = _launch(logits, edited, metadata, *sizes, _width(metadata), shards, edits_failure)
         self.tokens = results[:, 0, 0]
         self._download = runtime.Download(results)
 
@@ -101,12 +121,17 @@ def sample(
     return PendingSamplerOutput(logits, metadata, vocab_size, softmax_size, edited, masks).wait()
 
 
+def _width(metadata: np.ndarray) -> int:
+    return 1 + int(metadata["num_top"].max(initial=0))
+
+
 def _launch(
     logits: Tensor,
     edited: Tensor,
     metadata: np.ndarray,
     vocab_size: int,
     softmax_size: int,
+    width: int,
     shards: Shards | None,
     edits_failure: int,
 ) -> Tensor:
@@ -138,7 +163,6 @@ def _launch(
     if capacity:
         runtime.launch(_gather_candidates, grid, *rows, floors, sums, *candidates, num_warps=16, **spans)
 
-    width = 1 + int(metadata["num_top"].max(initial=0))
     results = words.new_empty(count, width, 2)
     runtime.launch(
         _sample,

@@ -25,7 +25,7 @@ def run(*flags):
 
 @pytest.mark.heavy
 def test_launches_waits_and_traffic_are_within_their_budgets():
-    assert run("--no-compile").count("Qwen3-30B-A3B") == 9
+    assert run("--no-compile").count("Qwen3-30B-A3B") == 10
 
 
 @pytest.mark.slow
@@ -38,10 +38,19 @@ def test_waits_and_launches_are_seen_and_views_are_not():
     with counts.Tally(1) as tally:
         (x[:2] + 1).cpu()
         x.view(2, 2).sum().item()
-    assert tally.counts == {"launches": 2, "waits": 2}
+        x.tolist()
+        torch.ones(4).to("meta")
+        torch.ones(4).to("meta", non_blocking=True)
+    assert tally.counts == {"launches": 2, "waits": 4}
 
 
 def test_a_passed_budget_is_a_failure(monkeypatch, capsys):
-    assert counts.run([], compiles=False) == 0
+    assert counts.run([], [], compiles=False) == 0
     monkeypatch.setattr(counts.work_lists, "_shares_prefix", lambda step, tokens, may_share: may_share & False)
-    assert counts.run([], compiles=False) == 2 == capsys.readouterr().out.count("OVER BUDGET")
+    assert counts.run([], [], compiles=False) == 2 == capsys.readouterr().out.count("OVER BUDGET")
+
+
+@pytest.mark.parametrize(("count", "is_listed", "fails"), [(2, 0, 0), (3, 0, 1), (4, 1, 0), (5, 1, 1), (2, 1, 1)])
+def test_a_miss_passes_only_as_listed(count, is_listed, fails):
+    row = counts.judged([], {"traffic": count}, {"traffic": 2}, [counts.all_parts(4)] * is_listed)
+    assert len(row.failures) == fails

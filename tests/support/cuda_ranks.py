@@ -23,21 +23,40 @@ def load(folder, changes=None, **layout):
     return new_blocks.engine_of(new_blocks.build(checkpoint, device, torch.bfloat16, **layout))
 
 
-def run(folder, scatters=False, ep_graphs=True, **layout):
+def run(folder, scatters=False, ep_graphs=True, ep_gathers=True, filters=False, **layout):
     """With `scatters`, every sum over the ranks counts as large. A replica is idle in the last steps."""
+    from megaroll.models.executors import cuda_experts
     from megaroll.models.parallel import cuda_collectives
     from megaroll.models.stages import cuda
 
     counts = (1, 3) if INTERPRETING else (30, 40)
     with (
         load(folder, **layout) as engine,
-        mock.patch.object(cuda_collectives, "GATHERED_BYTES", 0 if scatters else cuda_collectives.GATHERED_BYTES),
+        mock.patch.object(cuda_collectives, "COLLECTIVE_BYTES", 0 if scatters else cuda_collectives.COLLECTIVE_BYTES),
         mock.patch.object(cuda, "GATHERED_TOKENS", cuda.GATHERED_TOKENS if ep_graphs else 0),
+        mock.patch.object(cuda_experts, "GATHERED_BYTES", cuda_experts.GATHERED_BYTES if ep_gathers else 0),
     ):
         routes = engine.model.architecture.experts is not None
         params = [megaroll.SamplingParams(seed=0, max_tokens=n, ignore_eos=True, routed_experts=routes) for n in counts]
-        results = engine.generate([[1, 2], [4]], sampling_params=params)
+        results = sample_in_every_way(engine) if filters else engine.generate([[1, 2], [4]], sampling_params=params)
         return [bits(results), [result.routed_experts for result in results]]
+
+
+def sample_in_every_way(engine):
+    """Rows change ranks as sequences end. At TP 4, a rank has no row."""
+    from megaroll.models.stages.cuda import CudaStage
+
+    kinds = [
+        {"max_tokens": 1, "top_k": 5, "top_logprobs": 2, "n": 2},
+        {"max_tokens": 2, "frequency_penalty": 2.0, "logit_bias": {3: 20.0}, "logprobs_mode": "sampled"},
+        {"max_tokens": 2, "top_p": 0.9, "structured_output": megaroll.Regex("[a-f]+")},
+    ]
+    params = [megaroll.SamplingParams(seed=index, **kind) for index, kind in enumerate(kinds)]
+    with mock.patch.object(CudaStage, "logits", None if dist.is_initialized() else CudaStage.logits):  # no gathering
+        results = engine.generate([[1], [4], [5]], sampling_params=params)
+        engine._driver.loop.runner.sampler.max_rows = 2
+        scored = megaroll.SamplingParams(seed=0, max_tokens=1, prompt_logprobs=True)
+        return results + engine.generate([[7, 300, 2, 9]], sampling_params=scored)
 
 
 def uneven(folder, rank, captures):

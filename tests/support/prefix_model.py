@@ -61,6 +61,8 @@ class PrefixModel:
     def launch(self, model_input):
         batch, metadata = model_input.batch, model_input.sampling_metadata
         assert len(batch.tokens) <= self.limits.max_batch_tokens
+        if not batch.tokens:  # for the experts of another replica
+            return self.outputs.append(ModelOutput(SamplerOutput.empty(metadata), {}))
         tokens = [self.sampled[entry] for entry in batch.feed] or batch.tokens
         self.counts.update(tokens=len(tokens), steps=1, ahead=bool(batch.feed))
         self.take_in(batch, self.tables, batch.tables, self.keys, batch.block_copies)
@@ -137,6 +139,10 @@ class PrefixEngine:
         processor = OutputProcessor(self.scheduler, SimpleNamespace(after_token=self.after_token), self.model)
         self.loop = StepLoop(self.scheduler, StepPlan, self.model, processor)
         self.requests, self.stops_at, self.continuations = [], {}, {}
+
+    def share_experts(self, rng):
+        """With a replica that at random is busy, runs ahead, or cannot."""
+        self.model.model.ranks.exchange = lambda _, flags: [flags, [rng.random() < 0.4 for _ in flags]]
 
     def after_token(self, request):
         """The scheduler knows of `max_tokens` beforehand, and of a stop only afterwards."""

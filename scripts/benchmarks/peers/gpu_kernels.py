@@ -147,7 +147,7 @@ def experts(rows: int) -> Pair:
         return torch.bmm(F.silu(gate) * up, fc2.mT)
 
     def ours() -> object:
-        return fused.run(x, None, x.new_zeros(layer.num_local_experts, dtype=torch.int32), False)
+        return fused.run(x, None, x.new_zeros(layer.num_local_experts, dtype=torch.int32), [rows], False)
 
     return Pair(ours, theirs, "cuBLAS, even rows", is_same_result=False)
 

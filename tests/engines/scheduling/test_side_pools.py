@@ -46,6 +46,8 @@ def random_engine(rng, seed):
 def test_random_traffic_in_a_tiny_cache(seed):
     rng = random.Random(seed)
     engine = random_engine(rng, seed)
+    if engine.model.can_run_ahead and seed % 2:
+        engine.share_experts(rng)
     scheduler = engine.scheduler
     num_blocks = scheduler.limits.num_blocks
     stems = [words(rng, 20) for _ in range(3)]

@@ -3,9 +3,11 @@
 import random
 
 import pytest
+from support import forked, running_ahead
 from support.results import bits, mixed_requests, random_prompt
 from support.running_ahead import AheadStage
 
+import megaroll
 from megaroll import Regex, SamplingParams
 from megaroll.engines.step import runner
 
@@ -86,3 +88,26 @@ def test_each_entry_of_a_block_table_is_sent_once(run):
     prompts = [[index] * 9 for index in range(5)]
     _, batches, _ = run(prompts, SamplingParams(max_tokens=32, ignore_eos=True), block_size=4)
     assert sum(len(batch.tables) for batch in batches) == 5 * (9 + 31) // 4
+
+
+def test_routed_experts_run_ahead(tiny, monkeypatch):
+    prompts = [[1, 2, 3], [4]]
+    params = [SamplingParams(seed=0, max_tokens=count, routed_experts=True, ignore_eos=True) for count in (3, 8)]
+    found = []
+    for new_stage in (runner.new_stage, AheadStage):
+        monkeypatch.setattr(runner, "new_stage", new_stage)
+        with megaroll.load(tiny("qwen3_moe"), kv_cache_tokens=256) as engine:
+            found.append([result.routed_experts for result in engine.generate(prompts, sampling_params=params)])
+            stage = engine._driver.loop.runner.stage
+    assert found[0] == found[1] and found[0][1]
+    assert sum(bool(batch.feed) for batch in stage.batches) == 6  # all but the prefill and the step after it
+
+
+@pytest.mark.heavy
+def test_replicas_that_share_experts_run_ahead_together(tiny, tmp_path):
+    folder = str(tiny("qwen3_moe"))
+    layouts = {2: {"expert_parallel": 2}, 4: {"expert_parallel": 2, "tensor_parallel": 2}}
+    jobs = {world: (world, running_ahead.on_layout, folder, layout) for world, layout in layouts.items()}
+    *expected, _ = running_ahead.on_layout(folder, {})
+    for ranks in forked.run(tmp_path, jobs).values():
+        assert all(found == expected and share_ahead > 0.6 for *found, share_ahead in ranks)

@@ -18,12 +18,14 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("few_programs")]
 @pytest.fixture(scope="module")
 def jobs(tiny):
     dense = str(tiny("qwen3", num_key_value_heads=1))  # at TP 2, both ranks hold the one query group
-    sparse = str(tiny("mixtral", num_hidden_layers=1))
+    sparse = str(tiny("mixtral", num_hidden_layers=1, num_experts_per_tok=3))
     return [
         {"folder": dense, "tensor_parallel": 2},
         {"folder": dense, "pipeline_parallel": 2},
         {"folder": sparse, "tensor_parallel": 2, "scatters": True},
+        {"folder": str(tiny(num_hidden_layers=1)), "tensor_parallel": 2, "filters": True},
         {"folder": sparse, "expert_parallel": 2, "ep_graphs": False},
+        {"folder": sparse, "expert_parallel": 2, "ep_graphs": False, "ep_gathers": False},
         {"folder": sparse, "expert_parallel": 2},
     ]
 
@@ -68,12 +70,24 @@ def test_four_ranks_give_the_bits_of_one_process(device, tiny, tmp_path):
         {"folder": sparse, "tensor_parallel": 2, "expert_parallel": 2, "scatters": True},
         {"folder": sparse, "pipeline_parallel": 2, "expert_parallel": 2},
         {"folder": sparse, "expert_parallel": 4},
+        {"folder": plain, "changes": shared, "expert_parallel": 4, "ep_graphs": False},
+        {"folder": plain, "changes": biased, "expert_parallel": 4, "ep_graphs": False},
+        {"folder": plain, "changes": biased, "tensor_parallel": 2, "expert_parallel": 2, "ep_graphs": False},
+        {"folder": plain, "tensor_parallel": 4, "filters": True},
     ]
     assert_bits_of_one_process(launch(device, 4, jobs, tmp_path), jobs)
 
 
+@pytest.mark.slow
+def test_so_do_ranks_whose_experts_cut_across_the_tree(device, tiny, tmp_path):
+    experts = Experts(num_experts=6, topk=4, ffn_hidden_size=16, layers=(0,), shared_ffn_hidden_size=16)
+    job = {"folder": str(tiny(num_hidden_layers=1)), "changes": {"experts": experts}, "expert_parallel": 3}
+    jobs = [job, job | {"ep_graphs": False}]
+    assert_bits_of_one_process(launch(device, 3, jobs, tmp_path), jobs)
+
+
 def assert_bits_of_one_process(launched, jobs):
-    models = [{"folder": job["folder"], "changes": job.get("changes")} for job in jobs]
+    models = [{name: job.get(name) for name in ("folder", "changes", "filters")} for job in jobs]
     alone = {name: cuda_ranks.run(**model) for name, model in {str(model): model for model in models}.items()}
     assert all(error is None for results, _ in alone.values() for *_, error, _ in results)
     for found in launched:

@@ -80,11 +80,12 @@ def launch_products():
     products.linear(blank(3, 576, dtype=half), PlainMatrix(blank(50, 576, dtype=half)), blank(50, dtype=half), 8)
     counts = blank(8, dtype=torch.int32)
     routing = experts.route(blank(4, 8, dtype=wide), RouterSettings(8, 4, "sigmoid", blank(8), 4, 2), counts)
-    routed = products.Routed(counts, routing.weights, routing.members, 4)
+    routed = products.Routed(counts, routing.weights, routing.members, 4, ranks=4)
     stacks = products.Stack([blank(1536, 2048)] * 8), products.Stack([blank(1536)] * 8)
     parts = products.multiply(blank(4, 2048), *stacks, dtype=torch.bfloat16, activation=swiglu, routed=routed)
     shared = experts.Shared(blank(4, 768), blank(4, 768), blank(1, 768))
-    experts.combine(parts, routing.experts, routing.weights, torch.bfloat16, experts.Biases(stacks[1]), shared)
+    held = experts.Held(32, range(8), stacks[1])
+    experts.combine(parts, routing.experts, routing.weights, torch.bfloat16, held, shared)
 
 
 def launch_attention(size, dtype):
