@@ -88,7 +88,7 @@ class PendingSamplerOutput:
         """`edits_failure` takes the place of a token whose edited logits are not finite, though its own are."""
         logits = logits.float() if logits.stride(1) == 1 else logits.float().contiguous()
         edited = logits if edited is None else edited.float().contiguous()
-        if edited is logits:
+        if edited is logits and np.count_nonzero(metadata["edited_row"] != records.NONE):
             metadata = metadata.copy()
             metadata["edited_row"] = records.NONE
         if masks is not None and metadata["mask_row"].max(initial=-1) >= 0:
@@ -148,18 +148,19 @@ def _launch(
 
     capacity = MAX_CANDIDATES if num_spans > 1 and _has_filter(metadata) else 0
     lanes = min(LANES, span)
-    lane_peaks = logits.new_empty(count * num_spans * lanes if capacity else 1)
     peaks = logits.new_empty(num_spans, count, 2)  # of the logits to sample from, and of those to report
+    lane_peaks, floors, candidates = peaks, peaks, (peaks, words, 0)  # no kernel touches them without a capacity
+    if capacity:
+        lane_peaks, floors = logits.new_empty(count * num_spans * lanes), logits.new_empty(count)
+        candidates = logits.new_empty(count * capacity), words.new_empty(count * capacity), capacity
     runtime.launch(_span_peaks, grid, *rows, peaks, lane_peaks, capacity, SPAN=span, LANES=lanes)
     peaks = peaks if shards is None else shards.gather(peaks).flatten(0, 1)
 
     spans: dict[str, Any] = {"SPAN": span, "SPANS": power_of_two(len(peaks))}
-    floors = logits.new_empty(count)
     sums = words.new_empty(num_spans, count, 3, dtype=torch.int64)  # those two masses, and the number of candidates
     runtime.launch(_span_sums, grid, *rows, peaks, len(peaks), lane_peaks, capacity, floors, sums, LANES=lanes, **spans)
     sums = sums if shards is None else shards.gather(sums).flatten(0, 1)
 
-    candidates = (logits.new_empty(max(1, count * capacity)), words.new_empty(max(1, count * capacity)), capacity)
     if capacity:
         runtime.launch(_gather_candidates, grid, *rows, floors, sums, *candidates, num_warps=16, **spans)
 

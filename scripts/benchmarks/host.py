@@ -92,6 +92,7 @@ def main() -> None:
             prompts(1024),
             [params(rng.randint(1, 2 * count)) for _ in range(1024)],
         ),
+        "64 with prompts of uneven length": ([prompts(1, rng.randint(1, 512))[0] for _ in range(64)], params()),
     }
     rows = [["Case", "Steps ahead", "ms a step", "µs a sequence and step"]]
     with tempfile.TemporaryDirectory() as folder:

@@ -11,4 +11,4 @@ from support.command import ROOT, run
 def test_every_case_is_measured():
     done = run(sys.executable, "-m", "benchmarks.host", "--new-tokens", 16, PYTHONPATH=str(ROOT / "scripts"))
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("%") == 5
+    assert done.stdout.count("%") == 6
