@@ -109,8 +109,8 @@ class CudaStage(Stage):
 
     def sample(self, hidden: Tensor, metadata: np.ndarray, masks: np.ndarray | None = None) -> PendingSamplerOutput:
         """Does not wait. Every rank gets the same tokens, and so can `feed` them to its next step."""
-        is_plain = masks is None and not self.banned_tokens and sampling.works_on_shards(metadata)
-        if is_plain and self._keeps_sharded(hidden):
+        is_plain = masks is None and not self.banned_tokens
+        if is_plain and self._keeps_sharded(hidden) and sampling.works_on_shards(metadata):
             shards = sampling.Shards(collectives.rank_in(self.model.pg_collection.tp), self._stacked)
             return self._sample(self._logits_shard(hidden), metadata, shards=shards)
         logits, metadata, ours = self._whole_rows(hidden, metadata)

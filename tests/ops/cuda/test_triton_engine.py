@@ -301,7 +301,7 @@ def test_adapters_run_in_a_larger_graph_that_another_rank_has_chosen(device, tin
         expected = bits(engine.generate([[1], [2]], sampling_params=params))
         stage = engine._driver.loop.runner.stage
         monkeypatch.setattr(stage, "_spreads_experts", True)
-        monkeypatch.setattr(stage, "_agree_on_graph", lambda _: (4, False))
+        monkeypatch.setattr(stage, "_agree_on_graph", lambda *_: (4, False))
         engine.generate([[1]], sampling_params=params[0])  # captures that graph with a single row in use
         assert bits(engine.generate([[1], [2]], sampling_params=params)) == expected
 
