@@ -98,7 +98,7 @@ def multiply(
     rows = len(x) * (1 if routed is None else routed.copies)
     inputs = x.shape[1]
     is_gated = activation is not None and activation.gated
-    assert matrix.shape[1] == inputs and inputs % leaves == 0 and (matrix.stride(1) == 1 or inputs == 1)
+    assert matrix.shape[1] == inputs > 0 and inputs % leaves == 0 and (matrix.stride(1) == 1 or inputs == 1)
     assert leaves == 1 or (bias is None and activation is None)
     assert all(part.like.dtype == x.dtype for part in (weight, bias) if isinstance(part, Stack))
     outputs = len(matrix) // (2 if is_gated else 1)
@@ -292,7 +292,8 @@ def _multiply(
 
         sums = tl.zeros((OUTPUTS, TOKENS), tl.float32)
         ups, pair, quad, half = sums, sums, sums, sums
-        steps = (leaf_size + INPUTS - 1) // INPUTS
+        # If the loop might not run, ptxas under Triton 3.6 waits for each tensor-core instruction of a float32 result.
+        steps = tl.maximum((leaf_size + INPUTS - 1) // INPUTS, 1)
         # One loop over all the leaves, so that the loads run ahead across their borders.
         for step in range(LEAVES * steps):
             if UNIT == INPUTS:
