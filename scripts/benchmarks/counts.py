@@ -165,7 +165,7 @@ LOAD_TARGETS = {"imbalance": 1.1, "reads": 1}
 LOADS = [
     Load("256 x 1k", [(256, 1, 1000, 0)]),
     Load("255 x 1k, 1 x 32k", [(255, 1, 1000, 0), (1, 1, 32000, 0)]),
-    Load("1 x 32k", [(1, 1, 32000, 0)], [Miss("imbalance", 1.35, "it has too few splits to fill the grid")]),
+    Load("1 x 32k", [(1, 1, 32000, 0)], [Miss("imbalance", 1.35, "its splits are too few to share evenly")]),
     Load("32 x 8 samples, 4k + 200", [(32, 8, 4096, 200)]),
     Load(
         "32 x 8 samples, 1,000 + 200",
