@@ -29,9 +29,9 @@ def test_it_gathers_what_the_project_requires_whatever_its_tag(tmp_path):
     index.mkdir()
     scripts.mkdir()
     (tmp_path / "pyproject.toml").write_text(PYPROJECT)
-    for name in ("setuptools", "pytest", "pytest_xdist", "pydantic", "torch", "newcomer"):
+    for name in ("setuptools", "pytest", "pytest_xdist", "pydantic", "torch", "sympy", "newcomer"):
         write_wheel(index, name, "99")
-    write_wheel(index, "newcomer", "1")
+    write_wheel(index, "newcomer", "1", requires="Requires-Dist: sympy\n")
     write_wheel(index, "megatron_core", "99", requires="Requires-Dist: torch\n")
     write_wheel(index, "llguidance", "1.6.1", "cp39-abi3-manylinux_2_17_x86_64")
     write_wheel(index, "llguidance", "1.9.0", "cp39-abi3-manylinux_2_31_x86_64")
@@ -39,4 +39,4 @@ def test_it_gathers_what_the_project_requires_whatever_its_tag(tmp_path):
     subprocess.run([shutil.copy(ROOT / "scripts/gpu-wheels", scripts)], env=os.environ | variables, check=True)
     gathered = dict(path.name.split("-")[:2] for path in (tmp_path / ".whl").iterdir())
     assert (gathered["llguidance"], gathered["newcomer"], gathered["megatron_core"]) == ("1.9.0", "1", "99")
-    assert "torch" not in gathered
+    assert not {"torch", "sympy"} & set(gathered)

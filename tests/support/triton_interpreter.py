@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import os
+import pickle
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 ENVIRONMENT = {"TRITON_INTERPRET": "1", "MEGAROLL_KERNELS": "triton"}
 INTERPRETING = all(os.environ.get(name) == value for name, value in ENVIRONMENT.items())
+LAUNCHES = "MEGAROLL_TEST_LAUNCHES"  # names a folder, in which to keep the launches for `compile_launches`
 
 
 def install():
@@ -50,8 +52,44 @@ def install():
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
     _remember_types(tl, interpreter)
+    _promise_no_more_than_a_gpu(tl, interpreter)
+    if LAUNCHES in os.environ:
+        _keep_launches(interpreter, os.environ[LAUNCHES])
     gc.freeze()  # or its many small objects have the collector search all that was imported, again and again
     np.seterr(all="ignore")
+
+
+def _promise_no_more_than_a_gpu(tl, interpreter):
+    """Programs run last to first, `/` is inexact, a claimed alignment must hold, and new memory is NaN."""
+    builder = interpreter.InterpreterBuilder
+
+    def set_program(self, *indexes):
+        self.grid_idx = tuple(size - 1 - index for size, index in zip(self.grid_dim, indexes, strict=True))
+
+    def divide(self, a, b):
+        return self.binary_op(a, b, (lambda x, y: x * (1 / y)) if a.dtype == tl.float32 else np.divide)
+
+    def multiple_of(x, factor):
+        assert not (x.handle.data % factor).any(), f"not a multiple of {factor}"
+        return x
+
+    builder.set_grid_idx, builder.create_fdiv, tl.multiple_of = set_program, divide, multiple_of
+    torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public function also imports torch's compiler
+
+
+def _keep_launches(interpreter, folder):
+    run, seen = interpreter.InterpretedFunction.run, set()
+
+    def kept(kernel, *args, grid, warmup, **settings):
+        values = tuple(each.dtype if isinstance(each, torch.Tensor) else each for each in args)
+        launch = kernel.fn.__module__, kernel.fn.__name__, values, tuple(settings.items())
+        if launch not in seen:
+            seen.add(launch)
+            with open(f"{folder}/{os.getpid()}.pickle", "ab") as file:
+                pickle.dump(launch, file)
+        run(kernel, *args, grid=grid, warmup=warmup, **settings)
+
+    interpreter.InterpretedFunction.run = kept
 
 
 def _remember_types(tl, interpreter):
@@ -86,6 +124,7 @@ class _Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         assert op is not torch.ops.aten._local_scalar_dense.default, "a capture cannot wait for the GPU"
+        assert op is not torch.ops.aten.nonzero.default, "a capture cannot wait for the GPU"
         out = op(*args, **kwargs or {})
 
         def again():
@@ -101,12 +140,15 @@ def record(_, function):
     """`runtime.Recorder.record` with a CUDA graph's rules: a replay runs the same operations on the same memory."""
     from triton.runtime.interpreter import InterpretedFunction
 
+    from megaroll.ops.cuda import runtime
+
     tape, run = _Tape(), InterpretedFunction.run
 
     def noted(kernel, *args, **settings):
         tape.steps.append(lambda: run(kernel, *args, **settings))
 
-    with tape, mock.patch.object(InterpretedFunction, "run", noted):
+    no_upload = mock.patch.object(runtime, "upload", side_effect=AssertionError("a replay would read freed memory"))
+    with tape, mock.patch.object(InterpretedFunction, "run", noted), no_upload:
         result = function()
 
     def replay():

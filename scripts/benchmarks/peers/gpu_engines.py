@@ -125,6 +125,8 @@ class _Transformers(_Peer):
         tokens, log_probs = [], []
         for step in range(workload.new_tokens):
             logits = self.model(input_ids=rows, past_key_values=cache, logits_to_keep=1).logits[:, 0].float()
+            # cuDNN's attention, which torch prefers on Hopper, would build a plan for each new length.
+            torch.backends.cuda.enable_cudnn_sdp(step + 1 == workload.new_tokens)
             if step == 0 and workload.samples > 1:
                 cache.batch_repeat_interleave(workload.samples)
                 logits = logits.repeat_interleave(workload.samples, dim=0)

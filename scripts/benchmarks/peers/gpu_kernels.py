@@ -1,5 +1,7 @@
 """Each kernel on a GPU beside cuBLAS, SDPA or plain torch, at the shapes of Llama 3 8B and Qwen3-30B-A3B.
 
+Latent attention has DeepSeek V3's shapes at TP 8, and the delta net Qwen3.5's.
+
 Both sides replay a CUDA graph after the L2 cache has been cleared. Where they compute the same thing, their results are
 compared too. On Triton's interpreter it runs at tiny sizes, and its times mean nothing.
 """
@@ -26,9 +28,11 @@ from benchmarks.peers.gpu import write_atomically
 from benchmarks.peers.table import as_table
 from megaroll.controllers.sampling import as_array, new_metadata
 from megaroll.models.executors.cuda_experts import FusedExperts
-from megaroll.ops.cuda import attention, cache, checksums, products, rowwise, runtime, sampling, work_lists
+from megaroll.ops.cuda import attention, cache, checksums, products, recurrence, rowwise, runtime, sampling, work_lists
 from megaroll.ops.interface import Activation, AttentionMetadata, Norm, Softmax
+from megaroll.ops.recurrence import NO_STATE, Recurrence, RecurrentShape, RecurrentWeights, StateMetadata
 from megaroll.ops.reference import PlainMatrix
+from megaroll.ops.training import cuda_attention
 
 TINY = gpu_models.is_rehearsal()
 DEVICE = torch.device("cpu") if TINY else torch.device("cuda", 0)
@@ -122,6 +126,62 @@ def paged_attention(count: int, length: int, new: int, shared: int) -> Pair:
     return Pair(lambda: attention.attend_stored(queries, stored, 0, metadata, softmax, work), theirs, "SDPA")
 
 
+def latent_attention(count: int, length: int) -> Pair:
+    heads, latent, size = (2, 16, 32) if TINY else (16, 512, 576)
+    tables = np.arange(count * length // BLOCK_SIZE, dtype=np.int32)
+    stored = cache.PagedCache(1, 1, size, len(tables), BLOCK_SIZE, DTYPE, DEVICE, latent)
+    assert stored.blocks is not None
+    keys = stored.blocks.normal_().view(count, length, size)
+    queries = normal(count, 1, heads, size)
+    starts = tables[:: length // BLOCK_SIZE].copy()
+    step = work_lists.Step(np.full(count, length - 1, np.int32), starts, tables, BLOCK_SIZE)
+    metadata = AttentionMetadata(*(runtime.upload(each, DEVICE) for each in step[:3]))
+    lists = work_lists.GraphWorkLists({work_lists.Shape(1, heads, latent, None, DTYPE, size - latent)}, count, DEVICE)
+    lists.write(step)
+    softmax = Softmax(size**-0.5)
+    return Pair(
+        lambda: attention.attend_stored(queries, stored, 0, metadata, softmax, lists.for_graph(count)),
+        lambda: (queries[:, 0] @ keys.mT * softmax.scale).softmax(-1) @ keys[..., :latent],
+        "cuBLAS, torch",
+    )
+
+
+def attention_grads(length: int) -> Pair:
+    """The queries' gradients are compared."""
+    grad, *inputs = (normal(length, GROUPS * heads, HEAD_SIZE) for heads in (HEADS, HEADS, 1, 1))
+    plan = cuda_attention.attention_plan([np.arange(length)], [0], DEVICE)
+    with torch.enable_grad():
+        leaves = [each.detach().requires_grad_() for each in inputs]
+        by_head = (each.transpose(0, 1)[None] for each in leaves)
+        out = F.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
+    queries, keys, values = inputs
+    return Pair(
+        lambda: cuda_attention.attention_grads(grad, queries, keys, values, None, Softmax(HEAD_SIZE**-0.5), plan)[0],
+        lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True)[0],
+        "SDPA",
+        in_graph=False,
+    )
+
+
+def delta_net(count: int, new: int) -> Pair:
+    """Torch has none, so the baseline only copies the inputs and the states."""
+    shape = RecurrentShape(True, 1, 2, 4, 4, 4) if TINY else RecurrentShape(True, 16, 32, 128, 128, 4)
+    rates = normal(shape.heads)
+    weights = RecurrentWeights(
+        normal(shape.channels, 1, shape.taps), None, rates, rates, None, normal(shape.value_size)
+    )
+    slots = recurrence.StateSlots(1, shape, count, DEVICE)
+    assert slots.floats is not None
+    states = slots.floats.zero_()
+    projected = normal(count * new, shape.width)
+    reads, writes = np.full((2, count * new), NO_STATE, np.int32)
+    reads[::new] = writes[new - 1 :: new] = np.arange(count)
+    starts = np.arange(count, dtype=np.int32) * new
+    metadata = StateMetadata(*(runtime.upload(each, DEVICE) for each in (reads, writes, starts)))
+    ours = functools.partial(recurrence.scan, projected, Recurrence(shape, weights, 1e-6, 0.0), slots, 0, metadata)
+    return Pair(ours, lambda: (projected.clone(), states.clone()), "torch's copy", is_same_result=False)
+
+
 @functools.cache
 def expert_layer() -> Any:
     shape = gpu_models.SHAPES["random-qwen3-moe"] | {"num_hidden_layers": 1, "vocab_size": 512}
@@ -196,6 +256,12 @@ def cases() -> Iterator[tuple[str, Callable[[], Pair]]]:
         yield f"top-p 0.9, {rows} rows", partial(sampler, rows, top_p=0.9)
         yield f"top-k 20 and top-p 0.9, {rows} rows", partial(sampler, rows, top_k=20, top_p=0.9)
     yield "checksums", checksum
+    for count, length in [(2, 16)] if TINY else [(1, 32768), (64, 4096)]:
+        yield f"latent attention, decode {count} x {length}", partial(latent_attention, count, length)
+    for count, new in [(2, 2)] if TINY else [(256, 1), (8, 1024)]:
+        yield f"delta net, {count} x {new} new tokens", partial(delta_net, count, new)
+    length = 5 if TINY else 4096
+    yield f"attention's gradients, 1 x {length}", partial(attention_grads, length)
 
 
 def microseconds(function: Callable[[], Any], in_graph: bool) -> float:

@@ -1,5 +1,7 @@
 """Tests marked `gpu` run on a GPU. With none, test_without_gpu.py runs those that take `device` on the interpreter."""
 
+import os
+
 import pytest
 import torch
 from support import triton_interpreter
@@ -17,6 +19,17 @@ def device():
     return torch.device("cpu")
 
 
+@pytest.fixture(autouse=True)
+def usable_gpu():
+    """After a bad memory access every CUDA call fails. The worker then ends, and xdist starts another for the rest."""
+    yield
+    if torch.cuda.is_initialized() and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+
+
 @pytest.fixture(scope="module")
 def few_programs(device):
     """Interpreting takes time by the program, and the kernels cut their work less finely for one multiprocessor."""
@@ -24,7 +37,7 @@ def few_programs(device):
 
     with pytest.MonkeyPatch.context() as patch:
         if INTERPRETING:
-            patch.setattr(runtime, "limits", lambda _: runtime.Limits(1, 1 << 20))
+            patch.setattr(runtime, "limits", lambda _: runtime.Limits(1, 227 << 10))
         products._choose_tile.cache_clear()
         yield
     products._choose_tile.cache_clear()

@@ -110,7 +110,8 @@ def test_a_norm_has_the_same_bits_in_any_batch(device, dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "heads", "size", "window", "sinks"),
-    [(torch.bfloat16, 3, 128, None, False), (torch.float16, 1, 40, 100, True), (torch.float32, 18, 8, 5, True)],
+    [(torch.bfloat16, 3, 128, None, False), (torch.float16, 1, 40, 100, True), (torch.float32, 18, 8, 5, True)]
+    + [(torch.bfloat16, 8, 64, 128, True), (torch.bfloat16, 2, 256, None, False)] * (not INTERPRETING),
 )
 def test_attention_has_the_same_bits_however_it_is_cut(device, dtype, heads, size, window, sinks):
     normal, block_size = on(device, dtype), 16
@@ -178,6 +179,43 @@ def test_samples_that_share_long_splits_have_the_bits_of_each_alone(device, wind
         seen = stored.blocks[0, table.tolist(), 0].transpose(0, 1).flatten(1, 2)[:, : position + 1].float()
         keys, values = seen[:, -(window or 0) :]
         assert_close(ours, (query @ keys.T * softmax.scale).softmax(-1) @ values, torch.bfloat16)
+
+
+def test_latent_attention_of_deepseeks_size_has_the_same_bits_however_it_is_cut(device):
+    normal, heads, length = on(device, torch.bfloat16), 16, 3 if INTERPRETING else 2100
+    table = np.arange(-(-length // 16), dtype=np.int32)[::-1].copy()
+    stored = kernels_for(device).kv_cache(1, 1, 576, len(table), 16, torch.bfloat16, 512)
+    queries, keys, softmax = normal(length, heads, 576), normal(length, 1, 576), Softmax(192**-0.5)
+
+    def step_of(positions):
+        step = work_lists.Step(np.array(positions, np.int32), np.zeros(len(positions), np.int32), table, 16)
+        return step, AttentionMetadata(*(torch.from_numpy(each).to(device) for each in step[:3]))
+
+    whole = attention.attend(queries, keys, keys, None, stored, 0, step_of(range(length))[1], softmax)
+    scores = queries.float().transpose(0, 1) @ keys[:, 0].float().T * softmax.scale
+    weights = (scores + torch.full_like(scores[0], -torch.inf).triu(1)).softmax(-1)
+    assert_close(whole, (weights @ keys[:, 0, :512].float()).transpose(0, 1), torch.bfloat16)
+    mixed, shape = [length - 1, 0, length // 2], work_lists.Shape(1, heads, 512, None, torch.bfloat16, 64)
+    step, metadata = step_of(mixed)
+    lists = {shape: work_list(shape, step, 1000, device)[0]}
+    assert torch.equal(
+        attention.attend_stored(queries[mixed, None], stored, 0, metadata, softmax, lists)[:, 0], whole[mixed]
+    )
+
+
+@pytest.mark.parametrize("latent_size", [0, 16])
+def test_blocks_past_two_billion_values_are_found(device, latent_size, monkeypatch):
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)  # a CPU then commits none of it
+    normal, num_blocks = on(device, torch.bfloat16), (1 << 31) // (16 * 32 * (1 if latent_size else 2)) + 1
+    stored = kernels_for(device).kv_cache(1, 1, 32, num_blocks, 16, torch.bfloat16, latent_size)
+    queries, keys, values = (normal(3, 1, 32) for _ in range(3))
+
+    def attend(block):
+        fields = (torch.tensor(each, dtype=torch.int32, device=device) for each in ([0, 1, 2], [0, 0, 0], [block]))
+        return attention.attend(queries, keys, values, None, stored, 0, AttentionMetadata(*fields), Softmax(0.2))
+
+    assert torch.equal(attend(num_blocks - 1), attend(0))
+    assert torch.equal(stored.blocks[0, -1, 0, 0, :3], keys[:, 0])
 
 
 def work_list(shape, step, programs, device):
