@@ -4,11 +4,13 @@ import dataclasses
 import gc
 import os
 import pickle
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
+from support.paths import ROOT
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -26,6 +28,10 @@ def install():
     import triton.language as tl
     from triton.runtime import interpreter
 
+    sys.path.insert(0, str(ROOT / "scripts"))
+    from benchmarks.interpreter import allow_new_numpy
+
+    allow_new_numpy()
     builder, plain_cast = interpreter.interpreter_builder, interpreter.InterpreterBuilder.cast_impl
 
     def floats(handle):

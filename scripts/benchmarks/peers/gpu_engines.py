@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 
+from benchmarks.interpreter import allow_new_numpy
 from benchmarks.peers import gpu_models
 from benchmarks.peers.engines import Adapter, Sample
 from benchmarks.peers.engines.detokenizer import Detokenizer
@@ -68,6 +69,8 @@ class _Megaroll(_Peer):
 
         import megaroll
 
+        if gpu_models.is_rehearsal():
+            allow_new_numpy()
         self._new_model = functools.partial(gpu_models.megaroll_model, folder, device)
         self._trained: Any = None
         controller = megaroll.TextGenerationController(self._new_model(), AutoTokenizer.from_pretrained(folder))

@@ -23,6 +23,7 @@ import torch.nn.functional as F
 import triton.testing
 from torch import Tensor
 
+from benchmarks.interpreter import allow_new_numpy
 from benchmarks.peers import gpu_models
 from benchmarks.peers.gpu import write_atomically
 from benchmarks.peers.table import as_table
@@ -302,6 +303,8 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="TEXT", help="the kernels whose names contain it (all)")
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
+    if TINY:
+        allow_new_numpy()
     torch.manual_seed(0)
     figures: dict[str, dict[str, Any]] = {}
     for name, make in cases():
