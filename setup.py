@@ -1,9 +1,12 @@
 """Maps the top-level folders into the one `megaroll` package, and builds the CPU kernels."""
 
+import os
 import shutil
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
@@ -38,6 +41,13 @@ class BuildKernels(build_ext):
             )
         if not Path(sysconfig.get_path("include"), "Python.h").exists():
             raise PlatformError("megaroll needs Python's headers; install them (on Debian: python3-dev).")
+        compile_in_turn = self.compiler.compile
+
+        def compile_side_by_side(sources: list[str], **settings: Any) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(lambda source: compile_in_turn([source], **settings)[0], sources))
+
+        self.compiler.compile = compile_side_by_side  # setuptools itself does so only for several extensions
         super().build_extensions()
 
 
