@@ -72,6 +72,7 @@ def attention_grads(
     columns = max(16, power_of_two(size))
     common = *inputs, log_sums, means, *plan, min(softmax.window or 1 << 30, 1 << 30), float(softmax.scale)
     row_bytes = columns * dtype.itemsize
+    parts = 1 if row_bytes <= 512 else 4  # of a tile, which must fit the registers and an Ampere's shared memory
     settings = {
         "softcap": float(softmax.softcap) or None,
         "GROUPS": groups,
@@ -79,13 +80,13 @@ def attention_grads(
         "SIZE": size,
         "COLUMNS": columns,
         "CAUSAL": softmax.length is None,
-        "TILE": _TILE,
+        "TILE": _TILE // parts,
         "STEP": 64 if row_bytes <= 256 else 16,
         "num_warps": 4 if row_bytes <= 128 else 8,
         "num_stages": 2 if row_bytes <= 256 else 1,
     }
-    runtime.launch(_query_grads, (len(plan.tiles), heads), of_queries, softmax.sinks, *common, **settings)
-    runtime.launch(_key_grads, (len(plan.tiles), groups), of_keys, of_values, *common, **settings)
+    runtime.launch(_query_grads, (len(plan.tiles), heads, parts), of_queries, softmax.sinks, *common, **settings)
+    runtime.launch(_key_grads, (len(plan.tiles), groups, parts), of_keys, of_values, *common, **settings)
     if cos_sin is not None:
         cosines, sines = cos_sin.rows.unbind(1)
         back = cos_sin._replace(rows=torch.stack([cosines, -sines], dim=1))
@@ -154,7 +155,7 @@ def _query_grads(
     STEP: constexpr,
 ) -> None:
     sequence = sequences + 5 * tl.load(tiles + 2 * tl.program_id(0))
-    first = tl.load(tiles + 2 * tl.program_id(0) + 1)
+    first = tl.load(tiles + 2 * tl.program_id(0) + 1) + tl.program_id(2) * TILE
     ours = tokens + tl.load(sequence)
     length = tl.load(sequence + 2)
     head = tl.program_id(1)
@@ -230,7 +231,7 @@ def _key_grads(
     STEP: constexpr,
 ) -> None:
     owner = sequences + 5 * tl.load(tiles + 2 * tl.program_id(0))
-    first = tl.load(tiles + 2 * tl.program_id(0) + 1)
+    first = tl.load(tiles + 2 * tl.program_id(0) + 1) + tl.program_id(2) * TILE
     group = tl.program_id(1)
     seen = first + tl.arange(0, TILE)
     _, places, stored = _heads(tokens + tl.load(owner), seen, tl.load(owner + 2), group, GROUPS, SIZE, COLUMNS)

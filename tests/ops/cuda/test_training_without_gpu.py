@@ -97,6 +97,8 @@ def test_every_kernel_compiles_within_shared_memory(capability):
         cuda.softmax_statistics(logits, 128256, 1.5)
         plan, queries, keys = cuda.attention_plan([np.arange(512)], [0], META), blank(512, 32, 128), blank(512, 8, 128)
         cuda.attention_grads(queries, queries, keys, keys, None, Softmax(0.1, 100, blank(32)), plan)
+        wide = blank(512, 4, 256, dtype=torch.float32)
+        cuda.attention_grads(wide, wide, wide, wide, None, Softmax(0.1), plan)
         for shape in (RecurrentShape(True, 16, 32, 128, 128, 4), RecurrentShape(False, 8, 128, 128, 80, 4)):
             widths = shape.values, shape.matrix_floats, shape.channels, shape.heads, shape.heads
             grad, of_states, *inputs = (blank(512, width, dtype=torch.float32) for width in widths)

@@ -20,7 +20,7 @@ CASES = [
     (cases.attention, torch.float32, 140, 1, 22, 70, True, "interleaved"),
     (cases.attention, torch.bfloat16, 70, 2, 16, None, False, "halves"),
     (cases.attention, torch.float32, 70, 1, 16, None, False, None, False),
-    (cases.attention, torch.float32, 20, 1, 24, 9, True, None, True, 0.8),
+    (cases.attention, torch.float32, 20, 1, 136, 9, True, None, True, 0.8),
 ]
 
 
