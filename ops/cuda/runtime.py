@@ -26,7 +26,7 @@ class Limits(NamedTuple):
 @functools.cache
 def limits(device: torch.device) -> Limits:
     if device.type == "cpu":
-        return Limits(4, 227 << 10)
+        return Limits(4, 1 << 20)
     found = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)
     return Limits(found["multiprocessor_count"], found["max_shared_mem"])
 

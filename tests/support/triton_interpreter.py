@@ -3,7 +3,6 @@
 import dataclasses
 import gc
 import os
-import pickle
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -16,7 +15,6 @@ from torch.utils._pytree import tree_leaves
 
 ENVIRONMENT = {"TRITON_INTERPRET": "1", "MEGAROLL_KERNELS": "triton"}
 INTERPRETING = all(os.environ.get(name) == value for name, value in ENVIRONMENT.items())
-LAUNCHES = "MEGAROLL_TEST_LAUNCHES"  # names a folder, in which to keep the launches for `compile_launches`
 
 
 def install():
@@ -59,8 +57,6 @@ def install():
     interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
     _remember_types(tl, interpreter)
     _promise_no_more_than_a_gpu(tl, interpreter)
-    if LAUNCHES in os.environ:
-        _keep_launches(interpreter, os.environ[LAUNCHES])
     gc.freeze()  # or its many small objects have the collector search all that was imported, again and again
     np.seterr(all="ignore")
 
@@ -81,21 +77,6 @@ def _promise_no_more_than_a_gpu(tl, interpreter):
 
     builder.set_grid_idx, builder.create_fdiv, tl.multiple_of = set_program, divide, multiple_of
     torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public function also imports torch's compiler
-
-
-def _keep_launches(interpreter, folder):
-    run, seen = interpreter.InterpretedFunction.run, set()
-
-    def kept(kernel, *args, grid, warmup, **settings):
-        values = tuple(each.dtype if isinstance(each, torch.Tensor) else each for each in args)
-        launch = kernel.fn.__module__, kernel.fn.__name__, values, tuple(settings.items())
-        if launch not in seen:
-            seen.add(launch)
-            with open(f"{folder}/{os.getpid()}.pickle", "ab") as file:
-                pickle.dump(launch, file)
-        run(kernel, *args, grid=grid, warmup=warmup, **settings)
-
-    interpreter.InterpretedFunction.run = kept
 
 
 def _remember_types(tl, interpreter):

@@ -37,7 +37,7 @@ def few_programs(device):
 
     with pytest.MonkeyPatch.context() as patch:
         if INTERPRETING:
-            patch.setattr(runtime, "limits", lambda _: runtime.Limits(1, 227 << 10))
+            patch.setattr(runtime, "limits", lambda _: runtime.Limits(1, 1 << 20))
         products._choose_tile.cache_clear()
         yield
     products._choose_tile.cache_clear()

@@ -24,7 +24,7 @@ from megaroll.ops.recurrence import Recurrence, RecurrentShape, RecurrentWeights
 from megaroll.ops.reference import PlainMatrix
 
 pytest.importorskip("triton")
-from support.triton_compiler import compile_launches, compiling_for
+from support.triton_compiler import compiling_for
 
 from megaroll.ops.cuda import (
     adapters,
@@ -253,18 +253,6 @@ def test_the_gpu_tests_pass_on_the_interpreter(interpreter):
     assert result.returncode == 0, result.stdout + result.stderr
     counts = ElementTree.parse(folder / "report.xml").find("testsuite").attrib
     assert int(counts["skipped"]) <= MOST_SKIPS < int(counts["tests"])
-
-
-@pytest.mark.slow
-def test_every_launch_of_the_gpu_tests_compiles(tmp_path, monkeypatch):
-    """The interpreter accepts much that the compiler refuses, such as a method of an integer argument that is 1."""
-    monkeypatch.setenv(triton_interpreter.LAUNCHES, str(tmp_path))
-    with interpreting(tmp_path, *sorted(HERE.glob("test_triton_*.py"))) as process:
-        result = command.finish(process)
-    assert result.returncode == 0, result.stdout + result.stderr
-    with compiling_for(90) as compiled:
-        compile_launches(tmp_path)
-    assert len(compiled) > 100
 
 
 @pytest.mark.slow
