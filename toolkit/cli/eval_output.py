@@ -52,6 +52,7 @@ def print_tables(figures: Curves, stream: TextIO) -> None:
     console = Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
     tasks = figures.by_task()
     baselines = figures.baselines() if len(figures.runs) > 1 else {}
+    has_mark = False
     for task, every in tasks.items():
         if not (shown := [curve for curve in every if curve.group is None]):
             continue
@@ -60,10 +61,12 @@ def print_tables(figures: Curves, stream: TextIO) -> None:
             table.add_column(title, justify="right", overflow="fold")
         for each in curves.checkpoints_of(shown):
             table.add_row(printable(str(each)), *(_cell(curve, each, baselines.get(each)) for curve in shown))
+            has_mark |= any(curve.is_best(each) for curve in shown)
         console.print(printable(task), style="bold")
         console.print(table, "", sep="")
     if (verdict := curves.verdict(tasks)) is not None:
-        console.print(printable(f"{verdict} A * marks a value that is clearly better than all others."))
+        legend = " A * marks a value that is clearly better than all others." if has_mark else ""
+        console.print(printable(f"{verdict}{legend}"))
 
 
 def _cell(curve: Curve, checkpoint: Checkpoint, baseline: Checkpoint | None) -> str:

@@ -76,6 +76,13 @@ def test_a_lead_within_the_noise_is_no_lead(tmp_path):
     assert curves.verdict(clear) == (Checkpoint(3), []) and clear["sums"][0].is_best(Checkpoint(3))
 
 
+@pytest.mark.parametrize(("num_right", "is_marked"), [(21, False), (39, True)])
+def test_the_mark_is_explained_only_where_a_value_has_it(capfd, tmp_path, num_right, is_marked):
+    folders = [write_run(tmp_path / name, {1: right}) for name, right in (("base", 20), ("run", num_right))]
+    result = run_here(capfd, "compare", *folders, "-o", tmp_path / "report.html")
+    assert result.returncode == 0 and ("A * marks" in result.stdout) == is_marked
+
+
 def test_runs_and_a_baseline_in_a_browser(capfd, tmp_path):
     runs = {"base": {None: 10}, "<b>one": {100: 11, 200: 39}, "two": {100: 10, 200: 20}}
     folders = [write_run(tmp_path / name, right) for name, right in runs.items()]
@@ -88,6 +95,8 @@ def test_runs_and_a_baseline_in_a_browser(capfd, tmp_path):
     assert [cell.get("class") for cell in table.xpath(".//tr/td[1]/small")] == ["", "right", "", "right"]
     (chart,) = page.xpath("//svg[contains(@aria-label, 'pass@')]")
     assert len(chart.findall(".//polyline")) == 6 and len(chart.find_class("level")) == 2
+    assert [each.text for each in chart.getnext().find_class("dashed")] == ["base pass@1", "base pass@2"]
+    assert "its difference from base, with" in page.text_content()
     assert chart.xpath("text[@text-anchor='end']")[-1].text == "1"
     assert page.get_element_by_id("counts").text.startswith("29 of 40 answers changed: 29 better")
     assert json.loads(page.get_element_by_id("data").text)[0]["iterations"] == names
