@@ -88,9 +88,11 @@ def _accumulating() -> bool:
 
 
 def _no_grad_left(shape: torch.Size, like: Tensor) -> Tensor:
-    """Zeros that take no memory. Not None: Megatron's hook wants a gradient, and may or may not add it."""
-    indexes = like.new_empty(1, 0, dtype=torch.long)
-    return torch.sparse_coo_tensor(indexes, like.new_empty(0, *shape[1:]), shape, check_invariants=False)
+    """Zeros that take no memory. Not None: Megatron's hook wants a gradient, and may or may not add it.
+
+    Megatron 0.21's fused embedding gives this kind too, and torch cannot add a sparse tensor to it.
+    """
+    return torch._efficientzerotensor(shape, dtype=like.dtype, device=like.device)
 
 
 class _Normalize(torch.autograd.Function):

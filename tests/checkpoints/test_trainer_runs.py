@@ -223,6 +223,8 @@ def test_verl_does_not_show_how_it_scaled_rope(tmp_path):
     ],
 )
 def test_verl_with_megatron_bridge_runs_as_its_saved_config_says(rope, saved, changes, tmp_path):
+    if "activation_func_clamp_value" in changes and "activation_func_tanh_clamp_scale" in stock.FIELDS:
+        pytest.skip("this megatron-core clamps SwiGLU only in a model with experts")
     run = verl_with_rope(tmp_path, rope, position_embedding_type="rope", rotary_base=10000.0, **saved)
     assert_runs_as(run, changes)
     assert bool(open_checkpoint(run).warnings) == (rope != LLAMA3)

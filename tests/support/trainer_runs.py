@@ -197,6 +197,8 @@ def nemo(parts, run, step):
     folder.mkdir(parents=True)
     marker.touch()
     parts.save_dist(step, folder / "weights", "module.", global_step=step, epoch=0)
+    # NeMo 2 ended before megatron-core began to keep this state among the shards.
+    torch.save({"global_step": step, "epoch": 0}, folder / "weights" / "common.pt")
     yield
     tiny_tokenizer().save_pretrained(folder / "context" / "nemo_tokenizer")
     config = MEGATRON_CONFIG | {"_target_": "nemo.collections.llm.gpt.model.llama.Llama3Config8B"}
