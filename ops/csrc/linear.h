@@ -8,7 +8,7 @@ constexpr i64 kMaxBlockRows = 264;
 // Finished subtrees wait on a stack, like the bits of a counter: leaf n is summed at level popcount(n),
 // and then joins as many of them as n has trailing ones, which is ctz(~n).
 constexpr int kTreeLevels = 4;  // partial sums that 8 leaves need at once
-constexpr int kStreamAhead = 512;  // bytes
+constexpr int kStreamAhead = kLanes == 16 ? 1536 : 512;  // bytes. On Zen 5, less leaves a few rows waiting for memory
 
 struct Tile {
   const float* x;  // [inputs / kQuad][rows][kQuad]
