@@ -148,7 +148,9 @@ class Heartbeat:
         beat = torch.empty(3, dtype=torch.float64, device="cpu")
         for distance in range(1, group.size()):
             peer = (self._me - distance) % group.size()
-            self._hear(peer, None)
+            # The last one may have left because of what it told us, which must outlast it until we have raised too.
+            heard = self._heard
+            self._hear(peer, None if heard is None or heard.rank == self._previous else heard)
             with contextlib.suppress(RuntimeError):  # as in `_send`
                 while not self._stopped.is_set():
                     group.recv([beat], peer, _BEAT).wait(PATIENCE)

@@ -32,4 +32,6 @@ class Ledger(TorchDispatchMode):
 
 def _storages(values):
     tensors = (each for each in tree_leaves(values) if isinstance(each, torch.Tensor))
-    return [each.untyped_storage() for each in tensors if each.is_meta and not each.is_sparse]
+    return [
+        each.untyped_storage() for each in tensors if each.is_meta and not (each.is_sparse or each._is_zerotensor())
+    ]

@@ -1,6 +1,7 @@
 """Updates in buckets, in one process: from the caller, from a sender in a thread, and by broadcast."""
 
 import contextlib
+import ctypes
 import itertools
 import random
 import re
@@ -330,6 +331,7 @@ def test_in_place_takes_at_most_a_bucket(tiny, pool):
     ):
         peaks = []
         for in_place in (True, True, False):
+            ctypes.CDLL(None).malloc_trim(0)  # or memory that earlier tests have freed would be used, and not show
             Path("/proc/self/clear_refs").write_text("5")
             before = memory_bytes("VmRSS")
             call = pool.submit(sender.send)

@@ -57,6 +57,7 @@ def has_rows(path):
 
 @pytest.mark.heavy
 def test_a_killed_run_takes_its_ranks_along_and_resumes_on_another_layout(capfd, generate, tmp_path):
+    generate = [*generate, "--max-tokens", 100]
     output = tmp_path / "out.jsonl"
     command = [MEGAROLL, *generate, "--output", output, "--tp", 2, "--max-batch-size", 2]
     with started(*command, MEGAROLL_SHARED_MEMORY="0") as process:  # or it would end before it first writes rows

@@ -1,6 +1,7 @@
 """Every layout gives the files of one process, to the bit. All share one launch."""
 
 import json
+import re
 import shutil
 
 from support import evaluation_ranks, forked
@@ -36,7 +37,11 @@ def test_layouts(training_run, tiny, task_folder, evaluate, offline, tmp_path):
     (tmp_path / "jobs.json").write_text(json.dumps(work))
     result = forked.run_ranks(2, evaluation_ranks.__file__, tmp_path / "jobs.json", **offline)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("Iteration 20 is left out") == result.stdout.count("A * marks") == 3
+    assert (
+        result.stderr.count("Iteration 20 is left out")
+        == len(re.findall("Best checkpoint|clearly the best", result.stdout))
+        == 3
+    )
 
     for name, (arguments, flags) in jobs.items():
         evaluate(*arguments, output=name)

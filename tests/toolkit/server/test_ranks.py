@@ -47,7 +47,7 @@ def check_life(server, first, second, folder):
 
     assert server.send("/update_weights_from_disk", {"model_path": str(folder.parent)}).status_code in (400, 403)
     sampling = LONG | {"n": 2, "max_tokens": 60}
-    aborted = frozen_midway(server, completion(PROMPTS, **sampling))
+    aborted = frozen_midway(server, completion(PROMPTS, **LONG))
     server.post("/sleep?level=2")
     server.post("/abort_request", {"abort_all": True})
     assert "abort" in {choice["finish_reason"] for choice in aborted.result()["choices"]}
